@@ -1,0 +1,1 @@
+"""A simulator of Graphcore-style IPUs."""

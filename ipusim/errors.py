@@ -1,0 +1,13 @@
+"""The failures that users are expected to meet."""
+
+
+class Error(Exception):
+    """Bad usage or input. The message names the cause and, where there is one, the remedy."""
+
+
+class DoesNotFitError(Error):
+    """A tile needs more memory than it has."""
+
+
+class RunError(Error):
+    """The input was good but the run broke, as when an actor dies."""

@@ -1,0 +1,1 @@
+"""The ONNX front end: from a model file to a tile graph."""

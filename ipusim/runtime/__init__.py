@@ -1,0 +1,1 @@
+"""Tile groups, the one executor, and the backends that hold them."""
