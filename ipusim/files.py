@@ -1,0 +1,80 @@
+"""Opening the user's files, with failures as `Error`, and writing files whole or not at all."""
+
+import os
+import secrets
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from ipusim.errors import Error
+
+
+@contextmanager
+def open_input(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Opens a regular file that is not empty, for reading."""
+    try:
+        status = Path(path).stat()
+        if stat.S_ISDIR(status.st_mode):
+            raise Error(f"{path} is a folder; name a file in it")
+        if not stat.S_ISREG(status.st_mode):
+            raise Error(f"{path} is a pipe or a device; name a regular file")
+        if status.st_size == 0:
+            raise Error(f"{path} is empty; download or save it again")
+        with Path(path).open("rb") as file:
+            yield file
+    except FileNotFoundError as error:
+        raise Error(f"{path} does not exist; check the path") from error
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def write_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Gives a file that takes the place of `path` only if the block ends without an exception."""
+    with _write_errors(path):
+        destination = _destination(path)
+        # Beside the destination, since a rename is atomic only within one file system.
+        draft = destination.with_name(f".ipusim-{secrets.token_hex(8)}.tmp")
+        try:
+            with draft.open("xb") as file:
+                if destination.exists():
+                    shutil.copymode(destination, draft)
+                yield file
+            with draft.open("rb") as written:  # Opened again, since a wrapper may have closed the caller's file.
+                os.fsync(written.fileno())
+            draft.replace(destination)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raises now, before any long work, what `write_whole` would raise on opening `path`. Changes nothing."""
+    with _write_errors(path):
+        tempfile.TemporaryFile(dir=_destination(path).parent).close()
+
+
+def _destination(path: str | os.PathLike[str]) -> Path:
+    """The file to replace: where `path` leads, so that a symbolic link stays one."""
+    destination = Path(os.path.realpath(path))
+    if destination.is_dir() or os.fspath(path).endswith(os.sep):
+        raise Error(f"cannot write {path}: it is a folder; name a file in it")
+    if not destination.parent.is_dir():
+        raise Error(f"cannot write {path}: there is no folder {destination.parent}; create it first")
+    if Path(path).exists():
+        if not destination.is_file():
+            raise Error(f"cannot write {path}: it is a pipe or a device; name a regular file")
+        if not os.access(destination, os.W_OK):
+            raise Error(f"cannot write {path}: it is read-only; name another file")
+    return destination
+
+
+@contextmanager
+def _write_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror or error}") from error
