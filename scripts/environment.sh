@@ -27,12 +27,14 @@ install_extra() {
 
     echo "Installing ipusim into $venv; this takes a minute or two."
     # pip can take a half-written package for a whole one, so an interrupted set-up starts again from nothing.
-    if [[ -e $venv/unfinished ]] || ! "$venv/bin/pip" --version &>/dev/null; then
-        "$python" -m venv --clear "$venv"
+    # So does a copied checkout, whose pip would install into the original's venv.
+    if [[ -e $venv/unfinished || $("$venv/bin/pip" --version 2>&1) != "pip "*" from $venv/"* ]]; then
+        rm -rf "$venv"
+        "$python" -m venv "$venv"
     fi
     rm -f "$venv"/installed-*
     touch "$venv/unfinished"
-    "$venv/bin/pip" install --quiet --disable-pip-version-check --editable "${root}[$1]"
+    "$venv/bin/pip" install -qq --disable-pip-version-check --editable "${root}[$1]"
     rm "$venv/unfinished"
     fingerprint >"$venv/installed-$1"
     # The dev extra includes the check extra.

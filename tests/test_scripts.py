@@ -14,8 +14,10 @@ case $(basename "$0"):${1-} in
 python:-c) exec "$REAL_PYTHON" "$@" ;;
 python:-m)
     echo venv | tee -a "$LOG"
-    rm -rf "$4" && mkdir -p "$4/bin"
-    for tool in python pip ipusim pytest; do cp "$0" "$4/bin/$tool"; done ;;
+    mkdir -p "$3/bin"
+    echo "$3" >"$3/bin/origin"
+    for tool in python pip ipusim pytest; do cp "$0" "$3/bin/$tool"; done ;;
+pip:--version) echo "pip 1.0 from $(<"${0%/*}/origin")/lib" ;;
 pip:install)
     echo pip | tee -a "$LOG"
     exit "$PIP_STATUS" ;;
@@ -73,6 +75,13 @@ def test_an_unfinished_set_up_starts_again(checkout):
     failed = checkout.run("ipusim", PIP_STATUS="130")
     assert (failed.returncode, failed.stdout) == (130, "")
     assert checkout.run("ipusim").returncode == 0
+    assert checkout.steps() == ["venv", "pip", "venv", "pip"]
+
+
+def test_a_copied_checkout_gets_its_own_venv(checkout):
+    checkout.run("ipusim")
+    checkout.root = shutil.copytree(checkout.root, checkout.folder / "copy")
+    checkout.run("ipusim")
     assert checkout.steps() == ["venv", "pip", "venv", "pip"]
 
 
