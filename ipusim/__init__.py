@@ -1,1 +1,59 @@
-"""A simulator of Graphcore-style IPUs."""
+"""A simulator of Graphcore-style IPUs: real outputs from tiles, with cycles and memory for each."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ipusim.errors import DoesNotFitError, Error, RunError
+
+if TYPE_CHECKING:
+    from ipusim import ops
+    from ipusim.graph.graph import Graph
+    from ipusim.graph.programs import ComputeSet, Copy, Execute, Repeat, Sequence
+    from ipusim.graph.tensor import Tensor
+    from ipusim.kernels import expr
+    from ipusim.profiling.profile import Profile
+    from ipusim.session import Session, estimate
+    from ipusim.targets import Target, load_target
+
+__all__ = [
+    "ComputeSet",
+    "Copy",
+    "DoesNotFitError",
+    "Error",
+    "Execute",
+    "Graph",
+    "Profile",
+    "Repeat",
+    "RunError",
+    "Sequence",
+    "Session",
+    "Target",
+    "Tensor",
+    "estimate",
+    "expr",
+    "load_target",
+    "ops",
+]
+
+# Names are imported when first used, so that `ipusim --help` and Ray's actors do not wait for onnx.
+_MODULES = {"ops": "ipusim.ops", "expr": "ipusim.kernels.expr"}
+_HOMES = {
+    "Graph": "graph.graph",
+    **dict.fromkeys(("ComputeSet", "Copy", "Execute", "Repeat", "Sequence"), "graph.programs"),
+    "Tensor": "graph.tensor",
+    "Profile": "profiling.profile",
+    **dict.fromkeys(("Session", "estimate"), "session"),
+    **dict.fromkeys(("Target", "load_target"), "targets"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(_MODULES[name])
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"ipusim.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'ipusim' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

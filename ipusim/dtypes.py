@@ -1,0 +1,68 @@
+"""Element types: how each is stored, computed and charged."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ipusim.errors import Error
+
+Array = NDArray[Any]
+Ints = NDArray[np.int64]
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+
+BOOL = np.dtype(np.bool_)
+INT64 = np.dtype(np.int64)
+FLOAT16 = np.dtype(np.float16)
+FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
+
+_FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+_NARROW_FLOATS = frozenset({FLOAT16, *(np.dtype(getattr(ml_dtypes, name)) for name in ("bfloat16", *_FLOAT8))})
+_FLOATS = _NARROW_FLOATS | {FLOAT32, FLOAT64}
+_WIDEST_BYTES = 4
+
+
+def element_type(dtype: DTypeLike) -> DType:
+    """Returns the NumPy type, if tiles can hold it."""
+    try:
+        found = np.dtype(dtype).newbyteorder("=")
+    except TypeError:
+        raise Error(f"{dtype!r} is not an element type; use a name such as 'float32'") from None
+    if found.kind not in "biu" and found not in _FLOATS:
+        name = "string" if found.kind in "OSU" else found.name
+        raise Error(f"tiles cannot hold {name} elements, only bool, integers of 8 to 64 bits and floats")
+    return np.dtype(found.type)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in _FLOATS
+
+
+def compute_type(dtype: DType) -> DType:
+    """Floats narrower than 32 bits are computed in float32 and rounded when they are stored."""
+    return FLOAT32 if dtype in _NARROW_FLOATS else dtype
+
+
+def device_bytes(dtype: DType) -> int:
+    """The chip has no 64-bit types. Such values are kept exact and charged as 32-bit."""
+    return min(dtype.itemsize, _WIDEST_BYTES)
+
+
+def extremes(dtype: DType) -> tuple[float, float]:
+    """The values that nothing is below and above: the identities of max and min."""
+    if is_float(dtype):
+        return -np.inf, np.inf
+    if dtype == BOOL:
+        return False, True
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def saturate(values: Array, dtype: DType) -> Array:
+    """Rounds to a narrower float type, keeping finite values finite."""
+    if values.dtype == dtype:
+        return values
+    limit = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    return np.where(np.isinf(values), values, np.clip(values, -limit, limit)).astype(dtype)

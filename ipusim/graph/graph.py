@@ -1,0 +1,227 @@
+"""The graph: the variables, inputs, outputs and program of one computation on one target."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ipusim.dtypes import FLOAT16, FLOAT32, Array, DType, Shape, element_type
+from ipusim.errors import Error
+from ipusim.graph.placement import Mappings
+from ipusim.graph.programs import ComputeSet, Origin, Program, Sequence
+from ipusim.graph.recipes import Recipes
+from ipusim.graph.tensor import Axes, Tensor, integers
+from ipusim.layout.boxes import Boxes
+from ipusim.layout.mappings import blocked, ceil_div, from_owners
+from ipusim.layout.views import Fill, Variable, View
+from ipusim.targets import Target, load_target
+
+Loader = Callable[[], Array]
+
+# Counts of elements and bytes stay exact in float64, and products of two stay far from int64's end.
+MAX_ELEMENTS = 1 << 40
+_MAX_RANK = 24
+
+
+def _float_option(name: str, value: str) -> DType:
+    if value not in ("float32", "float16"):
+        raise Error(f"{name} must be float32 or float16, not {value!r}")
+    return np.dtype(value)
+
+
+class Graph:
+    """A computation on tiles. `ipusim.ops` adds to its program, and a `Session` runs it.
+
+    With `precision="float16"`, float32 tensors are stored in half precision but keep their declared type.
+    With `spread`, even the smallest tensors are mapped over many tiles.
+    """
+
+    def __init__(
+        self,
+        target: str | os.PathLike[str] | Target = "gc200",
+        *,
+        tiles: int | None = None,
+        precision: str | None = None,
+        partials: str = "float32",
+        spread: bool = False,
+        seed: int = 0,
+    ) -> None:
+        self.target = target if isinstance(target, Target) and tiles is None else load_target(target, tiles=tiles)
+        self.precision = _float_option("precision", precision or "float32")
+        self.partials = _float_option("partials", partials)
+        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
+            raise Error(f"the seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
+        self.spread = spread
+        self.seed = seed
+        self.program = Sequence()
+        self.inputs: dict[str, Variable] = {}
+        self.outputs: dict[str, View] = {}
+        self.mappings = Mappings(self.target, spread=spread)
+        self.constants: set[Variable] = set()
+        #: How to get the first value of each constant and of each variable that stays on the tiles between runs.
+        self.loaders: dict[Variable, Loader] = {}
+        self.recipes = Recipes()
+        #: Bytes of each tile that resident data is expected to take, which the planners leave free.
+        self.reserved_bytes = 0
+        self._current = self.program
+        self._origin: Origin | None = None
+        self._numbers = itertools.count()
+
+    def empty_copy(self) -> Graph:
+        """A new graph with the same target and options."""
+        return Graph(
+            self.target, precision=self.precision.name, partials=self.partials.name, spread=self.spread, seed=self.seed
+        )
+
+    def variable(
+        self,
+        shape: Axes,
+        dtype: DTypeLike = "float32",
+        name: str | None = None,
+        *,
+        initial: ArrayLike | None = None,
+        full_precision: bool = False,
+    ) -> Tensor:
+        """Adds a variable. It is zero at the start of each run, unless it has an `initial` value: then it stays on
+        the tiles, and each run finds what the last one left. `full_precision` exempts it from the graph's precision.
+        """
+        sizes, element, number = _checked_shape(shape), element_type(dtype), next(self._numbers)
+        storage = self.precision if element == FLOAT32 and not full_precision else element
+        name = name or self.scope_name or f"variable{number}"
+        variable = Variable(number, name, sizes, element, storage)
+        if initial is not None:
+            try:
+                value = np.broadcast_to(np.array(initial, element), sizes)
+            except (ValueError, TypeError, OverflowError) as error:
+                raise Error(f"the initial value of {name} is not {element}{list(sizes)}: {error}") from None
+            self.loaders[variable] = lambda: value
+        return Tensor(self, View.of(variable))
+
+    def constant(self, value: ArrayLike, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
+        """Adds a constant. Python floats are float32."""
+        array = np.array(value, dtype)
+        if dtype is None and array.dtype.kind == "f" and not isinstance(value, np.ndarray | np.generic):
+            array = array.astype(FLOAT32)
+        tensor = self.lazy_constant(array.shape, array.dtype, lambda: array, name)
+        self.recipes.note_known(tensor.view, array)
+        return tensor
+
+    def lazy_constant(self, shape: Axes, dtype: DTypeLike, load: Loader, name: str | None = None) -> Tensor:
+        """Adds a constant whose value is read only when it is put on the tiles, so never by an estimate."""
+        tensor = self.variable(shape, dtype, name)
+        for variable in tensor.view.variables:
+            self.constants.add(variable)
+            self.loaders[variable] = load
+        return tensor
+
+    def full(self, shape: Axes, value: object, dtype: DTypeLike = "float32") -> Tensor:
+        """A read-only tensor of one value. Like padding, it takes no memory."""
+        return Tensor(self, View.full(_checked_shape(shape), value, element_type(dtype)))
+
+    def input(self, name: str, shape: Axes, dtype: DTypeLike = "float32") -> Tensor:
+        """Adds a variable that the host fills before each run."""
+        if name in self.inputs:
+            raise Error(f"the graph already has an input called {name}")
+        tensor = self.variable(shape, dtype, name)
+        self.inputs[name] = tensor.view.whole or Variable(-1, name, tensor.shape, tensor.dtype, tensor.dtype)
+        return tensor
+
+    def output(self, name: str, tensor: Tensor) -> None:
+        """Has the host read a tensor after each run."""
+        self.check(tensor)
+        if name in self.outputs:
+            raise Error(f"the graph already has an output called {name}")
+        self.outputs[name] = tensor.view
+
+    def map_linearly(self, tensor: Tensor) -> None:
+        """Gives each tile one interval of the tensor."""
+        self._assign(tensor, self.mappings.linear(tensor.shape, tensor.view.storage))
+
+    def map_blocked(self, tensor: Tensor, grid: Axes) -> None:
+        """Cuts each axis into so many parts, and gives the blocks to tiles in row-major order."""
+        parts = integers(grid, "a grid's sizes")
+        if len(parts) != tensor.ndim or min(parts, default=1) < 1:
+            raise Error(f"a grid for {tensor.shape} needs {tensor.ndim} sizes of 1 or more, not {parts}")
+        self._assign(tensor, blocked(tensor.shape, tuple(map(ceil_div, tensor.shape, parts))))
+
+    def set_tile_mapping(self, tensor: Tensor, tiles: ArrayLike) -> None:
+        """Maps a tensor, or any view of one, to one tile or by an array of tiles that broadcasts to its shape."""
+        owners = np.asarray(tiles)
+        if owners.dtype.kind not in "iu" or owners.min(initial=0) < 0:
+            raise Error("tiles are whole numbers from 0")
+        stretched = View.of(Variable(-1, "tiles", owners.shape, owners.dtype, owners.dtype))
+        stretched = Tensor(self, stretched).broadcast_to(tensor.shape).view
+        self._assign(tensor, stretched.push(lambda _: from_owners(owners)))
+
+    def _assign(self, tensor: Tensor, table: Boxes) -> None:
+        self.check(tensor)
+        if (last := table.label.max(initial=0)) >= self.target.tiles:
+            raise Error(f"the mapping uses tile {last}, but the graph's tiles are 0 to {self.target.tiles - 1}")
+        self.mappings.assign(tensor.view, table)
+
+    def compute_set(self, name: str = "compute set", *, type: str = "ComputeSet") -> ComputeSet:
+        """Makes an empty compute set. It runs wherever a program has an `Execute` of it."""
+        return ComputeSet(self, name, self._origin or Origin(name, type, next(self._numbers)))
+
+    def add(self, *programs: Program) -> None:
+        """Appends to the graph's program, or to the one being recorded."""
+        self._current.add(*programs)
+
+    @contextlib.contextmanager
+    def record(self) -> Iterator[Sequence]:
+        """Collects what is added inside the block in a new `Sequence`, such as the body of a `Repeat`."""
+        outer, self._current = self._current, Sequence()
+        try:
+            yield self._current
+        finally:
+            self._current = outer
+
+    @contextlib.contextmanager
+    def scope(self, name: str, type: str = "Scope") -> Iterator[None]:
+        """Puts the work added inside the block in one row of the profile. The outermost scope names it."""
+        outer = self._origin
+        self._origin = outer or Origin(name, type, next(self._numbers))
+        try:
+            yield
+        finally:
+            self._origin = outer
+
+    @property
+    def scope_name(self) -> str | None:
+        return self._origin.name if self._origin else None
+
+    def check(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            if not isinstance(tensor, Tensor):
+                raise Error(f"expected a tensor, not a {type(tensor).__name__}; Graph.constant makes one from an array")
+            if tensor.graph is not self:
+                raise Error(f"{tensor} belongs to another graph")
+
+    def scalar(self, tensor: Tensor) -> Array | None:
+        """The value of a tensor that is one known number throughout. A map holds it in its code, unrounded."""
+        sources = {part.source for part in tensor.view.parts}
+        if len(sources) != 1:
+            return None
+        (source,) = sources
+        value = source.value if isinstance(source, Fill) else self.recipes.known.get(source)
+        if value is None or value.size != 1:
+            return None
+        # Exporters write float32's limit for "as far as a finite number goes", as in an attention mask.
+        if self.precision == FLOAT16 and value.dtype == FLOAT32 and abs(value) == np.finfo(FLOAT32).max:
+            return np.sign(value) * np.finfo(FLOAT16).max
+        return value
+
+
+def _checked_shape(shape: Axes) -> Shape:
+    sizes = integers(shape, "sizes")
+    if min(sizes, default=0) < 0:
+        raise Error(f"shape {sizes} has a negative size")
+    if math.prod(filter(None, sizes)) > MAX_ELEMENTS or len(sizes) > _MAX_RANK:
+        raise Error(f"shape {sizes} is past the limit of {_MAX_RANK} axes and {MAX_ELEMENTS:,} elements")
+    return sizes

@@ -1,0 +1,103 @@
+"""Keeps each variable's tile mapping, and chooses one where the user has not."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ipusim.dtypes import DType, Shape, device_bytes
+from ipusim.errors import Error
+from ipusim.kernels.elementwise import lanes
+from ipusim.layout.boxes import Boxes
+from ipusim.layout.mappings import linear
+from ipusim.layout.memo import memo
+from ipusim.layout.regions import coalesce, covered, overlay, stack
+from ipusim.layout.views import Variable, View
+from ipusim.targets import Target
+
+# A result copies an operand's mapping unless its fullest tile would hold this many times a linear share,
+# or the mapping has this many boxes for each tile.
+_MAX_IMBALANCE = 3
+_MAX_BOXES_PER_TILE = 8
+
+
+class Mappings:
+    """A mapping can be set piece by piece until a program uses the variable; from then on it is fixed."""
+
+    def __init__(self, target: Target, *, spread: bool) -> None:
+        self._target = target
+        self._spread = spread
+        self._fixed: dict[Variable, Boxes] = {}
+        self._pieces: dict[Variable, list[Boxes]] = {}
+
+    def least_elements(self, storage: DType) -> int:
+        """The fewest elements that are worth a tile."""
+        return 1 if self._spread else max(1, self._target.tile.min_mapped_bytes // device_bytes(storage))
+
+    def linear(self, shape: Shape, storage: DType) -> Boxes:
+        grain = 1 if self._spread else lanes(self._target, storage)
+        return linear(shape, self._target.tiles, grain, self.least_elements(storage))
+
+    def is_mapped(self, view: View) -> bool:
+        return all(variable in self._fixed or variable in self._pieces for variable in view.variables)
+
+    def of(self, variable: Variable) -> Boxes:
+        """Fixes the variable's mapping, as linear if nothing was said."""
+        if variable not in self._fixed:
+            pieces = self._pieces.get(variable)
+            self._fixed[variable] = (
+                _joined(variable, pieces) if pieces else self.linear(variable.shape, variable.storage)
+            )
+        return self._fixed[variable]
+
+    def of_view(self, view: View) -> Boxes:
+        return view.push(self.of)
+
+    def assign(self, view: View, table: Boxes) -> None:
+        """Maps a view's elements as the user asks."""
+        for variable, piece in view.pull_variables(table):
+            if variable in self._fixed:
+                raise Error(f"the tile mapping of {variable.name} is already in use; set it before anything reads it")
+            self._pieces.setdefault(variable, []).append(piece)
+
+    def suggest(self, view: View, table: Boxes) -> None:
+        """Maps each unmapped variable of a view by this partition of the view, if it shows each element once."""
+        if self.is_mapped(view):
+            return
+        if view.whole:
+            self._fixed[view.whole] = table
+            return
+        for variable, piece in view.pull_variables(table):
+            if not self.is_mapped(View.of(variable)) and _is_partition(piece):
+                self._fixed[variable] = piece
+
+    def best_spread(self, views: Sequence[View], shape: Shape, storage: DType) -> Boxes:
+        """A mapping for an elementwise result: that of its best-spread operand, or else the linear one."""
+        default = self.linear(shape, storage)
+        tables = [self.of_view(view) for view in views if view.variables and self.is_mapped(view)]
+        limit = _MAX_BOXES_PER_TILE * self._target.tiles
+        whole = [table for table in tables if len(table) <= limit and table.volumes.sum() == table.size]
+        best = min(whole, key=_fullest, default=default)
+        return best if _fullest(best) <= _MAX_IMBALANCE * _fullest(default) else default
+
+
+@memo
+def _fullest(table: Boxes) -> int:
+    return int(table.count(1).max())
+
+
+@memo
+def _is_partition(table: Boxes) -> bool:
+    return int(table.volumes.sum()) == table.size == covered(table)
+
+
+def _joined(variable: Variable, pieces: list[Boxes]) -> Boxes:
+    """One mapping from pieces. Where they overlap, the later wins."""
+    table = stack(pieces)
+    if _is_partition(table):
+        return table
+    cells, box, cell = overlay(table.relabel(0))
+    if missing := variable.size - int(cells.volumes.sum()):
+        raise Error(f"{missing:,} of the {variable.size:,} elements of {variable.name} are mapped to no tile")
+    latest = np.zeros(len(cells), np.int64)
+    np.maximum.at(latest, cell, box)
+    return coalesce(cells.relabel(table.label[latest]))

@@ -1,0 +1,57 @@
+"""Remembers how each variable was computed, so that values can be worked out before the program runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ipusim.dtypes import Array
+from ipusim.graph.tensor import Tensor
+from ipusim.layout.views import Variable, View
+
+#: Tensors up to this size may be read while a model compiles: they are shapes, axes and scalars, not weights.
+SMALL_ELEMENTS = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A call of a primitive: `results = function(*arguments, **keywords)`. Tensors are positional arguments."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: Mapping[str, Any]
+    results: tuple[Tensor, ...]
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [argument for argument in self.arguments if isinstance(argument, Tensor)]
+
+
+@dataclass
+class Recipes:
+    """`enabled` is for graphs that write each variable once, as those made from ONNX do."""
+
+    enabled: bool = False
+    of: dict[Variable, Recipe] = field(default_factory=dict)
+    #: Small constants whose values the compiler may use.
+    known: dict[Variable, Array] = field(default_factory=dict)
+    #: The values of inputs at hand while compiling, and the names of those that a shape turned out to depend on.
+    feeds: Mapping[str, Array] = field(default_factory=dict)
+    deciding: set[str] = field(default_factory=set)
+
+    def note_known(self, view: View, value: Array) -> None:
+        if view.whole and view.size <= SMALL_ELEMENTS:
+            self.known[view.whole] = value
+
+    def ancestors(self, variables: Iterable[Variable]) -> list[Variable]:
+        """These variables and all that they were computed from, each after those that it needs."""
+        found = set(variables)
+        pending = list(found)
+        while pending:
+            variable = pending.pop()
+            if variable in self.of and variable not in self.known:
+                new = {source for tensor in self.of[variable].operands for source in tensor.view.variables} - found
+                found |= new
+                pending += new
+        return sorted(found, key=lambda variable: variable.index)

@@ -1,0 +1,64 @@
+"""The map kernel: a formula applied to each element. A copy is the formula that does nothing."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, device_bytes, is_float
+from ipusim.kernels.formula import Formula
+from ipusim.kernels.vertices import Cycles, Kernel, Work
+from ipusim.targets import Target
+
+# A formula's temporaries for this many elements stay in the host's cache.
+_CHUNK_ELEMENTS = 24_576
+
+
+def chunks(shape: Shape, limit: int = _CHUNK_ELEMENTS) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut an array into runs of about `limit` elements, keeping its rank."""
+    axis = next((axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= limit), 0)
+    rows = max(1, limit // math.prod(shape[axis + 1 :]))
+    outer = [[slice(i, i + 1) for i in range(size)] for size in shape[:axis]]
+    return itertools.product(*outer, [slice(i, i + rows) for i in range(0, shape[axis], rows)])
+
+
+def is_half(work: Work) -> bool:
+    """Whether the chip would use its half-precision instructions."""
+    floats = {dtype for dtype in (*work.input_types, *work.output_types) if is_float(dtype)}
+    return bool(floats) and all(dtype.itemsize <= FLOAT16.itemsize for dtype in floats)
+
+
+def lanes(target: Target, dtype: DType) -> int:
+    """Elements in a vector register."""
+    return max(1, target.tile.vector_bytes // device_bytes(dtype))
+
+
+def whole_rounds(elements: Ints, target: Target, dtype: DType) -> Ints:
+    """Rounds up to a vector for each worker: a short last round takes as long as a full one."""
+    width = target.tile.workers * lanes(target, dtype)
+    return -(-elements // width) * width
+
+
+@dataclass(frozen=True)
+class Map(Kernel):
+    formula: Formula
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
+        (out,) = outputs
+        if self.formula.is_copy and len(inputs) == 1:
+            out[...] = inputs[0]
+            return
+        for chunk in chunks(out.shape):
+            self.formula.evaluate([array[chunk] for array in inputs], out[chunk])
+
+    def cycles(self, target: Target, work: Work) -> Cycles:
+        dtype = work.output_types[0]
+        store_cycles = device_bytes(dtype) / target.tile.copy_bytes_per_cycle
+        each = max(self.formula.cycles(target, half=is_half(work)), store_cycles)
+        elements = work.elements(target)
+        return np.where(elements, target.tile.map_vertex_cycles + each * whole_rounds(elements, target, dtype), 0.0)
+
+    def flops(self, work: Work) -> int:
+        return self.formula.flops * work.boxes.size

@@ -1,0 +1,106 @@
+"""A formula: an expression flattened into instructions, which can be run, priced and compared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ipusim.dtypes import Array, DType, compute_type, is_float
+from ipusim.errors import Error
+from ipusim.kernels.expr import Expr
+from ipusim.kernels.functions import FUNCTIONS
+from ipusim.targets import Target
+
+ExprFunction = Callable[..., Expr]
+
+
+class Instruction(NamedTuple):
+    """An `Expr` whose arguments are the numbers of earlier instructions."""
+
+    function: str
+    dtype: DType
+    arguments: tuple[int, ...]
+    payload: int | bytes
+
+
+@dataclass(frozen=True)
+class Formula:
+    """The last instruction is the result."""
+
+    instructions: tuple[Instruction, ...]
+
+    @staticmethod
+    def of(result: Expr) -> Formula:
+        """Flattens an expression. What it computes twice is computed once."""
+        if not isinstance(result, Expr):
+            raise Error(f"a map's function must return an expression of its arguments, not {result!r}")
+        numbers: dict[Instruction, int] = {}
+        done: dict[int, int] = {}
+        pending = [result]
+        while pending:
+            node = pending[-1]
+            if missing := [argument for argument in node.arguments if id(argument) not in done]:
+                pending += reversed(missing)
+                continue
+            arguments = tuple(done[id(argument)] for argument in node.arguments)
+            instruction = Instruction(node.function, node.dtype, arguments, node.payload)
+            done[id(pending.pop())] = numbers.setdefault(instruction, len(numbers))
+        return Formula(tuple(numbers))
+
+    @staticmethod
+    def trace(function: ExprFunction, *dtypes: DType) -> Formula:
+        return Formula.of(function(*(Expr("input", dtype, payload=number) for number, dtype in enumerate(dtypes))))
+
+    @property
+    def dtype(self) -> DType:
+        return self.instructions[-1].dtype
+
+    @property
+    def is_copy(self) -> bool:
+        return self.instructions[-1].function == "input"
+
+    @property
+    def operations(self) -> list[Instruction]:
+        return [instruction for instruction in self.instructions if instruction.arguments]
+
+    @property
+    def flops(self) -> int:
+        """Floating-point operations for each element, counting any function as one."""
+        return sum(is_float(step.dtype) and step.function not in ("cast", "where") for step in self.operations)
+
+    def cycles(self, target: Target, *, half: bool) -> float:
+        """Cycles for each element."""
+        total = 0.0
+        for step in self.operations:
+            if step.function == "cast":
+                floats = is_float(step.dtype) and is_float(self.instructions[step.arguments[0]].dtype)
+                entries: tuple[str, ...] = ("cast_float" if floats else "cast_integer",)
+            else:
+                entries = FUNCTIONS[step.function].priced_as
+            total += sum(target.functions[name].float16 if half else target.functions[name].float32 for name in entries)
+        return total
+
+    def evaluate(self, inputs: Sequence[Array], out: Array | None = None) -> Array:
+        """Returns the result in its compute type, or stores it in `out`."""
+        values: list[Array] = []
+        for function, dtype, arguments, payload in self.instructions:
+            operands = [values[number] for number in arguments]
+            wide = compute_type(dtype)
+            stores = out is not None and out.dtype == dtype and len(values) == len(self.instructions) - 1
+            if isinstance(payload, bytes):
+                values.append(np.frombuffer(payload, wide))
+            elif function == "input":
+                values.append(inputs[payload].astype(wide, copy=False))
+            elif function == "cast":
+                values.append(operands[0] if stores else operands[0].astype(dtype).astype(wide, copy=False))
+            elif stores and dtype == wide and isinstance(run := FUNCTIONS[function].run, np.ufunc):
+                result: Array = run(*operands, out=out)
+                return result
+            else:
+                values.append(FUNCTIONS[function].run(*operands))
+        if out is not None:
+            out[...] = values[-1]
+        return values[-1]

@@ -1,0 +1,136 @@
+"""Vertices: one kernel applied to boxes of an output, each box on the tile that holds it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ipusim.dtypes import Array, DType, Ints, Shape
+from ipusim.layout.boxes import Boxes
+from ipusim.layout.memo import memo
+from ipusim.layout.views import View
+from ipusim.targets import Target
+
+Cycles = NDArray[np.floating[Any]]
+
+
+def by_tile(target: Target, tiles: Ints, cycles: Cycles) -> Cycles:
+    """Adds up the cycles of boxes for each tile."""
+    return np.bincount(tiles, cycles, target.tiles).astype(np.float64)
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How an input's axis follows an axis of the work: position `i` reads `extent` elements from `i * stride`.
+
+    `extent` is at least `stride`, so that neighbouring tiles' needs leave no gaps. The input's end clips them.
+    """
+
+    axis: int
+    stride: int = 1
+    extent: int = 1
+
+
+Reaches = tuple[Reach | None, ...]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a kernel's cost may depend on: sizes and stored types, never values."""
+
+    shape: Shape
+    boxes: Boxes
+    input_shapes: tuple[Shape, ...]
+    input_types: tuple[DType, ...]
+    output_types: tuple[DType, ...]
+
+    def elements(self, target: Target) -> Ints:
+        """How many positions of the work each tile has."""
+        return self.boxes.count(target.tiles)
+
+    def lead(self, operand: int = 0) -> Shape:
+        """The axes that an input of a pointwise kernel has in front of the work's."""
+        shape = self.input_shapes[operand]
+        return shape[: len(shape) - len(self.shape)]
+
+
+class Kernel(ABC):
+    """The code of a vertex. Subclasses are frozen dataclasses.
+
+    A tile group runs a kernel once on each dense slab of its tiles' boxes. The bits of each output must therefore not
+    depend on which other boxes share its slab.
+    """
+
+    #: Every operand is some leading axes, read whole, and then the work's own axes; and position does not matter.
+    #: A group may then present its boxes in any shape. Other kernels get the work's axes, and say what they read.
+    pointwise: ClassVar[bool] = True
+
+    def reaches(self) -> tuple[Reaches, ...]:
+        """For each axis of each input, what it follows, or None if it is read whole."""
+        return ()
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
+        """Fills the outputs of a slab, whose first corner is `origin`."""
+
+    @abstractmethod
+    def cycles(self, target: Target, work: Work) -> Cycles:
+        """Compute cycles on each tile."""
+
+    def flops(self, work: Work) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class Vertices:
+    """`boxes` partition `shape` over tiles. An output is any leading axes, then `shape`, and lies on those tiles."""
+
+    kernel: Kernel
+    shape: Shape
+    boxes: Boxes
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+    @property
+    def work(self) -> Work:
+        return Work(
+            self.shape,
+            self.boxes,
+            tuple(view.shape for view in self.inputs),
+            tuple(view.storage for view in self.inputs),
+            tuple(view.storage for view in self.outputs),
+        )
+
+    def lead(self, view: View) -> Shape:
+        return view.shape[: len(view.shape) - len(self.shape)]
+
+    def reads(self, boxes: Boxes) -> Iterator[tuple[View, Boxes]]:
+        """Each input, with what these boxes of the work need of it."""
+        if self.kernel.pointwise:
+            return ((view, _prefixed(boxes, self.lead(view))) for view in self.inputs)
+        pairs = zip(self.inputs, self.kernel.reaches(), strict=True)
+        return ((view, reached(boxes, self.shape, view.shape, reaches)) for view, reaches in pairs)
+
+    def writes(self) -> Iterator[tuple[View, Boxes]]:
+        return ((view, _prefixed(self.boxes, self.lead(view))) for view in self.outputs)
+
+
+_prefixed = memo(Boxes.prefix)
+
+
+@memo
+def reached(boxes: Boxes, work_shape: Shape, shape: Shape, reaches: Reaches) -> Boxes:
+    """The boxes of an input that boxes of the work read."""
+    label, first, last = boxes.corners(work_shape)
+    start, stop = np.zeros((2, len(shape), len(label)), np.int64)
+    for axis, reach in enumerate(reaches):
+        stop[axis] = shape[axis]
+        if reach:
+            start[axis] = first[reach.axis] * reach.stride
+            stop[axis] = np.minimum((last[reach.axis] - 1) * reach.stride + reach.extent, shape[axis])
+    return Boxes.of(shape, label, start, stop)

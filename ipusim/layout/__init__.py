@@ -1,0 +1,1 @@
+"""Which elements lie where: tables of boxes, the views that carry them, and standard tile mappings."""

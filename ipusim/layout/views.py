@@ -1,0 +1,207 @@
+"""Variables, and views of them as plain data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ipusim.dtypes import Array, DType, Shape
+from ipusim.layout.boxes import Boxes
+from ipusim.layout.memo import memo
+from ipusim.layout.regions import stack
+from ipusim.layout.steps import Broadcast, Embed, Reverse, Slice, Step, Transpose, chain
+
+
+@dataclass(frozen=True)
+class Variable:
+    """Elements that live in tile memory. `storage` is narrower than `dtype` when a model runs in half precision."""
+
+    index: int
+    name: str
+    shape: Shape
+    dtype: DType
+    storage: DType
+
+    def __hash__(self) -> int:
+        return self.index
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Fill:
+    """One value everywhere, such as padding. No tile owns it: a tile that needs it makes it."""
+
+    bits: bytes
+    dtype: DType
+
+    @property
+    def value(self) -> Array:
+        return np.frombuffer(self.bits, self.dtype).reshape(())
+
+
+@dataclass(frozen=True)
+class Part:
+    """A source, and the steps that lead from it to (a part of) a view."""
+
+    source: Variable | Fill
+    steps: tuple[Step, ...] = ()
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor's elements in terms of its sources. Each element comes from exactly one part.
+
+    The methods trust their arguments; `Tensor` checks what users pass.
+    """
+
+    shape: Shape
+    dtype: DType
+    parts: tuple[Part, ...]
+
+    @staticmethod
+    def of(variable: Variable) -> View:
+        return View(variable.shape, variable.dtype, (Part(variable),) if variable.size else ())
+
+    @staticmethod
+    def full(shape: Shape, value: object, dtype: DType) -> View:
+        fill = Fill(np.asarray(value).astype(dtype).tobytes(), dtype)
+        return View((), dtype, (Part(fill),)).broadcast(shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def variables(self) -> tuple[Variable, ...]:
+        return tuple(dict.fromkeys(part.source for part in self.parts if isinstance(part.source, Variable)))
+
+    @property
+    def whole(self) -> Variable | None:
+        """The variable, if the view is all of one in its own order."""
+        return self.variables[0] if self.variables and not self.parts[0].steps else None
+
+    @cached_property
+    def storage(self) -> DType:
+        """The type that holds every element exactly."""
+        types = {variable.storage for variable in self.variables}
+        return types.pop() if len(types) == 1 else self.dtype
+
+    def _then(self, step: Step | None, shape: Shape) -> View:
+        if 0 in shape:
+            return View(shape, self.dtype, ())
+        if step is None:
+            return View(shape, self.dtype, self.parts)
+        return View(shape, self.dtype, tuple(Part(part.source, chain(part.steps, step)) for part in self.parts))
+
+    def _resized(self, axis: int, size: int) -> Shape:
+        return (*self.shape[:axis], size, *self.shape[axis + 1 :])
+
+    def _inner(self, axis: int) -> int:
+        return math.prod(self.shape[axis + 1 :])
+
+    def reshape(self, shape: Shape) -> View:
+        return replace(self, shape=shape)
+
+    def transpose(self, order: Shape) -> View:
+        return self._then(Transpose.of(self.shape, order), tuple(self.shape[axis] for axis in order))
+
+    def slice(self, axis: int, positions: range) -> View:
+        size, count = self.shape[axis], len(positions)
+        if count > 1 and positions.step < 0:
+            return self.slice(axis, positions[::-1]).reverse(axis)
+        step = Slice(size, self._inner(axis), positions.start, count, positions.step if count > 1 else 1)
+        view = self._then(step if count < size else None, self._resized(axis, count))
+        if len(view.parts) < 2:
+            return view
+        # Without this, a tensor that is sliced and concatenated again and again would keep all its old parts.
+        used = tuple(part for part in view.parts if len(_pull(part.steps, Boxes.whole(view.shape))))
+        return replace(view, parts=used)
+
+    def reverse(self, axis: int) -> View:
+        size = self.shape[axis]
+        return self._then(Reverse(size, self._inner(axis)) if size > 1 else None, self.shape)
+
+    def broadcast(self, shape: Shape) -> View:
+        view = self.reshape((1,) * (len(shape) - len(self.shape)) + self.shape)
+        count = 1
+        for axis in reversed(range(len(shape))):
+            count *= shape[axis] if view.shape[axis] == 1 else 1
+            # Neighbouring axes that stretch are one step.
+            if axis == 0 or view.shape[axis - 1] != 1:
+                grown = (*view.shape[:axis], *shape[axis:])
+                step = Broadcast(count, math.prod(shape[axis:]) // count) if count > 1 else None
+                view, count = view._then(step, grown), 1
+        return view
+
+    def pad(self, widths: Sequence[tuple[int, int]], value: object) -> View:
+        view = self
+        for axis, sides in enumerate(widths):
+            before, after = (View.full(view._resized(axis, width), value, self.dtype) for width in sides)
+            view = concatenate([before, view, after], axis) if any(sides) else view
+        return view
+
+    def substitute(self, replacement: Callable[[Variable], View]) -> View:
+        """The same view of other tensors."""
+        parts: list[Part] = []
+        for part in self.parts:
+            inner = replacement(part.source).parts if isinstance(part.source, Variable) else (Part(part.source),)
+            parts += [Part(new.source, new.steps + part.steps) for new in inner]
+        return replace(self, parts=tuple(parts))
+
+    def pull(self, table: Boxes) -> Iterator[tuple[Variable | Fill, Boxes]]:
+        """The elements of each source that a table of this view stands for."""
+        for part in self.parts:
+            if len(pulled := _pull(part.steps, table)):
+                yield part.source, pulled
+
+    def pull_variables(self, table: Boxes) -> Iterator[tuple[Variable, Boxes]]:
+        """As `pull`, leaving out padding."""
+        for part in self.parts:
+            if isinstance(part.source, Variable) and len(pulled := _pull(part.steps, table)):
+                yield part.source, pulled
+
+    def push(self, mapping_of: Callable[[Variable], Boxes]) -> Boxes:
+        """The tile of each element of the view. Padding is on no tile, and is left out."""
+        parts = [(part.steps, mapping_of(part.source)) for part in self.parts if isinstance(part.source, Variable)]
+        return _push(tuple(parts), self.size)
+
+
+def concatenate(views: Sequence[View], axis: int) -> View:
+    first = views[0]
+    size = sum(view.shape[axis] for view in views)
+    shape = first._resized(axis, size)
+    parts: list[Part] = []
+    start = 0
+    for view in views:
+        count = view.shape[axis]
+        step = Embed(Slice(size, first._inner(axis), start, count)) if count < size else None
+        parts += view._then(step, shape).parts
+        start += count
+    return View(shape, first.dtype, tuple(parts))
+
+
+@memo
+def _pull(steps: tuple[Step, ...], table: Boxes) -> Boxes:
+    for step in reversed(steps):
+        table = step.pull(table) if len(table) else table
+    return table
+
+
+@memo
+def _push(parts: tuple[tuple[tuple[Step, ...], Boxes], ...], size: int) -> Boxes:
+    tables = []
+    for steps, mapping in parts:
+        table = mapping
+        for step in steps:
+            table = step.push(table) if len(table) else table
+        tables += [table] if len(table) else []
+    if len(tables) == 1:
+        return tables[0]
+    return stack(tables) if tables else Boxes.whole((size,)).take(np.arange(0))

@@ -1,0 +1,1 @@
+"""Profiles, and ways to show them. They know nothing of graphs or schedules."""

@@ -1,0 +1,41 @@
+"""What a backend is: a home for tile groups, and a way for their messages to travel."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from threadpoolctl import ThreadpoolController
+
+from ipusim.progress import Progress
+from ipusim.runtime.routes import Bounds, Message
+from ipusim.scheduler.schedule import Schedule
+
+
+class Backend(Protocol):
+    """Sequences of messages have one for each group, in order."""
+
+    @property
+    def groups(self) -> int: ...
+
+    def load(self, schedule: Schedule, bounds: Bounds) -> None:
+        """Replaces the groups with empty ones for a schedule."""
+
+    def store(self, shards: Sequence[Message]) -> None:
+        """Puts resident data on the tiles."""
+
+    def run(self, inputs: Sequence[Message], progress: Progress) -> list[Message]:
+        """Runs the program once, and returns the groups' parts of the outputs."""
+
+    def close(self) -> None: ...
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """BLAS rounds differently with more threads, and is slower with them on blocks of a tile's size."""
+    limit: AbstractContextManager[object] = _thread_pools().limit(limits=1, user_api="blas")
+    return limit

@@ -1,0 +1,64 @@
+"""The host's side of a run: it cuts weights and inputs into shards, and puts the outputs together."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ipusim.dtypes import Array, saturate
+from ipusim.graph.graph import Loader
+from ipusim.layout.boxes import Boxes
+from ipusim.layout.views import Variable
+from ipusim.progress import Progress, silent, track
+from ipusim.runtime.access import Access, from_messages
+from ipusim.runtime.backend import Backend
+from ipusim.runtime.copies import Copies, plan_copies
+from ipusim.runtime.launches import Planner
+from ipusim.runtime.routes import even_bounds, host_rank, memory_layout, output_needs
+from ipusim.scheduler.schedule import Schedule
+
+
+class Engine:
+    """A schedule loaded on a backend, with its resident data."""
+
+    def __init__(
+        self, schedule: Schedule, loaders: Mapping[Variable, Loader], backend: Backend, progress: Progress = silent
+    ) -> None:
+        self._schedule, self._backend = schedule, backend
+        self._bounds = even_bounds(schedule.target.tiles, backend.groups)
+        backend.load(schedule, self._bounds)
+        for variable in track(schedule.resident, "Loading weights", progress):
+            shards = self._shards(saturate(loaders[variable](), variable.storage), self._cuts(variable))
+            backend.store([{variable: shard} for shard in shards])
+        self._input_cuts = {name: self._cuts(variable) for name, variable in schedule.inputs.items()}
+        inbox = Planner(schedule, self._bounds, host_rank(self._bounds)).inbox(output_needs(schedule))
+        self._outputs = {
+            name: Access.plan(view, Boxes.whole(view.shape).packed(), view.shape, lambda variable: [inbox[variable]])
+            for name, view in schedule.outputs.items()
+        }
+
+    def run(self, inputs: Mapping[str, Array], progress: Progress = silent) -> dict[str, Array]:
+        """Takes inputs of the right shapes and types."""
+        messages: list[dict[Variable, Array]] = [{} for _ in range(self._backend.groups)]
+        with np.errstate(over="ignore"):
+            for name, variable in self._schedule.inputs.items():
+                shards = self._shards(inputs[name].astype(variable.storage, copy=False), self._input_cuts[name])
+                for message, shard in zip(messages, shards, strict=True):
+                    message[variable] = shard
+            buffers = from_messages(dict(enumerate(self._backend.run(messages, progress))))
+            return {
+                name: access.gather(buffers).astype(self._schedule.outputs[name].dtype, copy=False)
+                for name, access in self._outputs.items()
+            }
+
+    def _cuts(self, variable: Variable) -> Mapping[int, Copies]:
+        layout = memory_layout(self._schedule.mappings[variable], self._bounds)
+        return plan_copies(Boxes.whole((variable.size,)).packed(), layout)
+
+    def _shards(self, values: Array, cuts: Mapping[int, Copies]) -> list[Array]:
+        flat = np.ascontiguousarray(values).reshape(-1)
+        if self._backend.groups == 1:
+            return [flat]
+        shards = [np.empty(cuts[rank].count if rank in cuts else 0, flat.dtype) for rank in range(self._backend.groups)]
+        for rank, copies in cuts.items():
+            copies.write(flat, shards[rank])
+        return shards

@@ -1,0 +1,98 @@
+"""The tile group: a range of tiles with their memory, and the only code that computes."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from ipusim.dtypes import Array
+from ipusim.errors import Error
+from ipusim.layout.views import Variable
+from ipusim.runtime.launches import Planner, Sends
+from ipusim.runtime.routes import Bounds, Message, host_rank, output_needs
+from ipusim.scheduler.schedule import Schedule
+
+
+class TileGroup:
+    """Holds one buffer for each live variable: its tiles' shards, merged into slabs. It sees nothing else."""
+
+    def __init__(self, schedule: Schedule, bounds: Bounds, rank: int) -> None:
+        planner = Planner(schedule, bounds, rank)
+        self.rank = rank
+        self._schedule = schedule
+        self._plans = [planner.step(step) for step in schedule.steps]
+        self._to_host = planner.sends(output_needs(schedule))
+        self._host = host_rank(bounds)
+        self._sizes = {variable: int(planner.own(variable).volumes.sum()) for variable in schedule.mappings}
+        self._written = {
+            v for step in schedule.steps for each in step.vertices for o in each.outputs for v in o.variables
+        }
+        self._memory: dict[Variable, Array] = {}
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._memory.values())
+
+    def store(self, shards: Message) -> None:
+        """Takes this group's part of weights or inputs. The host's arrays are never written to."""
+        for variable, shard in shards.items():
+            self._memory[variable] = shard.copy() if variable in self._written else shard
+
+    def release(self, variables: Iterable[Variable]) -> None:
+        for variable in variables:
+            self._memory.pop(variable, None)
+
+    def senders(self, step: int) -> frozenset[int]:
+        """The groups whose messages a step must wait for."""
+        return self._plans[step].senders
+
+    def send(self, step: int) -> dict[int, Message]:
+        """The exchange: one message for each group that needs elements from this one."""
+        return self._pack(self._plans[step].sends)
+
+    def outputs(self) -> Message:
+        """This group's elements of the outputs."""
+        return self._pack(self._to_host).get(self._host, {})
+
+    def compute(self, step: int, inbox: Mapping[int, Message]) -> None:
+        """Runs a step's vertices on what the group owns and what `inbox` brought."""
+
+        def buffers(variable: Variable, holder: int) -> Array:
+            return self._buffer(variable) if holder == self.rank else inbox[holder][variable]
+
+        launches = self._plans[step].launches
+        with np.errstate(all="ignore"):
+            operands = [
+                [
+                    access.gather(buffers) if endangered else access.read(buffers)
+                    for access, endangered in zip(launch.inputs, launch.endangered, strict=True)
+                ]
+                for launch in launches
+            ]
+            for launch, inputs in zip(launches, operands, strict=True):
+                direct = [access.in_place(buffers) for access in launch.outputs]
+                outputs = [
+                    np.empty(access.shape, access.dtype) if window is None else window
+                    for access, window in zip(launch.outputs, direct, strict=True)
+                ]
+                try:
+                    launch.kernel.run(inputs, outputs, launch.origin)
+                except Error as error:
+                    origin = self._schedule.steps[step].origin
+                    raise Error(f"{origin.type} node {origin.name}: {error}") from error
+                for access, window, output in zip(launch.outputs, direct, outputs, strict=True):
+                    if window is None:
+                        access.scatter(output, buffers)
+
+    def _buffer(self, variable: Variable) -> Array:
+        if variable not in self._memory:
+            allocate = np.zeros if variable in self._schedule.zeroed else np.empty
+            self._memory[variable] = allocate(self._sizes[variable], variable.storage)
+        return self._memory[variable]
+
+    def _pack(self, sends: Sends) -> dict[int, Message]:
+        messages: dict[int, Message] = {}
+        for receiver, contents in sends.items():
+            messages[receiver] = message = {variable: np.empty(c.count, variable.storage) for variable, c in contents}
+            for variable, copies in contents:
+                copies.read(message[variable], self._buffer(variable))
+        return messages

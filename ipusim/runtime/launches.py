@@ -1,0 +1,122 @@
+"""Plans one group's part of a superstep: its messages, and a kernel call for each slab of its tiles' work."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ipusim.dtypes import Shape
+from ipusim.kernels.elementwise import Map
+from ipusim.kernels.vertices import Kernel, Vertices
+from ipusim.layout.boxes import Boxes, strides_of
+from ipusim.layout.memo import memo
+from ipusim.layout.views import Variable, View
+from ipusim.runtime.access import Access
+from ipusim.runtime.copies import Copies, plan_copies
+from ipusim.runtime.routes import Bounds, incoming, outgoing, own_layout, slabs
+from ipusim.scheduler.schedule import Schedule, Superstep
+
+# A scattered mapping leaves a group with many slabs. Past this many, a pointwise kernel gets them packed in a row.
+_MAX_SLABS = 32
+
+Sends = dict[int, list[tuple[Variable, Copies]]]
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    origin: Shape
+    inputs: tuple[Access, ...]
+    outputs: tuple[Access, ...]
+    #: For each input, whether the compute set may overwrite it before the kernel has read it.
+    endangered: tuple[bool, ...]
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    sends: Sends
+    senders: frozenset[int]
+    launches: tuple[Launch, ...]
+
+
+@dataclass(frozen=True)
+class Planner:
+    schedule: Schedule
+    bounds: Bounds
+    rank: int
+
+    def own(self, variable: Variable) -> Boxes:
+        return own_layout(self.schedule.mappings[variable], self.bounds, self.rank)
+
+    def sends(self, needs: Mapping[Variable, Boxes]) -> Sends:
+        sends = defaultdict(list)
+        for variable, need in needs.items():
+            for receiver, layout in outgoing(self.schedule.mappings[variable], need, self.bounds, self.rank).items():
+                sends[receiver].append((variable, plan_copies(layout, self.own(variable))[self.rank]))
+        return dict(sends)
+
+    def inbox(self, needs: Mapping[Variable, Boxes]) -> dict[Variable, Boxes]:
+        return {v: incoming(self.schedule.mappings[v], need, self.bounds, self.rank) for v, need in needs.items()}
+
+    def step(self, step: Superstep) -> StepPlan:
+        # One group holds every tile, so nothing crosses its border.
+        needs = step.exchange.needs if len(self.bounds) > 2 else {}
+        inbox = self.inbox(needs)
+        written = {variable for each in step.vertices for view in each.outputs for variable in view.variables}
+
+        def readable(variable: Variable) -> list[Boxes]:
+            return [self.own(variable), *([inbox[variable]] if variable in inbox else [])]
+
+        def is_endangered(view: View, vertices: Vertices) -> bool:
+            in_place = len(step.vertices) == 1 and isinstance(vertices.kernel, Map) and view == vertices.outputs[0]
+            return not in_place and not written.isdisjoint(view.variables)
+
+        launches = []
+        for each in step.vertices:
+            endangered = tuple(is_endangered(view, each) for view in each.inputs)
+            for boxes, shape, origin in _calls(each.boxes, each.shape, each.kernel.pointwise, self.bounds, self.rank):
+                inputs = tuple(Access.plan(*window, readable) for window in _input_windows(each, boxes, shape))
+                outputs = tuple(
+                    Access.plan(*_window(each, view, boxes, shape), lambda variable: [self.own(variable)])
+                    for view in each.outputs
+                )
+                launches.append(Launch(each.kernel, origin, inputs, outputs, endangered))
+        senders = frozenset(sender for layout in inbox.values() for sender in layout.label.tolist())
+        return StepPlan(self.sends(needs), senders, tuple(launches))
+
+
+@memo
+def _calls(work: Boxes, shape: Shape, pointwise: bool, bounds: Bounds, rank: int) -> list[tuple[Boxes, Shape, Shape]]:
+    """The boxes of each of a group's calls of a kernel, the shape that the kernel sees them in, and their origin."""
+    merged = slabs(work, bounds)
+    mine = merged.take(merged.label == rank).relabel(0)
+    if pointwise:
+        # With the cuts of the work's shape, a broadcast operand can stay a view.
+        mine = mine.simplify().refine(strides_of(shape))
+        if len(mine) > _MAX_SLABS:
+            return [(mine, (int(mine.volumes.sum()),), ())]
+        shape = mine.dims or (1,)
+    label, start, stop = mine.corners(shape)
+    mine = Boxes.of(shape, label, start, stop)
+    corners = zip((stop - start).T.tolist(), start.T.tolist(), strict=True)
+    return [(mine.take(np.array([row])), tuple(size), tuple(origin)) for row, (size, origin) in enumerate(corners)]
+
+
+_packed = memo(Boxes.packed)
+
+
+def _window(vertices: Vertices, view: View, boxes: Boxes, shape: Shape) -> tuple[View, Boxes, Shape]:
+    lead = vertices.lead(view)
+    return view, _packed(boxes, lead), lead + shape
+
+
+def _input_windows(vertices: Vertices, boxes: Boxes, shape: Shape) -> Iterator[tuple[View, Boxes, Shape]]:
+    if vertices.kernel.pointwise:
+        yield from (_window(vertices, view, boxes, shape) for view in vertices.inputs)
+        return
+    for view, need in vertices.reads(boxes):
+        _, start, stop = need.corners(view.shape)
+        yield view, _packed(need), tuple((stop - start)[:, 0].tolist())

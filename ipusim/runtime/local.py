@@ -1,0 +1,53 @@
+"""The default backend: tile groups in this process."""
+
+from collections.abc import Iterable, Sequence
+
+from ipusim.layout.views import Variable
+from ipusim.progress import Progress
+from ipusim.runtime.backend import one_blas_thread
+from ipusim.runtime.group import TileGroup
+from ipusim.runtime.routes import Bounds, Message
+from ipusim.scheduler.loop import run_program
+from ipusim.scheduler.schedule import Schedule
+
+
+class LocalBackend:
+    def __init__(self, groups: int = 1) -> None:
+        self.groups = groups
+        self._groups: list[TileGroup] = []
+
+    def load(self, schedule: Schedule, bounds: Bounds) -> None:
+        self._schedule = schedule
+        self._groups = [TileGroup(schedule, bounds, rank) for rank in range(self.groups)]
+
+    def store(self, shards: Sequence[Message]) -> None:
+        for group, message in zip(self._groups, shards, strict=True):
+            group.store(message)
+
+    def run(self, inputs: Sequence[Message], progress: Progress) -> list[Message]:
+        try:
+            self.store(inputs)
+            with one_blas_thread():
+                run_program(self._schedule, self, progress)
+            return [group.outputs() for group in self._groups]
+        finally:
+            self.release(self._schedule.lifetimes)
+
+    def close(self) -> None:
+        self._groups = []
+
+    def exchange(self, step: int) -> list[dict[int, Message]]:
+        """Each group's inbox for a step."""
+        inboxes: list[dict[int, Message]] = [{} for _ in self._groups]
+        for group in self._groups:
+            for receiver, message in group.send(step).items():
+                inboxes[receiver][group.rank] = message
+        return inboxes
+
+    def superstep(self, step: int) -> None:
+        for group, inbox in zip(self._groups, self.exchange(step), strict=True):
+            group.compute(step, inbox)
+
+    def release(self, variables: Iterable[Variable]) -> None:
+        for group in self._groups:
+            group.release(variables)

@@ -1,0 +1,82 @@
+"""What a target file describes. gc200.toml explains each value and gives its source."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Tile:
+    workers: int
+    vector_bytes: int
+    copy_bytes_per_cycle: float
+    min_mapped_bytes: int
+    compute_set_cycles: float
+    map_vertex_cycles: float
+
+
+@dataclass(frozen=True)
+class Exchange:
+    send_bytes_per_cycle: float
+    receive_bytes_per_cycle: float
+    latency_cycles: float
+    sync_cycles: float
+
+
+@dataclass(frozen=True)
+class Host:
+    bytes_per_second: float
+    latency_seconds: float
+
+
+@dataclass(frozen=True)
+class Reduce:
+    bytes_per_cycle: float
+    output_cycles: float
+    vertex_cycles: float
+    final_partials: int
+
+
+@dataclass(frozen=True)
+class MatrixMode:
+    """The matrix unit holds a block of `inputs` by `outputs` weights and streams rows past it."""
+
+    inputs: int
+    outputs: int
+    cycles_per_row: float
+
+
+@dataclass(frozen=True)
+class Matrix:
+    pass_cycles: float
+    vertex_cycles: float
+    float32: MatrixMode
+    float16: MatrixMode
+    float16_half_partials: MatrixMode
+
+
+@dataclass(frozen=True)
+class FunctionCycles:
+    """Cycles for each element, with all workers busy."""
+
+    float32: float
+    float16: float
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One chip."""
+
+    name: str
+    description: str
+    tiles: int
+    clock_hz: float
+    tile_memory_bytes: int
+    tile: Tile
+    exchange: Exchange
+    host: Host
+    reduce: Reduce
+    matrix: Matrix
+    functions: Mapping[str, FunctionCycles]
+
+    def with_tiles(self, tiles: int) -> "Target":
+        return replace(self, tiles=tiles)

@@ -1,0 +1,29 @@
+"""The operator library. Each function appends its compute sets to the program of its tensors' graph."""
+
+from ipusim.graph.tensor import concatenate
+from ipusim.ops import constants, shapes  # noqa: F401  (they register ONNX operators)
+from ipusim.ops.convolution import conv
+from ipusim.ops.elementwise import add, atan, cast, map, scale
+from ipusim.ops.indexing import gather
+from ipusim.ops.linear import matmul
+from ipusim.ops.normalization import softmax
+from ipusim.ops.pooling import pool
+from ipusim.ops.reductions import reduce, reduce_log_sum, reduce_log_sum_exp, reduce_mean
+
+__all__ = [
+    "add",
+    "atan",
+    "cast",
+    "concatenate",
+    "conv",
+    "gather",
+    "map",
+    "matmul",
+    "pool",
+    "reduce",
+    "reduce_log_sum",
+    "reduce_log_sum_exp",
+    "reduce_mean",
+    "scale",
+    "softmax",
+]

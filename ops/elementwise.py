@@ -1,0 +1,170 @@
+"""Maps: a fused expression applied to each element, and the operators that are one map."""
+
+import functools
+from collections.abc import Callable
+
+from numpy.typing import DTypeLike
+
+from ipusim.dtypes import FLOAT64, compute_type, element_type, is_float
+from ipusim.errors import Error
+from ipusim.graph.programs import Execute
+from ipusim.graph.tensor import Tensor, broadcast_shape
+from ipusim.kernels import expr
+from ipusim.kernels.expr import Expr
+from ipusim.kernels.formula import ExprFunction, Formula
+from ipusim.ops.primitive import composite, primitive
+from ipusim.ops.registry import Node, onnx_type, operator
+
+
+@composite
+def map(function: ExprFunction, *inputs: Tensor, out: Tensor | None = None, wide: bool = False) -> Tensor:
+    """Applies an expression to the inputs' elements, broadcast as in NumPy, in one compute set.
+
+    The result goes to a new variable, or to `out`, which may be an input. A `wide` result is not rounded to half
+    precision.
+    """
+    if out is None:
+        return new_map(function, *inputs, wide=wide)
+    _execute(function, inputs, out)
+    return out
+
+
+@primitive
+def new_map(function: ExprFunction, *inputs: Tensor, wide: bool = False) -> Tensor:
+    graph = inputs[0].graph
+    graph.check(*inputs)
+    dtype = Formula.trace(function, *(tensor.dtype for tensor in inputs)).dtype
+    dtype = compute_type(dtype) if wide else dtype
+    out = graph.variable(broadcast_shape(*(tensor.shape for tensor in inputs)), dtype, full_precision=wide)
+    _execute(lambda *operands: expr.cast(function(*operands), dtype), inputs, out)
+    return out
+
+
+def _execute(function: ExprFunction, inputs: tuple[Tensor, ...], out: Tensor) -> None:
+    compute_set = out.graph.compute_set("map")
+    compute_set.map(function, *inputs, out=out)
+    out.graph.add(Execute(compute_set))
+
+
+@composite
+def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    return x if x.dtype == element_type(dtype) else map(lambda x: expr.cast(x, dtype), x)
+
+
+def _aligned(x: Tensor, y: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
+    """Views that put the lower-rank operand's first dimension at `axis`."""
+    if axis is None or axis < 0:
+        return x, y
+    spare = abs(x.ndim - y.ndim)
+    if axis > spare:
+        raise Error(f"axis {axis} is out of range for shapes {x.shape} and {y.shape}: it must be in [0, {spare}]")
+    ones = (1,) * (spare - axis)
+    return (x.reshape(x.shape + ones), y) if x.ndim < y.ndim else (x, y.reshape(y.shape + ones))
+
+
+@composite
+def add(x: Tensor, y: Tensor, axis: int | None = None, *, out: Tensor | None = None) -> Tensor:
+    """`axis` is where the lower-rank operand's first dimension sits; absent or negative means NumPy's alignment."""
+    return map(lambda x, y: x + y, *_aligned(x, y, axis), out=out)
+
+
+@composite
+def scale(x: Tensor, factor: float, *, out: Tensor | None = None) -> Tensor:
+    """Multiplies by a number, which is not rounded to the tensor's type first."""
+    return map(lambda x: expr.cast((x if is_float(x.dtype) else expr.cast(x, FLOAT64)) * factor, x.dtype), x, out=out)
+
+
+@composite
+def atan(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    return map(expr.atan, x, out=out)
+
+
+@operator("Scale", domain="ai.graphcore", since=1)
+def _scale(node: Node, x: Tensor) -> Tensor:
+    if not isinstance(node["scale"], float | int):
+        raise Error(f"the attribute scale must be a number, not {node['scale']!r}")
+    return scale(x, node["scale"])
+
+
+_ARITHMETIC: dict[str, ExprFunction] = {
+    "Add": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Mul": lambda a, b: a * b,
+    "Div": lambda a, b: a / b,
+}
+
+
+@operator(*_ARITHMETIC, since=1)
+def _arithmetic(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    if node.opset < 7:
+        if a.shape != b.shape and not node["broadcast"]:
+            raise Error(f"shapes {a.shape} and {b.shape} differ, and before opset 7 that needs broadcast=1")
+        b = _aligned(a, b, node.get("axis"))[1].broadcast_to(a.shape)
+    return map(_ARITHMETIC[node.type], a, b)
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    """The result has the base's type."""
+    if is_float(base.dtype) or not is_float(exponent.dtype):
+        known = exponent.constant
+        return base ** (expr.cast(exponent, base.dtype) if known is None else known.item())
+    return expr.cast(expr.cast(base, FLOAT64) ** exponent, base.dtype)
+
+
+def _chain(function: Callable[[Expr, Expr], Expr]) -> ExprFunction:
+    return lambda *operands: functools.reduce(function, operands)
+
+
+_PLAIN: dict[str, ExprFunction] = {
+    "Abs": abs,
+    "Neg": lambda x: -x,
+    "Sign": expr.sign,
+    "Floor": expr.floor,
+    "Ceil": expr.ceil,
+    "Round": expr.rint,
+    "Reciprocal": expr.reciprocal,
+    "Sqrt": expr.sqrt,
+    "Exp": expr.exp,
+    "Log": expr.log,
+    "Erf": lambda x: expr.erf(x) if is_float(x.dtype) else expr.cast(expr.erf(expr.cast(x, FLOAT64)), x.dtype),
+    "Sin": expr.sin,
+    "Cos": expr.cos,
+    "Tan": expr.tan,
+    "Asin": expr.asin,
+    "Acos": expr.acos,
+    "Atan": expr.atan,
+    "Sinh": expr.sinh,
+    "Cosh": expr.cosh,
+    "Tanh": expr.tanh,
+    "Asinh": expr.asinh,
+    "Acosh": expr.acosh,
+    "Atanh": expr.atanh,
+    "Sigmoid": expr.sigmoid,
+    "Relu": lambda x: expr.maximum(x, 0),
+    "IsNaN": expr.isnan,
+    "Pow": _power,
+    "Sum": _chain(lambda a, b: a + b),
+    "Max": _chain(expr.maximum),
+    "Min": _chain(expr.minimum),
+    "Mean": lambda *operands: sum(operands[1:], operands[0]) / len(operands),
+    "Equal": lambda a, b: a == b,
+    "Less": lambda a, b: a < b,
+    "LessOrEqual": lambda a, b: a <= b,
+    "Greater": lambda a, b: a > b,
+    "GreaterOrEqual": lambda a, b: a >= b,
+    "Where": expr.where,
+    **dict.fromkeys(("And", "BitwiseAnd"), lambda a, b: a & b),
+    **dict.fromkeys(("Or", "BitwiseOr"), lambda a, b: a | b),
+    **dict.fromkeys(("Xor", "BitwiseXor"), lambda a, b: a ^ b),
+    **dict.fromkeys(("Not", "BitwiseNot"), lambda x: ~x),
+}
+
+
+@operator(*_PLAIN)
+def _plain(node: Node, *inputs: Tensor) -> Tensor:
+    return map(_PLAIN[node.type], *inputs)
+
+
+@operator("Cast")
+def _cast(node: Node, x: Tensor) -> Tensor:
+    return cast(x, onnx_type(node["to"]))

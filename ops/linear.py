@@ -1,0 +1,79 @@
+"""Matrix products."""
+
+import math
+
+from ipusim.dtypes import BOOL, FLOAT16, DType, compute_type
+from ipusim.errors import Error
+from ipusim.graph.tensor import Tensor, broadcast_shape
+from ipusim.kernels import expr
+from ipusim.kernels.expr import Expr
+from ipusim.kernels.matrix import MatMul
+from ipusim.layout.mappings import ceil_div
+from ipusim.ops.blocks import launch_blocks
+from ipusim.ops.elementwise import map
+from ipusim.ops.planning import Limits, Product, plan_product
+from ipusim.ops.primitive import composite, primitive
+from ipusim.ops.registry import Node, operator
+
+
+def partials_type(a: Tensor, b: Tensor) -> DType:
+    """The type in which a product of these tensors is summed between tiles."""
+    if a.dtype != b.dtype or a.dtype == BOOL:
+        raise Error(f"cannot multiply {a.dtype} by {b.dtype} elements; cast them to one type of number")
+    return a.graph.partials if a.view.storage == FLOAT16 else compute_type(a.dtype)
+
+
+def zeros(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A new variable of zeros: the sum of no products."""
+    return map(lambda zero: zero, like.graph.full(shape, 0, like.dtype))
+
+
+@primitive
+def grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """(group, row, inner) by (group, inner, column)."""
+    graph, partials = a.graph, partials_type(a, b)
+    (groups, rows, inner), columns = a.shape, b.shape[2]
+    if not a.size or not b.size:
+        return zeros(a, (groups, rows, columns))
+    is_mapped = graph.mappings.is_mapped(a.view), graph.mappings.is_mapped(b.view)
+    product = Product(groups, inner, columns, (rows,), (), a.view.storage, partials, is_mapped)
+    tile_groups, tile_inner, tile_columns, tile_rows = plan_product(product, Limits.of(graph))
+    shape, block = (ceil_div(inner, tile_inner), groups, rows, columns), (1, tile_groups, tile_rows, tile_columns)
+    return launch_blocks("matmul", MatMul(tile_rows, tile_inner, tile_columns), (a, b), shape, block, partials)
+
+
+@composite
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """NumPy's matmul, split over tiles by the planner. An operand with no mapping yet is laid out for it."""
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
+        raise Error(f"cannot multiply shapes {a.shape} and {b.shape}: their inner sizes must agree")
+    batch, inner = broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-1]
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    a, b = a if rows else a[None], b if columns else b[:, None]
+    # Trailing batch axes along which b repeats are only more rows of a.
+    own = (1,) * (len(batch) + 2 - b.ndim) + b.shape[:-2]
+    split = max((axis + 1 for axis, size in enumerate(own) if size != 1), default=0)
+    groups = math.prod(batch[:split])
+    a = a.broadcast_to(batch + a.shape[-2:]).reshape(groups, math.prod(batch[split:] + rows), inner)
+    b = b.broadcast_to(batch[:split] + own[split:] + b.shape[-2:]).reshape(groups, inner, b.shape[-1])
+    return grouped_matmul(a, b).reshape(batch + rows + columns)
+
+
+@operator("MatMul")
+def _matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    return matmul(a, b)
+
+
+@operator("Gemm")
+def _gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+    if (a.ndim, b.ndim) != (2, 2):
+        raise Error(f"the operands must be matrices, not of shapes {a.shape} and {b.shape}")
+    y = matmul(a.transpose() if node["transA"] else a, b.transpose() if node["transB"] else b)
+
+    def scaled(x: Expr, factor: float) -> Expr:
+        return x if factor == 1 else x * factor
+
+    if c is None or node["beta"] == 0:
+        return y if node["alpha"] == 1 else map(lambda p: expr.cast(p * node["alpha"], y.dtype), y)
+    c = c.broadcast_to(y.shape)
+    return map(lambda p, c: expr.cast(scaled(p, node["alpha"]) + scaled(c, node["beta"]), y.dtype), y, c)

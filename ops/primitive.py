@@ -1,0 +1,144 @@
+"""What every operation does around its own work: a row in the profile, a recipe, and folding on constants."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar, cast
+
+import numpy as np
+
+from ipusim.dtypes import Array
+from ipusim.errors import Error
+from ipusim.graph.graph import Graph
+from ipusim.graph.programs import Execute
+from ipusim.graph.recipes import SMALL_ELEMENTS, Recipe
+from ipusim.graph.tensor import Tensor
+from ipusim.kernels.vertices import Vertices
+from ipusim.layout.views import Variable, View
+from ipusim.runtime.engine import Engine
+from ipusim.runtime.local import LocalBackend
+from ipusim.scheduler.build import build_schedule
+
+P = ParamSpec("P")
+R = TypeVar("R", bound=Tensor | tuple[Tensor, ...])
+
+
+def launch(graph: Graph, name: str, *vertices: Vertices) -> None:
+    """Appends a compute set of these vertices to the program."""
+    compute_set = graph.compute_set(name)
+    for each in vertices:
+        if len(each.boxes):
+            compute_set.add(each)
+    graph.add(Execute(compute_set))
+
+
+def composite(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks an operation that is written with others. Its work is one row of the profile."""
+    name = function.__name__
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        tensors = [argument for argument in (*arguments, *keywords.values()) if isinstance(argument, Tensor)]
+        if not tensors:
+            raise Error(f"{name} takes tensors; Graph.constant makes one from an array")
+        tensors[0].graph.check(*tensors)
+        with tensors[0].graph.scope(name, name.title().replace("_", "")):
+            return function(*arguments, **keywords)
+
+    return call
+
+
+def primitive(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks an operation that is folded and replayed as a unit.
+
+    It takes its tensors by position, and each result is the whole of a new variable.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        unfinished = Recipe(function, arguments, keywords, ())
+        graph = unfinished.operands[0].graph if unfinished.operands else None
+        if graph is None or not graph.recipes.enabled:
+            return function(*arguments, **keywords)
+        sources = {variable for tensor in unfinished.operands for variable in tensor.view.variables}
+        result = _fold(graph, unfinished, sources) if sources <= graph.constants else function(*arguments, **keywords)
+        recipe = Recipe(function, arguments, keywords, _as_tuple(result))
+        graph.recipes.of.update({tensor.view.whole: recipe for tensor in recipe.results if tensor.view.whole})
+        return cast("R", result)
+
+    return composite(call)
+
+
+def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _fold(graph: Graph, recipe: Recipe, sources: set[Variable]) -> Tensor | tuple[Tensor, ...]:
+    """An expression of constants is a constant: computed now if it is small, and otherwise when weights are loaded."""
+    scratch = _Scratch(graph)
+    result = scratch.replay(recipe)
+    drafts = _as_tuple(result)
+    if sources <= graph.recipes.known.keys() and all(draft.size <= SMALL_ELEMENTS for draft in drafts):
+        folded = tuple(graph.constant(value) for value in scratch.run(drafts))
+    else:
+        folded = tuple(_deferred(graph, draft) for draft in drafts)
+    return folded if isinstance(result, tuple) else folded[0]
+
+
+def _deferred(graph: Graph, like: Tensor) -> Tensor:
+    tensor: Tensor = graph.lazy_constant(like.shape, like.dtype, lambda: evaluate(tensor))
+    return tensor
+
+
+def evaluate(tensor: Tensor) -> Array:
+    """The value of a tensor that follows from constants, and from small inputs if their values are at hand."""
+    graph = tensor.graph
+    if tensor.view.whole in graph.recipes.known:
+        return graph.recipes.known[tensor.view.whole].reshape(tensor.shape)
+    scratch = _Scratch(graph)
+    for variable in graph.recipes.ancestors(tensor.view.variables):
+        if variable in graph.recipes.of and variable not in graph.recipes.known and variable not in scratch.views:
+            recipe = graph.recipes.of[variable]
+            for ours, draft in zip(recipe.results, _as_tuple(scratch.replay(recipe)), strict=True):
+                scratch.views.update(dict.fromkeys(ours.view.variables, draft.view))
+    return scratch.run([scratch.adopt(tensor)])[0]
+
+
+class _Scratch:
+    """A graph of one tile, at full precision, on which the host works out constants with the ordinary kernels."""
+
+    def __init__(self, parent: Graph) -> None:
+        self._parent = parent
+        self._graph = Graph(parent.target.with_tiles(1), seed=parent.seed)
+        self.views: dict[Variable, View] = {}
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        return Tensor(self._graph, tensor.view.substitute(self._view))
+
+    def replay(self, recipe: Recipe) -> Any:
+        arguments = [self.adopt(each) if isinstance(each, Tensor) else each for each in recipe.arguments]
+        return recipe.function(*arguments, **recipe.keywords)
+
+    def run(self, tensors: Sequence[Tensor]) -> list[Array]:
+        for number, tensor in enumerate(tensors):
+            self._graph.output(str(number), tensor)
+        return list(Engine(build_schedule(self._graph), self._graph.loaders, LocalBackend()).run({}).values())
+
+    def _view(self, variable: Variable) -> View:
+        if variable not in self.views:
+            if variable in self._parent.recipes.known:
+                tensor = self._graph.constant(self._parent.recipes.known[variable])
+            elif variable in self._parent.constants:
+                tensor = self._graph.lazy_constant(variable.shape, variable.dtype, self._parent.loaders[variable])
+            else:
+                tensor = self._graph.constant(self._fed(variable))
+            self.views[variable] = tensor.view
+        return self.views[variable]
+
+    def _fed(self, variable: Variable) -> Array:
+        recipes, name = self._parent.recipes, variable.name
+        if self._parent.inputs.get(name) != variable or variable.size > SMALL_ELEMENTS:
+            raise Error(f"a shape depends on the values in {name}, but shapes on an IPU are fixed when it compiles")
+        if name not in recipes.feeds:
+            raise Error(f"a shape depends on the value of the input {name}; give that input")
+        recipes.deciding.add(name)
+        return np.asarray(recipes.feeds[name])

@@ -1,0 +1,107 @@
+"""Reductions over any set of axes."""
+
+import math
+from collections.abc import Callable
+
+from ipusim.dtypes import BOOL, FLOAT64, Shape, compute_type, is_float
+from ipusim.errors import Error
+from ipusim.graph.tensor import Axes, Tensor, normal_axes
+from ipusim.kernels import expr
+from ipusim.kernels.formula import ExprFunction
+from ipusim.kernels.reduce import COMBINE, identity
+from ipusim.ops.elementwise import cast, map
+from ipusim.ops.primitive import composite, primitive
+from ipusim.ops.registry import Node, operator
+from ipusim.ops.staging import reduce_into
+
+
+def reduced_axes(x: Tensor, axes: Axes | None) -> Shape:
+    return tuple(range(x.ndim)) if axes is None else normal_axes(axes, x.ndim)
+
+
+@primitive
+def reduce(
+    x: Tensor, operation: str, axes: Axes | None = None, *, keepdims: bool = False, wide: bool = False
+) -> Tensor:
+    """The sum, product, max, min, and or or of the elements along `axes` (default: all).
+
+    Each tile first reduces what it holds, and a tree of tiles does the rest. Narrow floats accumulate in float32,
+    and a `wide` result stays so.
+    """
+    if operation not in COMBINE:
+        raise Error(f"a reduction is one of {', '.join(COMBINE)}, not {operation!r}")
+    if operation not in ("max", "min") and (x.dtype == BOOL) != (operation in ("and", "or")):
+        raise Error(f"the {operation} reduction does not take {x.dtype} elements; cast them first")
+    axes = reduced_axes(x, axes)
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]
+    if x.size == 0:
+        x = x.graph.full(shape, identity(operation, x.dtype), x.dtype)
+    if x.size == math.prod(shape):
+        return map(lambda x: x, x.reshape(shape), wide=wide)
+    result = x.graph.variable(shape, compute_type(x.dtype) if wide else x.dtype, full_precision=wide)
+    reduce_into(result, x, operation, axes)
+    return result
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if is_float(x.dtype) else cast(x, FLOAT64)
+
+
+def _of_sum(finish: ExprFunction, terms: Tensor, like: Tensor, axes: Axes | None, keepdims: bool) -> Tensor:
+    """A function of a sum, rounded (or truncated) to a tensor's type only at the end."""
+    total = reduce(terms, "sum", axes, keepdims=keepdims, wide=True)
+    return map(lambda total: expr.cast(finish(total), like.dtype), total)
+
+
+@composite
+def reduce_mean(x: Tensor, axes: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    count = math.prod(x.shape[axis] for axis in reduced_axes(x, axes))
+    return _of_sum(lambda total: total / count, x, x, axes, keepdims)
+
+
+@composite
+def reduce_log_sum(x: Tensor, axes: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    return _of_sum(expr.log, _real(x), x, axes, keepdims)
+
+
+def finite_max(x: Tensor, axes: Axes | None) -> Tensor:
+    """The shift that keeps exponentials from overflowing. An infinite one would turn a whole row into NaN."""
+    return map(lambda top: expr.where(expr.isfinite(top), top, 0), reduce(x, "max", axes, keepdims=True))
+
+
+@composite
+def reduce_log_sum_exp(x: Tensor, axes: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    real = _real(x)
+    top = finite_max(real, axes)
+    total = reduce(
+        map(lambda x, top: expr.exp(x - top), real, top, wide=True), "sum", axes, keepdims=keepdims, wide=True
+    )
+    return map(lambda total, top: expr.cast(expr.log(total) + top, x.dtype), total, top.reshape(total.shape))
+
+
+def _sum_of(term: ExprFunction, finish: ExprFunction, *, real: bool = False) -> Callable[..., Tensor]:
+    return lambda x, axes, keepdims: _of_sum(finish, map(term, _real(x) if real else x, wide=True), x, axes, keepdims)
+
+
+def _plain(operation: str) -> Callable[..., Tensor]:
+    return lambda x, axes, keepdims: reduce(x, operation, axes, keepdims=keepdims)
+
+
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "ReduceSum": _plain("sum"),
+    "ReduceProd": _plain("product"),
+    "ReduceMax": _plain("max"),
+    "ReduceMin": _plain("min"),
+    "ReduceMean": reduce_mean,
+    "ReduceLogSum": reduce_log_sum,
+    "ReduceLogSumExp": reduce_log_sum_exp,
+    "ReduceSumSquare": _sum_of(expr.square, lambda total: total),
+    "ReduceL1": _sum_of(abs, lambda total: total),
+    "ReduceL2": _sum_of(expr.square, expr.sqrt, real=True),
+}
+
+
+@operator(*_REDUCTIONS)
+def _reduce(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    chosen = node.ints("axes", axes) or ([] if node.get("noop_with_empty_axes") else None)
+    return _REDUCTIONS[node.type](x, chosen, keepdims=bool(node["keepdims"]))

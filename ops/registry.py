@@ -1,0 +1,95 @@
+"""The table of ONNX operators, and what a lowering is told about its node."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from onnx import TensorProto, helper
+
+from ipusim.dtypes import Array, DType, element_type
+from ipusim.errors import Error
+from ipusim.graph.graph import Graph
+from ipusim.graph.tensor import Tensor
+from ipusim.ops.primitive import evaluate
+
+#: Takes a `Node` and the node's inputs, with None for those left out, and returns its outputs.
+Lowering = Callable[..., Tensor | Sequence[Tensor | None]]
+F = TypeVar("F", bound=Lowering)
+
+OLDEST_OPSET = 7
+_MAX_LIST = 1 << 16
+
+
+@dataclass(frozen=True)
+class Operator:
+    lower: Lowering
+    #: The oldest opset whose meaning the lowering knows.
+    since: int
+
+
+#: By domain ("" is ONNX's own) and type.
+OPERATORS: dict[tuple[str, str], Operator] = {}
+
+
+def operator(*types: str, domain: str = "", since: int = OLDEST_OPSET) -> Callable[[F], F]:
+    """Registers a lowering for these ONNX operators."""
+
+    def register(lower: F) -> F:
+        OPERATORS.update({(domain, op_type): Operator(lower, since) for op_type in types})
+        return lower
+
+    return register
+
+
+def onnx_type(number: int) -> DType:
+    """The element type that ONNX numbers so, if tiles can hold it."""
+    if number == TensorProto.UNDEFINED or number not in TensorProto.DataType.values():
+        raise Error(f"{number} is not one of ONNX's element types")
+    return element_type(helper.tensor_dtype_to_np_dtype(number))
+
+
+@dataclass(frozen=True)
+class Node:
+    """An ONNX node. `node["axis"]` is an attribute, or the specification's default for it.
+
+    Strings are decoded, and tensors are constants of the graph.
+    """
+
+    graph: Graph
+    type: str
+    opset: int
+    attributes: Mapping[str, Any]
+    #: How many outputs the node has, counting those left out before the last.
+    outputs: int
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.attributes:
+            raise Error(f"the attribute {name} is missing")
+        return self.attributes[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+    def choice(self, name: str, *allowed: str) -> str:
+        """A string attribute that must be one of these. The first is the default."""
+        value: str = self.get(name, allowed[0])
+        if value not in allowed:
+            raise Error(f"{name} is {value!r}, but must be one of {', '.join(allowed)}")
+        return value
+
+    def value(self, tensor: Tensor) -> Array:
+        """The value of an input that decides a shape."""
+        if tensor.size > _MAX_LIST:
+            raise Error(f"an input that decides a shape has {tensor.size:,} elements; the limit is {_MAX_LIST:,}")
+        return evaluate(tensor)
+
+    def ints(self, name: str, tensor: Tensor | None) -> list[int] | None:
+        """A list that older opsets give as an attribute and newer ones as an input. None if it is neither."""
+        values = self.get(name) if tensor is None else self.value(tensor).reshape(-1)
+        return None if values is None else [int(value) for value in values]
+
+    def required_ints(self, name: str, tensor: Tensor | None) -> list[int]:
+        values = self.ints(name, tensor)
+        if values is None:
+            raise Error(f"{name} is missing")
+        return values

@@ -1,0 +1,56 @@
+"""Finds the steps in which each variable takes memory."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from ipusim.layout.views import Variable
+from ipusim.scheduler.flatten import Block, Stage
+
+
+@dataclass(frozen=True)
+class Lifetime:
+    """Steps -1 and `len(stages)` are the host's writing and reading.
+
+    `depth` is how many blocks around the last step the variable is local to; it outlives those further in.
+    `defined` says that its first use writes all of it.
+    """
+
+    first: int
+    last: int
+    depth: int
+    defined: bool
+
+
+def lifetimes(
+    stages: Sequence[Stage], inputs: Collection[Variable], outputs: Collection[Variable]
+) -> dict[Variable, Lifetime]:
+    first, defined = dict.fromkeys(inputs, -1), set(inputs)
+    last = dict(first)
+    spans: dict[Block, tuple[int, int]] = {}
+    for step, stage in enumerate(stages):
+        reads = stage.reads
+        defined.update(v for v, whole in stage.writes.items() if whole and v not in first and v not in reads)
+        for variable in (*reads, *stage.writes):
+            first.setdefault(variable, step)
+            last[variable] = step
+        for block in stage.blocks:
+            spans[block] = spans.get(block, (step,))[0], step
+    for variable in outputs:
+        first.setdefault(variable, len(stages))
+        last[variable] = len(stages)
+
+    def blocks(step: int) -> tuple[Block, ...]:
+        return stages[step].blocks if 0 <= step < len(stages) else ()
+
+    found = {}
+    for variable, start in first.items():
+        # A value that enters a block, leaves it or passes from trip to trip is live in all of that block.
+        stop = last[variable]
+        depth = sum(block in blocks(stop) for block in blocks(start)) if variable in defined else 0
+        found[variable] = Lifetime(
+            spans[blocks(start)[depth]][0] if depth < len(blocks(start)) else start,
+            spans[blocks(stop)[depth]][1] if depth < len(blocks(stop)) else stop,
+            depth,
+            variable in defined,
+        )
+    return found

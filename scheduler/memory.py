@@ -1,0 +1,64 @@
+"""The memory model: the bytes on each tile at each step."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from ipusim.dtypes import Ints, device_bytes
+from ipusim.layout.boxes import Boxes
+from ipusim.layout.memo import memo
+from ipusim.layout.views import Variable
+from ipusim.profiling.profile import LiveTensor, Memory
+from ipusim.scheduler.schedule import Schedule
+
+_count = memo(Boxes.count)
+
+
+def _tile_bytes(schedule: Schedule, variable: Variable) -> Ints:
+    return _count(schedule.mappings[variable], schedule.target.tiles) * device_bytes(variable.storage)
+
+
+def _resident_bytes(schedule: Schedule) -> Ints:
+    return sum((_tile_bytes(schedule, v) for v in schedule.resident), np.zeros(schedule.target.tiles, np.int64))
+
+
+def live_bytes(schedule: Schedule) -> Iterator[Ints]:
+    """For the host's writing, each step and the host's reading: live variables, and what the exchange delivers."""
+    starting, ending = defaultdict(list), defaultdict(list)
+    for variable, (first, last) in schedule.lifetimes.items():
+        starting[first].append(variable)
+        ending[last].append(variable)
+    live = _resident_bytes(schedule)
+    for step in range(-1, len(schedule.steps) + 1):
+        for variable in starting[step]:
+            live += _tile_bytes(schedule, variable)
+        yield live + (schedule.steps[step].exchange.received_bytes if 0 <= step < len(schedule.steps) else 0)
+        for variable in ending[step]:
+            live -= _tile_bytes(schedule, variable)
+
+
+def memory_use(schedule: Schedule, live: list[Ints]) -> Memory:
+    """Sums up `live_bytes`."""
+    peak_bytes = np.zeros(schedule.target.tiles, np.int64)
+    for moment in live:
+        np.maximum(peak_bytes, moment, out=peak_bytes)
+    tile = int(peak_bytes.argmax())
+    step = next(step for step, moment in enumerate(live, -1) if moment[tile] == peak_bytes[tile])
+    is_step = 0 <= step < len(schedule.steps)
+    temporary = [variable for variable, (first, last) in schedule.lifetimes.items() if first <= step <= last]
+    held = [
+        LiveTensor(variable.name, kind, int(_tile_bytes(schedule, variable)[tile]))
+        for kind, variables in (("resident", schedule.resident), ("temporary", temporary))
+        for variable in variables
+    ]
+    if is_step:
+        held.append(LiveTensor("received data", "exchange", int(schedule.steps[step].exchange.received_bytes[tile])))
+    return Memory(
+        capacity_bytes=schedule.target.tile_memory_bytes,
+        peak_bytes=peak_bytes,
+        resident_bytes=_resident_bytes(schedule),
+        fullest_tile=tile,
+        fullest_step=step if is_step else None,
+        fullest_tensors=tuple(sorted((item for item in held if item.size_bytes), key=lambda item: -item.size_bytes)),
+    )

@@ -1,0 +1,69 @@
+"""The schedule: plain data that the executor runs, the cycle model prices and the memory model sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ipusim.dtypes import Ints
+from ipusim.graph.programs import Origin
+from ipusim.kernels.vertices import Vertices
+from ipusim.layout.boxes import Boxes
+from ipusim.layout.views import Variable, View
+from ipusim.targets import Target
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """`needs` has each tile's elements of every variable that some tile needs and does not own."""
+
+    needs: Mapping[Variable, Boxes]
+    received_bytes: Ints
+    sent_bytes: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Superstep:
+    """A sync and an exchange, if any data must move, and then a compute set."""
+
+    name: str
+    origin: Origin
+    exchange: Exchange
+    vertices: tuple[Vertices, ...]
+
+
+@dataclass(frozen=True)
+class Run:
+    step: int
+
+
+@dataclass(frozen=True)
+class Release:
+    """The memory of these variables is free from here on."""
+
+    variables: tuple[Variable, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    count: int
+    body: tuple[Instruction, ...]
+
+
+Instruction = Run | Release | Loop
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    target: Target
+    steps: tuple[Superstep, ...]
+    program: tuple[Instruction, ...]
+    mappings: Mapping[Variable, Boxes]
+    inputs: Mapping[str, Variable]
+    outputs: Mapping[str, View]
+    #: Variables that are loaded once and always live.
+    resident: tuple[Variable, ...]
+    #: For each other variable, the first and the last step in which it takes memory.
+    lifetimes: Mapping[Variable, tuple[int, int]]
+    #: Variables that may be read before all of their elements are written, and so start as zeros.
+    zeroed: frozenset[Variable]
