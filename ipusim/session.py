@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from ipusim.dtypes import Array, Shape
 from ipusim.errors import DoesNotFitError, Error, RunError
 from ipusim.frontend.inputs import Input, bound_shapes, checked_dims, checked_feeds, random_feeds
+from ipusim.frontend.load import Model
 from ipusim.graph.graph import Graph
 from ipusim.layout.memo import forget
 from ipusim.profiling.fit import why_not
@@ -91,6 +92,11 @@ class Session:
     def inputs(self) -> Mapping[str, Input]:
         """The type and shape of each input."""
         return self._source.inputs
+
+    @property
+    def onnx_model(self) -> Model | None:
+        """The model as it was read, or None for a tile graph."""
+        return self._source.onnx_model
 
     @property
     def profile(self) -> Profile:
