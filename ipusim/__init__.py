@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ipusim.errors import DoesNotFitError, Error, RunError
 
 if TYPE_CHECKING:
-    from ipusim import ops
+    from ipusim import backend, ops
     from ipusim.graph.graph import Graph
     from ipusim.graph.programs import ComputeSet, Copy, Execute, Repeat, Sequence
     from ipusim.graph.tensor import Tensor
@@ -29,6 +29,7 @@ __all__ = [
     "Session",
     "Target",
     "Tensor",
+    "backend",
     "estimate",
     "expr",
     "load_target",
@@ -36,7 +37,7 @@ __all__ = [
 ]
 
 # Names are imported when first used, so that `ipusim --help` and Ray's actors do not wait for onnx.
-_MODULES = {"ops": "ipusim.ops", "expr": "ipusim.kernels.expr"}
+_MODULES = {"backend": "ipusim.backend", "ops": "ipusim.ops", "expr": "ipusim.kernels.expr"}
 _HOMES = {
     "Graph": "graph.graph",
     **dict.fromkeys(("ComputeSet", "Copy", "Execute", "Repeat", "Sequence"), "graph.programs"),

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self, TypedDict, Unpack
 
@@ -43,6 +43,9 @@ class Options(TypedDict, total=False):
     partials: str
     spread: bool
     seed: int
+    fuse: bool
+    in_place: bool
+    fold_batch_norm: bool
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,16 @@ class _Compiled:
         same = (name in feeds and np.array_equal(feeds[name], value) for name, value in self.deciding.items())
         return shapes == self.shapes and all(same)
 
+    def with_defaults(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        arrays = dict(feeds)
+        for name, value in self.graph.defaults.items():
+            variable = self.graph.inputs[name]
+            if name not in feeds:
+                arrays[name] = np.full(variable.shape, value, variable.dtype)
+            elif feeds[name].shape != variable.shape:
+                raise Error(f"the input {name} has the shape {list(feeds[name].shape)}, not {list(variable.shape)}")
+        return arrays
+
 
 class Session:
     """A model on simulated tiles. It compiles on its first run, and keeps the weights on the tiles.
@@ -70,6 +83,7 @@ class Session:
         model: ModelLike,
         *,
         dims: Mapping[str, int] | None = None,
+        gradients: Iterable[str] = (),
         backend: str = "local",
         actors: int | None = None,
         address: str | None = None,
@@ -80,7 +94,9 @@ class Session:
         _check_backend(backend, actors, address)
         if unknown := options.keys() - Options.__annotations__.keys():
             raise Error(f"there is no option called {min(unknown)}")
-        self._source = open_source(model, {name: value for name, value in options.items() if value is not None})
+        given = {name: value for name, value in options.items() if value is not None}
+        names = [gradients] if isinstance(gradients, str) else list(dict.fromkeys(gradients or ()))
+        self._source = open_source(model, given, names)
         self._dims = checked_dims(self._source.inputs, dims or {})
         self._on_ray, self._actors, self._address = backend == "ray", actors, address
         self._allow_oom, self._progress = allow_oom, progress
@@ -124,7 +140,9 @@ class Session:
         feeds = checked_feeds(self.inputs, {} if inputs is None else inputs, complete=True)
         try:
             with _host_memory():
-                return self._loaded(feeds).run(feeds, self._progress)
+                engine = self._loaded(feeds)
+                assert self._compiled
+                return engine.run(self._compiled.with_defaults(feeds), self._progress)
         except RunError:
             self.close()  # so that the next run starts afresh
             raise
@@ -181,11 +199,12 @@ def estimate(
     inputs: Mapping[str, ArrayLike] | None = None,
     *,
     dims: Mapping[str, int] | None = None,
+    gradients: Iterable[str] = (),
     progress: Progress = silent,
     **options: Unpack[Options],
 ) -> Profile:
     """The cycles and memory that a run would have, without computing anything or reading the weights."""
-    return Session(model, dims=dims, progress=progress, **options).estimate(inputs)
+    return Session(model, dims=dims, gradients=gradients, progress=progress, **options).estimate(inputs)
 
 
 def _check_backend(backend: str, actors: int | None, address: str | None) -> None:

@@ -3,19 +3,22 @@
 import os
 import runpy
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import onnx
 
-from ipusim.dtypes import Array, Shape
+from ipusim.dtypes import Array, Shape, is_float
 from ipusim.errors import Error
 from ipusim.examples import load_example
 from ipusim.frontend.inputs import Input
 from ipusim.frontend.load import Model, load_model
-from ipusim.frontend.lower import OnnxModel
+from ipusim.frontend.model import OnnxModel
 from ipusim.graph.graph import Graph
+from ipusim.graph.tensor import Tensor
+from ipusim.layout.views import View
+from ipusim.ops.autodiff import gradients_from
 from ipusim.progress import Progress
 
 Builder = Callable[[Graph], object]
@@ -35,45 +38,79 @@ class Source(Protocol):
     def graph(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress) -> Graph: ...
 
 
-def open_source(model: ModelLike, options: Mapping[str, Any]) -> Source:
+def open_source(model: ModelLike, options: Mapping[str, Any], gradients: Sequence[str] = ()) -> Source:
     """`options` are those of `Graph` that the user gave."""
     if isinstance(model, Graph):
         if options:
             raise Error(f"{', '.join(options)} must be given to the Graph itself, which was planned for its own")
-        return _GraphSource(model)
-    empty = Graph(**options)
+        return _GraphSource(model, gradients)
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
     file, colon, function = name.rpartition(".py:")
+    # A user's own tile graph runs as it is written, unless a pass is asked for.
+    empty = Graph(**(options if colon or callable(model) else {"fuse": True, "in_place": True, **options}))
     if name.startswith(_EXAMPLE):
-        return _OnnxSource(load_example(name.removeprefix(_EXAMPLE), empty.seed), empty, {"batch": 1})
+        return _OnnxSource(load_example(name.removeprefix(_EXAMPLE), empty.seed), empty, {"batch": 1}, gradients)
     if name.endswith(".py"):
         raise Error(f"name the function in {name} that builds the graph, as in {name}:build")
     if colon:
-        return _built(_function_in(Path(f"{file}.py"), function), empty)
+        return _built(_function_in(Path(f"{file}.py"), function), empty, gradients)
     if isinstance(model, str | os.PathLike | onnx.ModelProto) or not callable(model):
-        return _OnnxSource(model, empty, {})
-    return _built(model, empty)
+        return _OnnxSource(model, empty, {}, gradients)
+    return _built(model, empty, gradients)
+
+
+def _add_gradients(graph: Graph, tensors: Mapping[str, Tensor], names: Sequence[str]) -> None:
+    """Gives each float output y the input y.grad, and each of `names` the output NAME.grad."""
+    for name in names:
+        if name not in tensors:
+            raise Error(f"there is no input or weight called {name} to take the gradient for")
+        if not is_float(tensors[name].dtype):
+            raise Error(f"{name} is {tensors[name].dtype}, and only floats have gradients")
+    seeds = [
+        (Tensor(graph, y), graph.input(f"{name}.grad", y.shape, y.dtype, default=1))
+        for name, y in graph.outputs.items()
+        if is_float(y.dtype)
+    ]
+    for name, gradient in zip(names, gradients_from(seeds, [tensors[name] for name in names]), strict=True):
+        graph.output(f"{name}.grad", gradient)
 
 
 class _OnnxSource:
-    def __init__(self, model: str | os.PathLike[str] | onnx.ModelProto, like: Graph, dims: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | onnx.ModelProto,
+        like: Graph,
+        dims: Mapping[str, int],
+        gradients: Sequence[str],
+    ) -> None:
         self._model = OnnxModel(load_model(model))
-        self._like = like
-        self.inputs: Mapping[str, Input] = self._model.inputs
+        self._like, self._gradients = like, gradients
+        seeds = self._model.float_outputs.items() if gradients else ()
+        seed_inputs = {f"{name}.grad": Input(dtype, None, optional=True) for name, dtype in seeds}
+        self.inputs: Mapping[str, Input] = self._model.inputs | seed_inputs
         self.default_dims = dims
         self.seed = like.seed
         self.onnx_model: Model | None = self._model.model
 
     def graph(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress) -> Graph:
-        graph = self._like.empty_copy()
-        self._model.build(graph, shapes, feeds, progress)
+        graph, model = self._like.empty_copy(), self._model
+        tensors = model.lower(graph, shapes, feeds, progress, set(self._gradients))
+        for name in model.outputs:
+            graph.output(name, tensors[name])
+        if self._gradients:
+            leaves = {name: tensors[name] for name in (*model.inputs, *model.initializers) if name in tensors}
+            _add_gradients(graph, leaves, self._gradients)
         return graph
 
 
 class _GraphSource:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self.inputs: Mapping[str, Input] = {name: Input(v.dtype, v.shape) for name, v in graph.inputs.items()}
+    def __init__(self, graph: Graph, gradients: Sequence[str]) -> None:
+        leaves = {v.name: Tensor(graph, View.of(v)) for v in (*graph.loaders, *graph.inputs.values())}
+        self._graph = graph.extended(lambda: _add_gradients(graph, leaves, gradients)) if gradients else graph
+        self.inputs: Mapping[str, Input] = {
+            name: Input(variable.dtype, variable.shape, name in self._graph.defaults)
+            for name, variable in self._graph.inputs.items()
+        }
         self.default_dims: Mapping[str, int] = {}
         self.seed = graph.seed
         self.onnx_model: Model | None = None
@@ -82,11 +119,11 @@ class _GraphSource:
         return self._graph
 
 
-def _built(build: Builder, graph: Graph) -> Source:
+def _built(build: Builder, graph: Graph, gradients: Sequence[str]) -> Source:
     build(graph)
     if not graph.outputs:
         raise Error("the function must add to the graph that it is given, and name a result with graph.output")
-    return _GraphSource(graph)
+    return _GraphSource(graph, gradients)
 
 
 def _function_in(path: Path, name: str) -> Builder:

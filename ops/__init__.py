@@ -1,7 +1,10 @@
 """The operator library. Each function appends its compute sets to the program of its tensors' graph."""
 
+import importlib
+import pkgutil
+
 from ipusim.graph.tensor import concatenate
-from ipusim.ops import constants, shapes  # noqa: F401  (they register ONNX operators)
+from ipusim.ops.autodiff import gradients
 from ipusim.ops.convolution import conv
 from ipusim.ops.elementwise import add, atan, cast, map, scale
 from ipusim.ops.indexing import gather
@@ -17,6 +20,7 @@ __all__ = [
     "concatenate",
     "conv",
     "gather",
+    "gradients",
     "map",
     "matmul",
     "pool",
@@ -27,3 +31,7 @@ __all__ = [
     "scale",
     "softmax",
 ]
+
+# Each family registers its ONNX operators when it is imported.
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

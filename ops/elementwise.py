@@ -12,7 +12,8 @@ from ipusim.graph.tensor import Tensor, broadcast_shape
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import ExprFunction, Formula
-from ipusim.ops.primitive import composite, primitive
+from ipusim.ops.derivatives import change_of
+from ipusim.ops.primitive import Gradients, composite, gradient_of, is_wide, primitive
 from ipusim.ops.registry import Node, onnx_type, operator
 
 
@@ -24,20 +25,45 @@ def map(function: ExprFunction, *inputs: Tensor, out: Tensor | None = None, wide
     precision.
     """
     if out is None:
-        return new_map(function, *inputs, wide=wide)
+        inputs[0].graph.check(*inputs)
+        shape = broadcast_shape(*(x.shape for x in inputs))
+        return new_map(function, *(x.broadcast_to(shape) for x in inputs), wide=wide)
     _execute(function, inputs, out)
     return out
 
 
 @primitive
 def new_map(function: ExprFunction, *inputs: Tensor, wide: bool = False) -> Tensor:
+    """The inputs have one shape."""
     graph = inputs[0].graph
-    graph.check(*inputs)
     dtype = Formula.trace(function, *(tensor.dtype for tensor in inputs)).dtype
     dtype = compute_type(dtype) if wide else dtype
-    out = graph.variable(broadcast_shape(*(tensor.shape for tensor in inputs)), dtype, full_precision=wide)
+    out = graph.variable(inputs[0].shape, dtype, full_precision=wide)
     _execute(lambda *operands: expr.cast(function(*operands), dtype), inputs, out)
     return out
+
+
+@gradient_of(new_map)
+def _map_gradient(dy: Tensor, y: Tensor, function: ExprFunction, *inputs: Tensor, wide: bool = False) -> Gradients:
+    graph = y.graph
+    scalars = [graph.scalar(x) for x in inputs]
+
+    def with_literals(*operands: Expr) -> Expr:
+        pairs = zip(operands, scalars, strict=True)
+        return function(*(x if scalar is None else expr.literal(scalar, x.dtype) for x, scalar in pairs))
+
+    types = [x.dtype for x in inputs]
+    formula = Formula.trace(with_literals, *types)
+
+    def gradient(position: int) -> Tensor | None:
+        x = inputs[position]
+        *operands, change = (Expr("input", dtype, payload=n) for n, dtype in enumerate([*types, dy.dtype]))
+        if (found := change_of(formula, operands, position, change)) is None:
+            return None
+        result = Formula.of(expr.cast(found, x.dtype))
+        return dy if result.is_copy else map(result, *inputs, dy, wide=is_wide(x))
+
+    return [functools.partial(gradient, position) for position in range(len(inputs))]
 
 
 def _execute(function: ExprFunction, inputs: tuple[Tensor, ...], out: Tensor) -> None:

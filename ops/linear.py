@@ -12,7 +12,7 @@ from ipusim.layout.mappings import ceil_div
 from ipusim.ops.blocks import launch_blocks
 from ipusim.ops.elementwise import map
 from ipusim.ops.planning import Limits, Product, plan_product
-from ipusim.ops.primitive import composite, primitive
+from ipusim.ops.primitive import Gradients, composite, gradient_of, primitive
 from ipusim.ops.registry import Node, operator
 
 
@@ -20,7 +20,7 @@ def partials_type(a: Tensor, b: Tensor) -> DType:
     """The type in which a product of these tensors is summed between tiles."""
     if a.dtype != b.dtype or a.dtype == BOOL:
         raise Error(f"cannot multiply {a.dtype} by {b.dtype} elements; cast them to one type of number")
-    return a.graph.partials if a.view.storage == FLOAT16 else compute_type(a.dtype)
+    return a.graph.partials if FLOAT16 == a.view.storage == b.view.storage else compute_type(a.dtype)
 
 
 def zeros(like: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -40,6 +40,11 @@ def grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
     tile_groups, tile_inner, tile_columns, tile_rows = plan_product(product, Limits.of(graph))
     shape, block = (ceil_div(inner, tile_inner), groups, rows, columns), (1, tile_groups, tile_rows, tile_columns)
     return launch_blocks("matmul", MatMul(tile_rows, tile_inner, tile_columns), (a, b), shape, block, partials)
+
+
+@gradient_of(grouped_matmul)
+def _matmul_gradient(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+    return [lambda: grouped_matmul(dy, b.transpose(0, 2, 1)), lambda: grouped_matmul(a.transpose(0, 2, 1), dy)]
 
 
 @composite

@@ -6,16 +6,25 @@ from ipusim.errors import Error
 from ipusim.graph.tensor import Axes, Tensor, normal_axis
 from ipusim.kernels import expr
 from ipusim.ops.elementwise import map
-from ipusim.ops.primitive import composite
+from ipusim.ops.primitive import Gradients, gradient_of, primitive
 from ipusim.ops.reductions import reduce
 from ipusim.ops.registry import Node, onnx_type, operator
 
 
-@composite
+@primitive
 def softmax(x: Tensor, axes: Axes = -1) -> Tensor:
     powers = map(lambda x, top: expr.exp(x - top), x, reduce(x, "max", axes, keepdims=True))
     total = reduce(powers, "sum", axes, keepdims=True, wide=True)
     return map(lambda power, share: expr.cast(power * share, x.dtype), powers, map(expr.reciprocal, total, wide=True))
+
+
+@gradient_of(softmax)
+def _softmax_gradient(dy: Tensor, y: Tensor, x: Tensor, axes: Axes = -1) -> Gradients:
+    def gradient() -> Tensor:
+        mean = reduce(map(lambda dy, y: dy * y, dy, y), "sum", axes, keepdims=True, wide=True)
+        return map(lambda dy, y, mean: expr.cast(y * (dy - mean), x.dtype), dy, y, mean)
+
+    return [gradient]
 
 
 def softmax_axes(node: Node, x: Tensor) -> Axes:

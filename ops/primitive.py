@@ -1,12 +1,14 @@
 """What every operation does around its own work: a row in the profile, a recipe, and folding on constants."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from ipusim.dtypes import Array
+from ipusim.dtypes import FLOAT32, Array
 from ipusim.errors import Error
 from ipusim.graph.graph import Graph
 from ipusim.graph.programs import Execute
@@ -20,6 +22,17 @@ from ipusim.scheduler.build import build_schedule
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=Tensor | tuple[Tensor, ...])
+
+#: For each tensor argument in order, a function that appends the work for its gradient, or None if that is zero.
+#: They are functions so that only the gradients that are wanted get planned.
+Gradients = Sequence[Callable[[], Tensor | None] | None]
+G = TypeVar("G", bound=Callable[..., Gradients])
+
+GRADIENTS: dict[Callable[..., Any], Callable[..., Gradients]] = {}
+
+
+class NotStaticError(Error):
+    """A value is needed while compiling, and is known only when the program runs."""
 
 
 def launch(graph: Graph, name: str, *vertices: Vertices) -> None:
@@ -48,24 +61,44 @@ def composite(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def primitive(function: Callable[P, R]) -> Callable[P, R]:
-    """Marks an operation that is folded and replayed as a unit.
+    """Marks an operation that is folded, replayed and differentiated as a unit.
 
-    It takes its tensors by position, and each result is the whole of a new variable.
+    It takes its tensors by position. It returns the whole of a new variable, or a tuple of two or more such.
     """
 
     @functools.wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> R:
-        unfinished = Recipe(function, arguments, keywords, ())
-        graph = unfinished.operands[0].graph if unfinished.operands else None
-        if graph is None or not graph.recipes.enabled:
-            return function(*arguments, **keywords)
-        sources = {variable for tensor in unfinished.operands for variable in tensor.view.variables}
-        result = _fold(graph, unfinished, sources) if sources <= graph.constants else function(*arguments, **keywords)
-        recipe = Recipe(function, arguments, keywords, _as_tuple(result))
-        graph.recipes.of.update({tensor.view.whole: recipe for tensor in recipe.results if tensor.view.whole})
+        operands = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if not operands:
+            raise Error(f"{function.__name__} takes its tensors by position")
+        graph = operands[0].graph
+        recipe = Recipe(function, arguments, keywords, graph.origin())
+        sources = {variable for tensor in operands for variable in tensor.view.variables}
+        is_constant = graph.recipes.folds and sources <= graph.constants
+        result = _fold(graph, recipe, sources) if is_constant else function(*arguments, **keywords)
+        graph.recipes.record(replace(recipe, results=_as_tuple(result)))
         return cast("R", result)
 
     return composite(call)
+
+
+def gradient_of(function: Callable[..., Any]) -> Callable[[G], G]:
+    """Registers the gradient of a primitive.
+
+    The rule takes the result's gradient, the result, and then the primitive's own arguments. With several results
+    the first two are tuples, in which a gradient that is zero is None.
+    """
+
+    def register(rule: G) -> G:
+        GRADIENTS[inspect.unwrap(function)] = rule
+        return rule
+
+    return register
+
+
+def is_wide(x: Tensor) -> bool:
+    """Whether a tensor is stored as float32. Its gradient is then not rounded to half precision either."""
+    return x.view.storage == FLOAT32
 
 
 def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -137,8 +170,10 @@ class _Scratch:
     def _fed(self, variable: Variable) -> Array:
         recipes, name = self._parent.recipes, variable.name
         if self._parent.inputs.get(name) != variable or variable.size > SMALL_ELEMENTS:
-            raise Error(f"a shape depends on the values in {name}, but shapes on an IPU are fixed when it compiles")
+            raise NotStaticError(
+                f"a shape depends on the values in {name}, but an IPU's shapes are fixed when it compiles"
+            )
         if name not in recipes.feeds:
-            raise Error(f"a shape depends on the value of the input {name}; give that input")
+            raise NotStaticError(f"a shape depends on the value of the input {name}; give that input")
         recipes.deciding.add(name)
         return np.asarray(recipes.feeds[name])

@@ -7,10 +7,11 @@ from ipusim.dtypes import BOOL, FLOAT64, Shape, compute_type, is_float
 from ipusim.errors import Error
 from ipusim.graph.tensor import Axes, Tensor, normal_axes
 from ipusim.kernels import expr
+from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import ExprFunction
 from ipusim.kernels.reduce import COMBINE, identity
 from ipusim.ops.elementwise import cast, map
-from ipusim.ops.primitive import composite, primitive
+from ipusim.ops.primitive import Gradients, composite, gradient_of, is_wide, primitive
 from ipusim.ops.registry import Node, operator
 from ipusim.ops.staging import reduce_into
 
@@ -43,6 +44,47 @@ def reduce(
     return result
 
 
+@gradient_of(reduce)
+def _reduce_gradient(
+    dy: Tensor, y: Tensor, x: Tensor, operation: str, axes: Axes | None = None, **_: bool
+) -> Gradients:
+    dy, y = (_kept(each, x, axes) for each in (dy, y))
+
+    def narrowed(function: ExprFunction, *operands: Tensor) -> Tensor:
+        return map(lambda *each: expr.cast(function(*each), x.dtype), *operands, wide=is_wide(x))
+
+    def count(test: ExprFunction, *operands: Tensor) -> Tensor:
+        flags = map(lambda *each: expr.cast(test(*each), compute_type(x.dtype)), *operands)
+        return reduce(flags, "sum", axes, keepdims=True, wide=True)
+
+    def of_extreme() -> Tensor:
+        """Elements that tie share the gradient equally."""
+        return narrowed(
+            lambda x, y, dy, ties: expr.where(x == y, dy / ties, 0), x, y, dy, count(lambda x, y: x == y, x, y)
+        )
+
+    def of_product() -> Tensor:
+        """The product of the other elements, without dividing by a zero."""
+        rest = reduce(map(lambda x: expr.where(x == 0, 1, x), x), "product", axes, keepdims=True, wide=True)
+        zeros = count(lambda x: x == 0, x)
+        return narrowed(
+            lambda x, dy, rest, zeros: (
+                dy * expr.where(zeros == 0, rest / x, expr.where((zeros == 1) & (x == 0), rest, 0))
+            ),
+            *(x, dy, rest, zeros),
+        )
+
+    if operation == "sum":
+        return [lambda: cast(dy, x.dtype).broadcast_to(x.shape)]
+    return [of_product if operation == "product" else of_extreme]
+
+
+def _kept(reduced: Tensor, x: Tensor, axes: Axes | None) -> Tensor:
+    """A reduction's result, with the reduced axes in place."""
+    gone = reduced_axes(x, axes)
+    return reduced.reshape([1 if axis in gone else size for axis, size in enumerate(x.shape)])
+
+
 def _real(x: Tensor) -> Tensor:
     return x if is_float(x.dtype) else cast(x, FLOAT64)
 
@@ -64,19 +106,28 @@ def reduce_log_sum(x: Tensor, axes: Axes | None = None, *, keepdims: bool = Fals
     return _of_sum(expr.log, _real(x), x, axes, keepdims)
 
 
-def finite_max(x: Tensor, axes: Axes | None) -> Tensor:
-    """The shift that keeps exponentials from overflowing. An infinite one would turn a whole row into NaN."""
-    return map(lambda top: expr.where(expr.isfinite(top), top, 0), reduce(x, "max", axes, keepdims=True))
+@primitive
+def log_sum_exp(x: Tensor, axes: Axes | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The result with its axes kept and, for the gradient, the shifted exponentials and their sum."""
+    # An infinite shift would turn a whole row into NaN.
+    top = map(lambda top: expr.where(expr.isfinite(top), top, 0), reduce(x, "max", axes, keepdims=True))
+    powers = map(lambda x, top: expr.exp(x - top), x, top, wide=True)
+    total = reduce(powers, "sum", axes, keepdims=True, wide=True)
+    return map(lambda total, top: expr.cast(expr.log(total) + top, x.dtype), total, top), powers, total
+
+
+@gradient_of(log_sum_exp)
+def _log_sum_exp_gradient(incoming: tuple[Tensor, ...], results: tuple[Tensor, ...], x: Tensor, _: object) -> Gradients:
+    def share(dy: Expr, power: Expr, total: Expr) -> Expr:
+        return expr.cast(expr.where(total == 0, 0, dy * power / total), x.dtype)
+
+    return [lambda: map(share, incoming[0], *results[1:])]
 
 
 @composite
 def reduce_log_sum_exp(x: Tensor, axes: Axes | None = None, *, keepdims: bool = False) -> Tensor:
-    real = _real(x)
-    top = finite_max(real, axes)
-    total = reduce(
-        map(lambda x, top: expr.exp(x - top), real, top, wide=True), "sum", axes, keepdims=keepdims, wide=True
-    )
-    return map(lambda total, top: expr.cast(expr.log(total) + top, x.dtype), total, top.reshape(total.shape))
+    y = cast(log_sum_exp(_real(x), axes)[0], x.dtype)
+    return y if keepdims else y.squeeze(reduced_axes(x, axes))
 
 
 def _sum_of(term: ExprFunction, finish: ExprFunction, *, real: bool = False) -> Callable[..., Tensor]:

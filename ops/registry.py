@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from onnx import TensorProto, helper
 
@@ -12,8 +12,33 @@ from ipusim.graph.graph import Graph
 from ipusim.graph.tensor import Tensor
 from ipusim.ops.primitive import evaluate
 
+
+@dataclass(frozen=True)
+class TensorSequence:
+    """An ONNX sequence. Its length and its tensors' shapes are fixed when the model compiles."""
+
+    items: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class NoValue:
+    """An ONNX optional that is empty. One that is not is just its value."""
+
+
+Value = Tensor | TensorSequence | NoValue
+
+
+class Subgraph(Protocol):
+    """A graph attribute. Calling it appends its work to the program."""
+
+    inputs: int
+    outputs: int
+
+    def __call__(self, *inputs: Value) -> list[Value]: ...
+
+
 #: Takes a `Node` and the node's inputs, with None for those left out, and returns its outputs.
-Lowering = Callable[..., Tensor | Sequence[Tensor | None]]
+Lowering = Callable[..., Value | Sequence[Value | None]]
 F = TypeVar("F", bound=Lowering)
 
 OLDEST_OPSET = 7
@@ -52,7 +77,7 @@ def onnx_type(number: int) -> DType:
 class Node:
     """An ONNX node. `node["axis"]` is an attribute, or the specification's default for it.
 
-    Strings are decoded, and tensors are constants of the graph.
+    Strings are decoded, tensors are constants of the graph, and graphs are `Subgraph`s.
     """
 
     graph: Graph
@@ -61,6 +86,8 @@ class Node:
     attributes: Mapping[str, Any]
     #: How many outputs the node has, counting those left out before the last.
     outputs: int
+    #: Whether a backward pass will follow.
+    is_differentiated: bool = False
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.attributes:

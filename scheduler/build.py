@@ -17,7 +17,7 @@ from ipusim.scheduler.schedule import Instruction, Loop, Release, Run, Schedule,
 def build_schedule(graph: Graph, progress: Progress = silent) -> Schedule:
     outputs = [variable for view in graph.outputs.values() for variable in view.variables]
     stages = list(flatten(graph.program))
-    if graph.recipes.enabled:
+    if graph.recipes.folds:
         stages = without_dead(stages, [*outputs, *graph.loaders])
     used = {*outputs, *(variable for stage in stages for variable in (*stage.reads, *stage.writes))}
     inputs = {name: variable for name, variable in graph.inputs.items() if variable in used}

@@ -1,143 +1,195 @@
-"""Lowers an ONNX graph, node by node, to a tile graph."""
+"""Lowers ONNX nodes to the tile graph: by the operator library, or by expanding a function's body."""
+
+from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
 
-from ipusim.dtypes import Array, Shape, device_bytes
 from ipusim.errors import Error
-from ipusim.frontend.inputs import Input
 from ipusim.frontend.load import Model
-from ipusim.frontend.order import node_inputs, node_label, sorted_nodes
-from ipusim.frontend.schemas import attributes_of, check_inputs, find_schema
-from ipusim.frontend.support import check_supported, domain_of, opsets_of
+from ipusim.frontend.order import node_label, sorted_nodes
+from ipusim.frontend.schemas import check_inputs, find_schema, function_body, has_body, with_defaults
+from ipusim.frontend.support import domain_of, function_key, local_functions, opsets_of
 from ipusim.frontend.tensors import read_sparse_tensor, read_tensor
 from ipusim.graph.graph import Graph
+from ipusim.graph.programs import Origin
 from ipusim.graph.recipes import SMALL_ELEMENTS
 from ipusim.graph.tensor import Tensor
-from ipusim.ops.registry import OPERATORS, Node, onnx_type
-from ipusim.progress import Progress, track
+from ipusim.ops.registry import OPERATORS, Node, Value, onnx_type
 
-Values = MutableMapping[str, Tensor]
+MAX_NESTING = 40
 
-
-class OnnxModel:
-    """A model that has been checked, and can be lowered for any shapes of its inputs."""
-
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        proto = model.proto.graph
-        self._nodes = sorted_nodes(proto)
-        check_supported(self._nodes, opsets_of(model.proto))
-        self._initializers: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {
-            **{tensor.name: tensor for tensor in proto.initializer},
-            **{sparse.values.name: sparse for sparse in proto.sparse_initializer},
-        }
-        self.inputs = {value.name: _input(value, optional=value.name in self._initializers) for value in proto.input}
-
-    def build(self, graph: Graph, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress) -> None:
-        """`shapes` says which inputs are fed. `feeds` is read only where a shape depends on an input's value."""
-        graph.recipes.enabled, graph.recipes.feeds = True, feeds
-        lowering = _Lowering(self.model, graph)
-        outputs = [output.name for output in self.model.proto.graph.output]
-        read = {*outputs, *(name for node in self._nodes for name in node_inputs(node))} - shapes.keys()
-        values = {name: lowering.constant(proto, name) for name, proto in self._initializers.items() if name in read}
-
-        # Weights come first, with the nodes that only prepare them: the planners must know what memory is left.
-        later = []
-        for node in self._nodes:
-            if all(name in values for name in node_inputs(node)):
-                lowering.node(node, values)
-            else:
-                later.append(node)
-        weights = {
-            v for node in later for name in node_inputs(node) if name in values for v in values[name].view.variables
-        }
-        graph.reserved_bytes = sum(v.size * device_bytes(v.storage) for v in weights) // graph.target.tiles
-
-        values |= {name: graph.input(name, shape, self.inputs[name].dtype) for name, shape in shapes.items()}
-        for node in track(later, "Lowering operators", progress):
-            lowering.node(node, values)
-        for name in dict.fromkeys(outputs):
-            graph.output(name, values[name])
+Initializer = onnx.TensorProto | onnx.SparseTensorProto
 
 
-def _input(value: onnx.ValueInfoProto, *, optional: bool) -> Input:
-    try:
-        if not value.type.HasField("tensor_type"):
-            raise Error("it is not a tensor; sequences, maps and optionals are not supported")
-        dtype = onnx_type(value.type.tensor_type.elem_type)
-    except Error as error:
-        raise Error(f"the input {value.name}: {error}") from error
-    if not value.type.tensor_type.HasField("shape"):
-        return Input(dtype, None, optional)
-    # A dimension with neither size nor name gets a name, so that it can be bound.
-    shape = tuple(
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else dim.dim_param.strip("?") or f"{value.name}:{axis}"
-        for axis, dim in enumerate(value.type.tensor_type.shape.dim)
-    )
-    return Input(dtype, shape, optional)
+def initializers_of(graph: onnx.GraphProto) -> dict[str, Initializer]:
+    return {
+        **{tensor.name: tensor for tensor in graph.initializer},
+        **{sparse.values.name: sparse for sparse in graph.sparse_initializer},
+    }
 
 
-class _Lowering:
-    def __init__(self, model: Model, graph: Graph) -> None:
-        self._folder, self._graph, self._opsets = model.folder, graph, opsets_of(model.proto)
+@dataclass(frozen=True)
+class Frame:
+    """Where a node stands: in the main graph, a subgraph or a function's body."""
 
-    def constant(self, proto: onnx.TensorProto | onnx.SparseTensorProto, name: str | None = None) -> Tensor:
+    #: None is an optional input of a function that the caller left out.
+    values: ChainMap[str, Value | None]
+    opsets: Mapping[str, int]
+    #: The attributes of the call of the enclosing function.
+    arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    #: What the rows of the profile start with. Inside ONNX's own functions it is None: their work is the caller's.
+    prefix: str | None = ""
+    depth: int = 0
+
+
+class Lowering:
+    def __init__(self, model: Model, graph: Graph, *, is_differentiated: bool) -> None:
+        self.graph = graph
+        self.main = Frame(ChainMap(), opsets_of(model.proto))
+        self._folder, self._functions = model.folder, local_functions(model.proto)
+        self._is_differentiated = is_differentiated
+        self._origins: dict[tuple[str, ...], Origin] = {}
+
+    def constant(self, proto: Initializer, name: str | None = None, *, is_variable: bool = False) -> Tensor:
         """Small constants are read now, since they may be shapes or scalars. Weights are read when they are loaded."""
-        is_dense = isinstance(proto, onnx.TensorProto)
-        values = proto if isinstance(proto, onnx.TensorProto) else proto.values
-        load = functools.partial(read_tensor if is_dense else read_sparse_tensor, proto, self._folder)
+        if isinstance(proto, onnx.TensorProto):
+            values, load = proto, functools.partial(read_tensor, proto, self._folder)
+        else:
+            values, load = proto.values, functools.partial(read_sparse_tensor, proto, self._folder)
+        make = self.graph.lazy_variable if is_variable else self.graph.lazy_constant
         try:
-            tensor = self._graph.lazy_constant(proto.dims, onnx_type(values.data_type), load, name)
+            tensor = make(proto.dims, onnx_type(values.data_type), load, name)
         except Error as error:
             raise Error(f"the constant {values.name}: {error}") from error
-        if tensor.size <= SMALL_ELEMENTS and values.data_location != onnx.TensorProto.EXTERNAL:
-            self._graph.recipes.note_known(tensor.view, load())
+        if not is_variable and tensor.size <= SMALL_ELEMENTS and values.data_location != onnx.TensorProto.EXTERNAL:
+            self.graph.recipes.note_known(tensor.view, load())
         return tensor
 
-    def node(self, node: onnx.NodeProto, values: Values) -> None:
+    def node(self, node: onnx.NodeProto, frame: Frame) -> None:
+        """Appends a node's work, and adds its outputs to the frame."""
         try:
-            with self._graph.scope(node_label(node), node.op_type):
-                results = self._lower(node, [values[name] if name else None for name in _trimmed(node.input)])
+            if undefined := [name for name in node.input if name and name not in frame.values]:
+                raise Error(f"nothing before it produces its input {undefined[0]}")
+            with self.graph.attributed(self._origin(node, frame)):
+                results = self._lower(node, _trimmed([frame.values.get(name) for name in node.input]), frame)
             for position, name in enumerate(node.output):
                 if name:
-                    if position >= len(results) or (result := results[position]) is None:
+                    if position >= len(results) or results[position] is None:
                         raise Error(f"its output {position} ({name}) is not supported")
-                    values[name] = result
+                    frame.values[name] = results[position]
         except Error as error:
-            raise Error(f"{node.op_type} node {node_label(node)}: {error}") from error
+            # The kind of error is kept, since a loop acts on it. Deep inside, only the innermost nodes are named.
+            if frame.prefix is not None and (frame.depth == 0 or str(error).count(" node ") < 3):
+                error.args = (f"{node.op_type} node {node_label(node)}: {error}",)
+            raise
 
-    def _lower(self, node: onnx.NodeProto, inputs: list[Tensor | None]) -> Sequence[Tensor | None]:
+    def _origin(self, node: onnx.NodeProto, frame: Frame) -> Origin:
+        """The same node of an unrolled loop gets the same row each time."""
+        if frame.prefix is None:
+            return self.graph.origin()
+        name = frame.prefix + node_label(node)
+        with self.graph.attributed(None):
+            return self._origins.setdefault((name, *node.output), self.graph.origin(name, node.op_type))
+
+    def _lower(self, node: onnx.NodeProto, inputs: list[Value | None], frame: Frame) -> Sequence[Value | None]:
+        if frame.depth > MAX_NESTING:
+            raise Error(f"subgraphs and functions are nested more than {MAX_NESTING} deep")
         domain = domain_of(node)
-        opset = self._opsets.get(domain, 1)
-        schema, lower = find_schema(domain, node.op_type, opset), OPERATORS[domain, node.op_type].lower
+        opset, given = frame.opsets.get(domain, 1), _resolved(node, frame)
+        inner = replace(frame, prefix=None if frame.prefix is None else f"{frame.prefix}{node_label(node)}/")
+        if function := self._functions.get(function_key(node)):
+            return self._call(function, inputs, {each.name: each for each in function.attribute_proto} | given, inner)
+        schema, operator = find_schema(domain, node.op_type, opset), OPERATORS.get((domain, node.op_type))
+        attributes = with_defaults(given, schema)
         if schema:
-            check_inputs(schema, [tensor.dtype if tensor else None for tensor in inputs])
-        else:
-            try:
-                inspect.signature(lower).bind(None, *inputs)
-            except TypeError as error:
-                raise Error(f"it has the wrong number of inputs: {error}") from None
-        attributes = {name: self._attribute(attribute) for name, attribute in attributes_of(node, schema).items()}
-        results = lower(Node(self._graph, node.op_type, opset, attributes, len(_trimmed(node.output))), *inputs)
-        return [results] if isinstance(results, Tensor) else results
+            check_inputs(schema, inputs)
+        if operator:
+            values = {name: self._attribute(attribute, inner) for name, attribute in attributes.items()}
+            outputs = len(_trimmed(node.output))
+            arguments = Node(self.graph, node.op_type, opset, values, outputs, self._is_differentiated), *inputs
+            if not schema:
+                try:
+                    inspect.signature(operator.lower).bind(*arguments)
+                except TypeError as error:
+                    raise Error(f"it has the wrong number of inputs: {error}") from None
+            results = operator.lower(*arguments)
+            if results is not NotImplemented:
+                return [results] if isinstance(results, Value) else results
+        if not schema or not has_body(schema):
+            raise Error(f"it needs the operator {node.op_type}, which ipusim does not support")
+        names = [name if value else "" for name, value in zip(node.input, inputs, strict=False)]
+        call = onnx.NodeProto(op_type=node.op_type, input=names, output=node.output, attribute=attributes.values())
+        return self._call(function_body(schema, opset, call, inputs), inputs, attributes, replace(frame, prefix=None))
 
-    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        inputs: list[Value | None],
+        arguments: Mapping[str, onnx.AttributeProto],
+        caller: Frame,
+    ) -> list[Value | None]:
+        if len(inputs) > len(function.input):
+            raise Error(f"it takes at most {len(function.input)} input(s), not {len(inputs)}")
+        values: dict[str, Value | None] = dict.fromkeys(function.input) | dict(
+            zip(function.input, inputs, strict=False)
+        )
+        # ONNX's own bodies for an operator that takes subgraphs read the names that those subgraphs capture.
+        outer = caller.values.maps if any(each.HasField("g") for each in arguments.values()) else []
+        opsets = {**caller.opsets, **opsets_of(function)}
+        frame = Frame(ChainMap(values, *outer), opsets, arguments, caller.prefix, caller.depth + 1)
+        for node in function.node:
+            self.node(node, frame)
+        return [values.get(name) for name in function.output]
+
+    def _attribute(self, attribute: onnx.AttributeProto, frame: Frame) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
-        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+        if isinstance(value, Initializer):
             return self.constant(value)
+        if isinstance(value, onnx.GraphProto):
+            return _Subgraph(self, value, frame)
         if attribute.type == onnx.AttributeProto.STRINGS:
             return [text.decode(errors="replace") for text in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _trimmed(names: Sequence[str]) -> list[str]:
-    """Without the optional ones left out at the end."""
-    last = max((position for position, name in enumerate(names) if name), default=-1)
-    return list(names)[: last + 1]
+class _Subgraph:
+    def __init__(self, lowering: Lowering, proto: onnx.GraphProto, outer: Frame) -> None:
+        self._lowering, self._proto, self._outer = lowering, proto, outer
+        self._nodes = sorted_nodes(proto, outer.values)
+        self._constants = {name: lowering.constant(each, name) for name, each in initializers_of(proto).items()}
+        self.inputs, self.outputs = len(proto.input), len(proto.output)
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        if len(inputs) != self.inputs:
+            raise Error(f"its subgraph takes {self.inputs} input(s), but is given {len(inputs)}")
+        given = {info.name: value for info, value in zip(self._proto.input, inputs, strict=True)}
+        values = self._outer.values.new_child({**self._constants, **given})
+        frame = replace(self._outer, values=values, depth=self._outer.depth + 1)
+        for node in self._nodes:
+            self._lowering.node(node, frame)
+        return [value for info in self._proto.output if (value := values[info.name]) is not None]
+
+
+def _resolved(node: onnx.NodeProto, frame: Frame) -> dict[str, onnx.AttributeProto]:
+    """The node's attributes, with those that refer to the enclosing function's replaced by them."""
+    attributes = {}
+    for attribute in node.attribute:
+        if not attribute.ref_attr_name:
+            attributes[attribute.name] = attribute
+        elif attribute.ref_attr_name in frame.arguments:
+            attributes[attribute.name] = onnx.AttributeProto()
+            attributes[attribute.name].CopyFrom(frame.arguments[attribute.ref_attr_name])
+            attributes[attribute.name].name = attribute.name
+    return attributes
+
+
+def _trimmed(items: Sequence[Any]) -> list[Any]:
+    """Without the optional inputs or outputs that are left out at the end."""
+    return list(items)[: max((position + 1 for position, item in enumerate(items) if item), default=0)]

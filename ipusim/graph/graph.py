@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import math
 import os
@@ -40,6 +41,8 @@ class Graph:
 
     With `precision="float16"`, float32 tensors are stored in half precision but keep their declared type.
     With `spread`, even the smallest tensors are mapped over many tiles.
+    `fuse` joins chains of maps, and `in_place` lets a map overwrite an operand that nothing needs afterwards.
+    `fold_batch_norm` merges an ONNX model's BatchNormalization into the weights of the convolution before it.
     """
 
     def __init__(
@@ -51,6 +54,9 @@ class Graph:
         partials: str = "float32",
         spread: bool = False,
         seed: int = 0,
+        fuse: bool = False,
+        in_place: bool = False,
+        fold_batch_norm: bool = True,
     ) -> None:
         self.target = target if isinstance(target, Target) and tiles is None else load_target(target, tiles=tiles)
         self.precision = _float_option("precision", precision or "float32")
@@ -59,8 +65,10 @@ class Graph:
             raise Error(f"the seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
         self.spread = spread
         self.seed = seed
+        self.fuse, self.in_place, self.fold_batch_norm = fuse, in_place, fold_batch_norm
         self.program = Sequence()
         self.inputs: dict[str, Variable] = {}
+        self.defaults: dict[str, float] = {}
         self.outputs: dict[str, View] = {}
         self.mappings = Mappings(self.target, spread=spread)
         self.constants: set[Variable] = set()
@@ -76,8 +84,28 @@ class Graph:
     def empty_copy(self) -> Graph:
         """A new graph with the same target and options."""
         return Graph(
-            self.target, precision=self.precision.name, partials=self.partials.name, spread=self.spread, seed=self.seed
+            self.target,
+            precision=self.precision.name,
+            partials=self.partials.name,
+            spread=self.spread,
+            seed=self.seed,
+            fuse=self.fuse,
+            in_place=self.in_place,
+            fold_batch_norm=self.fold_batch_norm,
         )
+
+    def extended(self, extend: Callable[[], None]) -> Graph:
+        """A graph with the work, inputs and outputs that `extend` adds. This one keeps its own."""
+        own = self.inputs, self.defaults, self.outputs
+        self.inputs, self.defaults, self.outputs = dict(self.inputs), dict(self.defaults), dict(self.outputs)
+        try:
+            with self.record() as added:
+                extend()
+            result = copy.copy(self)
+        finally:
+            self.inputs, self.defaults, self.outputs = own
+        result.program = Sequence(self.program, added)
+        return result
 
     def variable(
         self,
@@ -114,21 +142,27 @@ class Graph:
 
     def lazy_constant(self, shape: Axes, dtype: DTypeLike, load: Loader, name: str | None = None) -> Tensor:
         """Adds a constant whose value is read only when it is put on the tiles, so never by an estimate."""
+        tensor = self.lazy_variable(shape, dtype, load, name)
+        self.constants.update(tensor.view.variables)
+        return tensor
+
+    def lazy_variable(self, shape: Axes, dtype: DTypeLike, load: Loader, name: str | None = None) -> Tensor:
+        """Adds a variable that stays on the tiles, whose initial value is read only when it is put there."""
         tensor = self.variable(shape, dtype, name)
-        for variable in tensor.view.variables:
-            self.constants.add(variable)
-            self.loaders[variable] = load
+        self.loaders.update(dict.fromkeys(tensor.view.variables, load))
         return tensor
 
     def full(self, shape: Axes, value: object, dtype: DTypeLike = "float32") -> Tensor:
         """A read-only tensor of one value. Like padding, it takes no memory."""
         return Tensor(self, View.full(_checked_shape(shape), value, element_type(dtype)))
 
-    def input(self, name: str, shape: Axes, dtype: DTypeLike = "float32") -> Tensor:
-        """Adds a variable that the host fills before each run."""
+    def input(self, name: str, shape: Axes, dtype: DTypeLike = "float32", *, default: float | None = None) -> Tensor:
+        """Adds a variable that the host fills before each run: with `default` throughout, if it is not fed."""
         if name in self.inputs:
             raise Error(f"the graph already has an input called {name}")
         tensor = self.variable(shape, dtype, name)
+        if default is not None:
+            self.defaults[name] = default
         self.inputs[name] = tensor.view.whole or Variable(-1, name, tensor.shape, tensor.dtype, tensor.dtype)
         return tensor
 
@@ -167,7 +201,7 @@ class Graph:
 
     def compute_set(self, name: str = "compute set", *, type: str = "ComputeSet") -> ComputeSet:
         """Makes an empty compute set. It runs wherever a program has an `Execute` of it."""
-        return ComputeSet(self, name, self._origin or Origin(name, type, next(self._numbers)))
+        return ComputeSet(self, name, self.origin(name, type))
 
     def add(self, *programs: Program) -> None:
         """Appends to the graph's program, or to the one being recorded."""
@@ -182,11 +216,18 @@ class Graph:
         finally:
             self._current = outer
 
-    @contextlib.contextmanager
-    def scope(self, name: str, type: str = "Scope") -> Iterator[None]:
+    def scope(self, name: str, type: str = "Scope") -> contextlib.AbstractContextManager[None]:
         """Puts the work added inside the block in one row of the profile. The outermost scope names it."""
-        outer = self._origin
-        self._origin = outer or Origin(name, type, next(self._numbers))
+        return self.attributed(self.origin(name, type))
+
+    def origin(self, name: str = "", type: str = "") -> Origin:
+        """The row that work goes to now, or else a new one."""
+        return self._origin or Origin(name, type, next(self._numbers))
+
+    @contextlib.contextmanager
+    def attributed(self, origin: Origin | None) -> Iterator[None]:
+        """Puts the work added inside the block in this row, whatever scope is open. None closes the scopes."""
+        outer, self._origin = self._origin, origin
         try:
             yield
         finally:

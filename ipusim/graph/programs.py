@@ -37,6 +37,7 @@ class ComputeSet:
         self.name = name
         self.origin = origin
         self.vertices: list[Vertices] = []
+        self._written: set[Variable] = set()
 
     def map(self, function: ExprFunction, *inputs: Tensor, out: Tensor) -> None:
         """Adds vertices that store `function(*inputs)` in `out`, on the tiles that hold `out`.
@@ -54,7 +55,8 @@ class ComputeSet:
             if view not in views:
                 views.append(view)
             operands.append(expr.Expr("input", tensor.dtype, payload=views.index(view)))
-        formula = Formula.of(function(*operands))
+        formula, used = Formula.of(function(*operands)).compacted()
+        views = [views[position] for position in used]
         if formula.dtype != out.dtype:
             raise Error(f"cannot store {formula.dtype} elements in a {out.dtype} tensor; convert them with expr.cast")
         if not out.size:
@@ -76,6 +78,9 @@ class ComputeSet:
             for variable in view.variables:
                 mappings.of(variable)
         self.vertices.append(vertices)
+        new = {variable for view in vertices.outputs for variable in view.variables} - self._written
+        self.graph.recipes.writers.update(new)
+        self._written |= new
 
     def written(self) -> dict[Variable, int]:
         """How many elements of each variable the vertices write. Two writes to one element would be a race."""

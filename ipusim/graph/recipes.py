@@ -1,12 +1,14 @@
-"""Remembers how each variable was computed, so that values can be worked out before the program runs."""
+"""Remembers how each variable was computed, for gradients and for values that are needed while compiling."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ipusim.dtypes import Array
+from ipusim.graph.programs import Origin
 from ipusim.graph.tensor import Tensor
 from ipusim.layout.views import Variable, View
 
@@ -21,7 +23,8 @@ class Recipe:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     keywords: Mapping[str, Any]
-    results: tuple[Tensor, ...]
+    origin: Origin
+    results: tuple[Tensor, ...] = ()
 
     @property
     def operands(self) -> list[Tensor]:
@@ -30,27 +33,33 @@ class Recipe:
 
 @dataclass
 class Recipes:
-    """`enabled` is for graphs that write each variable once, as those made from ONNX do."""
-
-    enabled: bool = False
+    #: Whether an operation on constants gives a constant. A user's own graph runs as it is written.
+    folds: bool = False
     of: dict[Variable, Recipe] = field(default_factory=dict)
+    #: How many compute sets write each variable. With more than its recipe accounts for, the recipe is out of date.
+    writers: Counter[Variable] = field(default_factory=Counter)
     #: Small constants whose values the compiler may use.
     known: dict[Variable, Array] = field(default_factory=dict)
     #: The values of inputs at hand while compiling, and the names of those that a shape turned out to depend on.
     feeds: Mapping[str, Array] = field(default_factory=dict)
     deciding: set[str] = field(default_factory=set)
 
+    def record(self, recipe: Recipe) -> None:
+        for variable in (variable for result in recipe.results for variable in result.view.variables):
+            self.of[variable] = recipe
+            self.writers[variable] = 1
+
     def note_known(self, view: View, value: Array) -> None:
         if view.whole and view.size <= SMALL_ELEMENTS:
             self.known[view.whole] = value
 
-    def ancestors(self, variables: Iterable[Variable]) -> list[Variable]:
+    def ancestors(self, variables: Iterable[Variable], stop: Collection[Variable] = ()) -> list[Variable]:
         """These variables and all that they were computed from, each after those that it needs."""
         found = set(variables)
         pending = list(found)
         while pending:
             variable = pending.pop()
-            if variable in self.of and variable not in self.known:
+            if variable in self.of and variable not in self.known and variable not in stop:
                 new = {source for tensor in self.of[variable].operands for source in tensor.view.variables} - found
                 found |= new
                 pending += new

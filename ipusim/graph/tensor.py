@@ -171,6 +171,18 @@ class Tensor:
             raise Error(f"padding {self.shape} takes a pair of widths, neither negative, for each axis, not {widths}")
         return Tensor(self.graph, self.view.pad(widths, value))
 
+    def dilate(self, axis: int, step: int) -> Tensor:
+        """Puts `step - 1` zeros between neighbours along an axis."""
+        axis = normal_axis(axis, self.ndim)
+        size = self.shape[axis]
+        if step == 1 or size < 2:
+            return self
+        widths = [(0, step - 1 if position == axis + 1 else 0) for position in range(self.ndim + 1)]
+        spaced = (
+            self.unsqueeze(axis + 1).pad(widths).reshape((*self.shape[:axis], size * step, *self.shape[axis + 1 :]))
+        )
+        return spaced.slice(axis, stop=(size - 1) * step + 1)
+
 
 def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """A view of tensors joined along an axis."""

@@ -54,6 +54,25 @@ class Formula:
     def trace(function: ExprFunction, *dtypes: DType) -> Formula:
         return Formula.of(function(*(Expr("input", dtype, payload=number) for number, dtype in enumerate(dtypes))))
 
+    def expressions(self, inputs: Sequence[Expr]) -> list[Expr]:
+        """Each instruction as an expression of these inputs."""
+        values: list[Expr] = []
+        for function, dtype, arguments, payload in self.instructions:
+            operands = tuple(values[number] for number in arguments)
+            values.append(inputs[int(payload)] if function == "input" else Expr(function, dtype, operands, payload))
+        return values
+
+    def __call__(self, *inputs: Expr) -> Expr:
+        return self.expressions(inputs)[-1]
+
+    def compacted(self) -> tuple[Formula, list[int]]:
+        """Numbers the inputs that are used from 0. Returns the formula, and their old numbers."""
+        used = [int(step.payload) for step in self.instructions if step.function == "input"]
+        steps = (
+            s._replace(payload=used.index(int(s.payload))) if s.function == "input" else s for s in self.instructions
+        )
+        return Formula(tuple(steps)), used
+
     @property
     def dtype(self) -> DType:
         return self.instructions[-1].dtype

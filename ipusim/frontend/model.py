@@ -1,0 +1,98 @@
+"""An ONNX model as a source of tile graphs."""
+
+from collections.abc import Collection, Mapping
+
+import onnx
+
+from ipusim.dtypes import Array, DType, Shape, device_bytes, is_float
+from ipusim.errors import Error
+from ipusim.frontend.inputs import Input
+from ipusim.frontend.load import Model
+from ipusim.frontend.lower import Lowering, initializers_of
+from ipusim.frontend.order import node_inputs, sorted_nodes
+from ipusim.frontend.support import check_supported
+from ipusim.graph.graph import Graph
+from ipusim.graph.tensor import Tensor
+from ipusim.ops.registry import onnx_type
+from ipusim.progress import Progress, track
+
+
+class OnnxModel:
+    """A model that has been checked, and can be lowered for any shapes of its inputs."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        proto = model.proto.graph
+        self._nodes = sorted_nodes(proto)
+        check_supported(model.proto, self._nodes)
+        self.initializers = initializers_of(proto)
+        self.inputs = {value.name: _input(value, optional=value.name in self.initializers) for value in proto.input}
+        self.outputs = list(dict.fromkeys(output.name for output in proto.output))
+
+    @property
+    def float_outputs(self) -> dict[str, DType]:
+        """The outputs that the model declares as floats, or leaves without a type."""
+        declared = {output.name: output.type.tensor_type.elem_type for output in self.model.proto.graph.output}
+        types = {name: onnx_type(number or onnx.TensorProto.FLOAT) for name, number in declared.items()}
+        return {name: dtype for name, dtype in types.items() if is_float(dtype)}
+
+    def lower(
+        self,
+        graph: Graph,
+        shapes: Mapping[str, Shape],
+        feeds: Mapping[str, Array],
+        progress: Progress,
+        differentiated: Collection[str] = (),
+    ) -> dict[str, Tensor]:
+        """Appends the model to a graph, and returns its tensors by name. Naming the graph's outputs is left open.
+
+        `shapes` says which inputs are fed. `feeds` is read only where a shape depends on an input's value.
+        Weights that are `differentiated` become variables, and nothing that follows from them is folded.
+        """
+        graph.recipes.folds, graph.recipes.feeds = True, feeds
+        lowering = Lowering(self.model, graph, is_differentiated=bool(differentiated))
+        values = lowering.main.values
+        read = {*self.outputs, *differentiated, *(name for node in self._nodes for name in node_inputs(node))}
+        for name, proto in self.initializers.items():
+            if name in read and name not in shapes:
+                values[name] = lowering.constant(proto, name, is_variable=name in differentiated)
+
+        # Weights come first, with the nodes that only prepare them: the planners must know what memory is left.
+        later = []
+        for node in self._nodes:
+            if all(name in values and name not in differentiated for name in node_inputs(node)):
+                lowering.node(node, lowering.main)
+            else:
+                later.append(node)
+        used = (values.get(name) for node in later for name in node_inputs(node))
+        weights = {variable for value in used if isinstance(value, Tensor) for variable in value.view.variables}
+        graph.reserved_bytes += sum(v.size * device_bytes(v.storage) for v in weights) // graph.target.tiles
+
+        values.update(
+            {name: graph.input(name, shapes[name], spec.dtype) for name, spec in self.inputs.items() if name in shapes}
+        )
+        for node in track(later, "Lowering operators", progress):
+            lowering.node(node, lowering.main)
+        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        if others := [name for name in self.outputs if name not in tensors]:
+            raise Error(f"the output {others[0]} is a sequence or an empty optional; outputs must be tensors")
+        return tensors
+
+
+def _input(value: onnx.ValueInfoProto, *, optional: bool) -> Input:
+    try:
+        if not value.type.HasField("tensor_type"):
+            raise Error("it is not a tensor; sequences, maps and optionals are not supported")
+        dtype = onnx_type(value.type.tensor_type.elem_type)
+    except Error as error:
+        raise Error(f"the input {value.name}: {error}") from error
+    if not value.type.tensor_type.HasField("shape"):
+        return Input(dtype, None, optional)
+    # A dimension with neither size nor name gets a name, so that it can be bound.
+    shape = tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else dim.dim_param.strip("?") or f"{value.name}:{axis}"
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim)
+    )
+    return Input(dtype, shape, optional)

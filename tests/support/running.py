@@ -1,0 +1,66 @@
+"""Runs tile graphs and models on in-process groups, counting what each group is delivered."""
+
+from collections import defaultdict
+
+import numpy as np
+
+import ipusim
+from ipusim.dtypes import device_bytes
+from ipusim.progress import silent
+from ipusim.runtime.engine import Engine
+from ipusim.runtime.local import LocalBackend
+from ipusim.scheduler.build import build_schedule
+from ipusim.sources import open_source
+
+
+class CountingBackend(LocalBackend):
+    def __init__(self, groups):
+        super().__init__(groups)
+        self.delivered_bytes = defaultdict(list)
+
+    def exchange(self, step):
+        inboxes = super().exchange(step)
+        self.delivered_bytes[step] = [
+            sum(array.size * device_bytes(array.dtype) for message in inbox.values() for array in message.values())
+            for inbox in inboxes
+        ]
+        return inboxes
+
+
+def graph_of(model, feeds, gradients=(), **options):
+    shapes = {name: value.shape for name, value in feeds.items()}
+    return open_source(model, options, gradients).graph(shapes, feeds, silent)
+
+
+def run_in_groups(graph, feeds, groups):
+    backend = CountingBackend(groups)
+    return Engine(build_schedule(graph), graph.loaders, backend).run(feeds), backend.delivered_bytes
+
+
+def assert_same_bits(outputs, expected):
+    assert list(outputs) == list(expected)
+    for name, value in outputs.items():
+        assert (value.dtype, value.shape) == (expected[name].dtype, expected[name].shape), name
+        assert value.tobytes() == expected[name].tobytes(), name
+
+
+def run_by_the_rules(graph, feeds):
+    """Runs a graph, and checks that grouping changes no bit and that each tile is delivered what the profile says."""
+    session = ipusim.Session(graph, allow_oom=True)
+    feeds = {name: feeds[name] for name in graph.inputs}
+    outputs, tiles = session.run(feeds), graph.target.tiles
+    for groups in sorted({min(2, tiles), min(3, tiles), tiles} - {1}):
+        regrouped, delivered_bytes = run_in_groups(graph, feeds, groups)
+        assert_same_bits(regrouped, outputs)
+        if groups == tiles:
+            for number, counted in delivered_bytes.items():
+                np.testing.assert_array_equal(counted, session.profile.steps[number].received_bytes)
+    return outputs, session.profile
+
+
+def run_function(function, *arrays, **options):
+    """Applies a function of tensors to arrays, by the rules."""
+    graph = ipusim.Graph(**options)
+    feeds = {f"x{number}": np.asarray(array) for number, array in enumerate(arrays)}
+    graph.output("y", function(*(graph.input(name, value.shape, value.dtype) for name, value in feeds.items())))
+    return run_by_the_rules(graph, feeds)[0]["y"]
