@@ -60,9 +60,14 @@ def extremes(dtype: DType) -> tuple[float, float]:
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 
+def largest(dtype: DType) -> float:
+    """The greatest finite value."""
+    return float(ml_dtypes.finfo(dtype).max) if is_float(dtype) else extremes(dtype)[1]  # type: ignore[no-untyped-call]
+
+
 def saturate(values: Array, dtype: DType) -> Array:
     """Rounds to a narrower float type, keeping finite values finite."""
     if values.dtype == dtype:
         return values
-    limit = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    limit = largest(dtype)
     return np.where(np.isinf(values), values, np.clip(values, -limit, limit)).astype(dtype)

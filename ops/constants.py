@@ -1,12 +1,34 @@
 """Operators whose results follow from attributes and shapes."""
 
-import numpy as np
+import math
+from collections.abc import Callable
 
-from ipusim.dtypes import FLOAT32, INT64
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ipusim.dtypes import FLOAT32, INT64, Array, Shape, compute_type, is_float
 from ipusim.errors import Error
+from ipusim.graph.graph import Graph
 from ipusim.graph.recipes import SMALL_ELEMENTS
-from ipusim.graph.tensor import Tensor
-from ipusim.ops.registry import Node, operator
+from ipusim.graph.tensor import Tensor, normal_axis
+from ipusim.kernels import expr
+from ipusim.ops.elementwise import map, single
+from ipusim.ops.registry import Node, onnx_type, operator
+
+
+def table(graph: Graph, shape: Shape, dtype: DTypeLike, make: Callable[[], Array]) -> Tensor:
+    """A constant that is made now if it is small enough to decide a shape, and otherwise when weights are loaded."""
+    if min(shape, default=0) >= 0 and math.prod(shape) <= SMALL_ELEMENTS and 0 not in shape:
+        return graph.constant(make(), dtype)
+    return graph.lazy_constant(shape, dtype, lambda: make().astype(dtype, copy=False))
+
+
+def iota(graph: Graph, shape: Shape, axis: int, dtype: DTypeLike = INT64) -> Tensor:
+    """Each element's position along an axis. Only one row of positions takes memory."""
+    axis = normal_axis(axis, len(shape))
+    size = shape[axis]
+    positions = table(graph, (size,), dtype, lambda: np.arange(size))
+    return positions.reshape((size,) + (1,) * (len(shape) - axis - 1)).broadcast_to(shape)
 
 
 @operator("Constant")
@@ -24,10 +46,28 @@ def _constant_of_shape(node: Node, shape: Tensor) -> Tensor:
     graph = node.graph
     fill = node.get("value") or graph.constant(0.0)
     value = node.value(fill.reshape(()))
-    like = graph.full(node.required_ints("shape", shape), value, fill.dtype)
-    if like.size <= SMALL_ELEMENTS:
-        return graph.constant(np.full(like.shape, value))
-    return graph.lazy_constant(like.shape, like.dtype, lambda: np.full(like.shape, value))
+    sizes = tuple(node.required_ints("shape", shape))
+    return table(graph, sizes, fill.dtype, lambda: np.full(sizes, value))
+
+
+@operator("Range")
+def _range(node: Node, *inputs: Tensor) -> Tensor:
+    dtype = inputs[0].dtype
+    named = zip(inputs, ("start", "limit", "delta"), strict=True)
+    start, limit, delta = (node.value(single(x, name)).astype(compute_type(dtype)).item() for x, name in named)
+    if delta == 0 or not math.isfinite((limit - start) / delta):
+        raise Error(f"the range from {start} to {limit} in steps of {delta} has no end")
+    count = max(0, math.ceil((limit - start) / delta) if is_float(dtype) else -((start - limit) // delta))
+    return table(node.graph, (count,), dtype, lambda: start + np.arange(count) * delta)
+
+
+@operator("EyeLike")
+def _eye_like(node: Node, x: Tensor) -> Tensor:
+    if x.ndim != 2:
+        raise Error(f"the input must be a matrix, but has the shape {x.shape}")
+    dtype = onnx_type(node["dtype"]) if "dtype" in node.attributes else x.dtype
+    rows, columns = (iota(node.graph, x.shape, axis) for axis in (0, 1))
+    return map(lambda row, column: expr.cast(column - row == node["k"], dtype), rows, columns)
 
 
 @operator("Shape")

@@ -1,6 +1,7 @@
 """Maps: a fused expression applied to each element, and the operators that are one map."""
 
 import functools
+import math
 from collections.abc import Callable
 
 from numpy.typing import DTypeLike
@@ -14,7 +15,7 @@ from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import ExprFunction, Formula
 from ipusim.ops.derivatives import change_of
 from ipusim.ops.primitive import Gradients, composite, gradient_of, is_wide, primitive
-from ipusim.ops.registry import Node, onnx_type, operator
+from ipusim.ops.registry import Node, operator
 
 
 @composite
@@ -151,7 +152,9 @@ _PLAIN: dict[str, ExprFunction] = {
     "Reciprocal": expr.reciprocal,
     "Sqrt": expr.sqrt,
     "Exp": expr.exp,
+    "Expm1": expr.expm1,
     "Log": expr.log,
+    "Log1p": expr.log1p,
     "Erf": lambda x: expr.erf(x) if is_float(x.dtype) else expr.cast(expr.erf(expr.cast(x, FLOAT64)), x.dtype),
     "Sin": expr.sin,
     "Cos": expr.cos,
@@ -191,6 +194,38 @@ def _plain(node: Node, *inputs: Tensor) -> Tensor:
     return map(_PLAIN[node.type], *inputs)
 
 
-@operator("Cast")
-def _cast(node: Node, x: Tensor) -> Tensor:
-    return cast(x, onnx_type(node["to"]))
+@operator("Mod")
+def _mod(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    return map(expr.fmod if node["fmod"] else lambda a, b: a % b, a, b)
+
+
+@operator("BitShift")
+def _bit_shift(node: Node, x: Tensor, bits: Tensor) -> Tensor:
+    is_left = node.choice("direction", "LEFT", "RIGHT") == "LEFT"
+    return map(lambda x, bits: x << bits if is_left else x >> bits, x, bits)
+
+
+@operator("IsInf")
+def _is_inf(node: Node, x: Tensor) -> Tensor:
+    above, below = node["detect_positive"], node["detect_negative"]
+    if above and below:
+        return map(lambda x: abs(x) == math.inf, x)
+    return map(lambda x: x == (math.inf if above else -math.inf if below else math.nan), x)
+
+
+def single(x: Tensor, name: str) -> Tensor:
+    """An input that must be one number, as a scalar."""
+    if x.size != 1:
+        raise Error(f"{name} must be a single number, but has the shape {x.shape}")
+    return x.reshape(())
+
+
+@operator("Clip")
+def _clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    if node.opset < 11:
+        return map(lambda x: expr.minimum(expr.maximum(x, node["min"]), node["max"]), x)
+    if low and high:
+        return map(lambda x, a, b: expr.minimum(expr.maximum(x, a), b), x, single(low, "min"), single(high, "max"))
+    if low:
+        return map(expr.maximum, x, single(low, "min"))
+    return map(expr.minimum, x, single(high, "max")) if high else x
