@@ -1,0 +1,17 @@
+"""`ipusim estimate`."""
+
+from ipusim.cli.options import ModelOptions, ShowOptions
+
+
+def estimate(model: ModelOptions, showing: ShowOptions) -> None:
+    """Print a run's cycles and memory without computing anything.
+
+    Needs no weights, and inputs only where they decide a shape.
+    """
+    from ipusim.cli.opening import given_inputs, open_session
+    from ipusim.cli.showing import show
+
+    inputs = given_inputs(model)
+    with open_session(model) as (session, _):
+        profile = session.estimate(inputs)
+    show(profile, showing)

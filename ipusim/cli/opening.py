@@ -1,0 +1,71 @@
+"""From the text of the options to a session and its inputs."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+
+from ipusim.cli.options import BackendOptions, ModelOptions
+from ipusim.cli.progress_bar import progress_bar
+from ipusim.dtypes import Array
+from ipusim.errors import Error
+from ipusim.frontend.tensor_files import read_array, read_arrays
+from ipusim.progress import Progress
+from ipusim.session import Session
+from ipusim.targets import load_target
+
+
+@contextlib.contextmanager
+def open_session(options: ModelOptions, backend: BackendOptions | None = None) -> Iterator[tuple[Session, Progress]]:
+    """Inside the block a progress bar shows, and what the user's own Python prints goes to standard error."""
+    dims = {name: _dimension(name, size) for name, size in _pairs("--dim", "NAME=N", options.dim).items()}
+    overrides = {key: _number_or_text(value) for key, value in _pairs("--set", "KEY=VALUE", options.set).items()}
+    target = load_target(options.target, tiles=options.tiles, overrides=overrides)
+    with progress_bar() as progress, contextlib.redirect_stdout(sys.stderr):
+        progress("Reading the model", 0, 0)
+        with Session(
+            options.model,
+            dims=dims,
+            target=target,
+            precision=options.precision,
+            partials=options.partials,
+            spread=options.spread,
+            seed=options.seed,
+            progress=progress,
+            **dataclasses.asdict(backend or BackendOptions()),
+        ) as session:
+            yield session, progress
+
+
+def given_inputs(options: ModelOptions) -> dict[str, Array] | None:
+    """None if no option names any."""
+    if options.inputs is None and not options.input:
+        return None
+    single = {name: read_array(path) for name, path in _pairs("--input", "NAME=F.npy", options.input).items()}
+    return single if options.inputs is None else read_arrays(options.inputs) | single
+
+
+def _pairs(flag: str, form: str, items: list[str] | None) -> dict[str, str]:
+    pairs = {}
+    for item in items or ():
+        name, _, value = item.partition("=")
+        if not name or not value:
+            raise Error(f"{flag} takes {form}, not {item!r}")
+        if name in pairs:
+            raise Error(f"{flag} gives {name} twice")
+        pairs[name] = value
+    return pairs
+
+
+def _dimension(name: str, text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise Error(f"the dimension {name} must be a whole number, not {text!r}") from None
+
+
+def _number_or_text(text: str) -> object:
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text

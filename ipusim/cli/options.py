@@ -1,0 +1,64 @@
+"""The groups of options that commands share. A command takes a group as a parameter of its type."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+import typer
+
+_model = partial(typer.Option, rich_help_panel="Model and inputs")
+_machine = partial(typer.Option, rich_help_panel="Simulated machine")
+_backend = partial(typer.Option, rich_help_panel="Running")
+result_option = partial(typer.Option, rich_help_panel="Results")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """What to compile, and for which machine."""
+
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help="An .onnx or .onnxtxt file, example:NAME, or file.py:function for a tile graph."
+        ),
+    ]
+    inputs: Annotated[str | None, _model(metavar="F.npz", help="Inputs, by name.")] = None
+    input: Annotated[
+        list[str] | None, _model(metavar="NAME=F.npy", help="One input, from a .npy or .pb file. Repeatable.")
+    ] = None
+    dim: Annotated[list[str] | None, _model(metavar="NAME=N", help="Bind a symbolic dimension. Repeatable.")] = None
+    seed: Annotated[int, _model(metavar="N", help="The seed of all randomness.")] = 0
+    target: Annotated[str, _machine(metavar="NAME|F.toml", help="The chip; see `ipusim targets`.")] = "gc200"
+    set: Annotated[
+        list[str] | None, _machine(metavar="KEY=VALUE", help="Change one value of the target. Repeatable.")
+    ] = None
+    tiles: Annotated[int | None, _machine(metavar="N", help="Use only so many of the chip's tiles.")] = None
+    precision: Annotated[
+        str, _machine(metavar="float32|float16", help="How float32 tensors are stored on the tiles.")
+    ] = "float32"
+    partials: Annotated[
+        str, _machine(metavar="float32|float16", help="The partial sums of float16 matmuls and convolutions.")
+    ] = "float32"
+    spread: Annotated[bool, _machine("--spread", help="Map even the smallest tensors over many tiles.")] = False
+
+
+@dataclass(frozen=True)
+class BackendOptions:
+    """For commands that compute. The fields are keywords of `Session`."""
+
+    backend: Annotated[str, _backend(metavar="local|ray", help="Keep the tiles here or in Ray actors.")] = "local"
+    actors: Annotated[int | None, _backend(metavar="N", help="How many Ray actors.", show_default="2")] = None
+    address: Annotated[
+        str | None, _backend(metavar="HOST:PORT", help="Join this Ray cluster instead of starting a private one.")
+    ] = None
+    allow_oom: Annotated[bool, _backend("--allow-oom", help="Run although a tile is over its memory.")] = False
+
+
+@dataclass(frozen=True)
+class ShowOptions:
+    """What to do with a profile."""
+
+    json: Annotated[bool, result_option("--json", help="Print the summary as JSON, alone on standard output.")] = False
+    show_schedule: Annotated[
+        bool, result_option("--show-schedule", help="Print the supersteps, with what each tile holds and exchanges.")
+    ] = False

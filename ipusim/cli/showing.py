@@ -1,0 +1,44 @@
+"""Prints a profile, and the outputs that came with it."""
+
+import json
+from collections.abc import Mapping
+
+import numpy as np
+import typer
+from rich.console import Console, RenderableType
+
+from ipusim.cli.options import ShowOptions
+from ipusim.dtypes import Array, is_float
+from ipusim.profiling import terminal
+from ipusim.profiling.profile import Profile
+
+_OUTPUTS_SHOWN = 12
+_VALUES_SHOWN = 4
+
+
+def show(profile: Profile, options: ShowOptions, outputs: Mapping[str, Array] | None = None) -> None:
+    console = Console(stderr=options.json)
+    if options.show_schedule:
+        console.out(*terminal.schedule_lines(profile), "", sep="\n", highlight=False)
+    if options.json:
+        typer.echo(json.dumps(profile.summary(), indent=2))
+    else:
+        console.print(terminal.summary(profile, None if outputs is None else _outputs_table(outputs)))
+
+
+def _outputs_table(outputs: Mapping[str, Array]) -> RenderableType:
+    rows = [(name, f"{array.dtype}{list(array.shape)}", _glimpse(array)) for name, array in outputs.items()]
+    if len(rows) > _OUTPUTS_SHOWN:
+        rows[_OUTPUTS_SHOWN:] = [(f"and {len(rows) - _OUTPUTS_SHOWN:,} more", "", "")]
+    return terminal.table(["Output", "Type", "Values"], rows, text_columns=3)
+
+
+def _glimpse(array: Array) -> str:
+    """The first few values. NaN and infinity are counted, as they would seldom be among those."""
+    floats = is_float(array.dtype)
+    words = [f"{float(value):.4g}" if floats else str(value) for value in array.flat[:_VALUES_SHOWN]]
+    if array.size > _VALUES_SHOWN:
+        words.append("...")
+        counts = {"NaN": np.isnan(array).sum(), "infinite": np.isinf(array).sum()} if floats else {}
+        words += [f"({count:,} {kind})" for kind, count in counts.items() if count]
+    return " ".join(words) or "none"
