@@ -1,12 +1,14 @@
-"""The lookup kernel: rows of a table, chosen by indices that are known only at run time."""
+"""The lookup and scatter kernels: rows of a table, chosen by indices that are known only at run time."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.dtypes import Array, Ints, Shape, device_bytes
+from ipusim.dtypes import Array, Ints, Shape, compute_type, device_bytes, is_float
 from ipusim.errors import Error
+from ipusim.kernels.reduce import COMBINE
 from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work, by_tile
 from ipusim.targets import Target
 
@@ -59,3 +61,76 @@ class Lookup(Kernel):
         _, outer, indices, inner = stop - start
         cycles = lookup_cycles(target, outer * indices, inner * device_bytes(work.input_types[0]))
         return by_tile(target, tiles, cycles)
+
+
+@dataclass(frozen=True)
+class Check(Kernel):
+    """Copies whole numbers, and stops the program at one that is outside [low, high]."""
+
+    what: str
+    low: int
+    high: int
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
+        (values,), (out,) = inputs, outputs
+        if (outside := (values < self.low) | (values > self.high)).any():
+            raise Error(f"{self.what} is {values[outside][0]}, which is outside [{self.low}, {self.high}]")
+        out[...] = values
+
+    def cycles(self, target: Target, work: Work) -> Cycles:
+        elements = work.elements(target)
+        return np.where(elements, target.tile.map_vertex_cycles + 2 * target.functions["compare"].float32 * elements, 0)
+
+
+def scatter_cycles(target: Target, table_bytes: Ints, updates: Ints, row_bytes: Ints) -> Cycles:
+    """The tile copies its block. Cycles are fixed, so each update is priced as if it hit: a read and a write."""
+    cycles: Cycles = table_bytes / target.tile.copy_bytes_per_cycle + lookup_cycles(target, updates, 2 * row_bytes)
+    return cycles
+
+
+@dataclass(frozen=True)
+class Scatter(Kernel):
+    """table (indices' part, outer, row, inner) takes updates (outer, index, inner) at indices (outer or 1, index).
+
+    Each part applies its own `part_indices` updates, in order. `operation` is a reduction's, or "replace".
+    """
+
+    operation: str
+    rows: int
+    part_indices: int
+    shared_indices: bool
+
+    pointwise = False
+
+    def reaches(self) -> tuple[Reaches, ...]:
+        part, table = Reach(0, self.part_indices, self.part_indices), tuple(map(Reach, range(4)))
+        return table, (None if self.shared_indices else Reach(1), part), (Reach(1), part, Reach(3))
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
+        (table, indices, updates), (out,) = inputs, outputs
+        rows = np.broadcast_to(checked_indices(indices, self.rows) - origin[2], updates.shape[:2])
+        outer, index = np.nonzero((rows >= 0) & (rows < out.shape[2]))
+        place = index // self.part_indices, outer, rows[outer, index]
+        out[...] = table
+        if self.operation == "replace":
+            out[place] = updates[outer, index]
+            return
+        # Only the rows that are hit are widened, and each is rounded once.
+        hit, slot = np.unique(np.ravel_multi_index(place, out.shape[:3]), return_inverse=True)
+        hit_place, inner = np.unravel_index(hit, out.shape[:3]), out.shape[3]
+        totals = table[hit_place].astype(compute_type(out.dtype), order="C")
+        terms = updates[outer, index].astype(totals.dtype).reshape(-1)
+        COMBINE[self.operation].at(totals.reshape(-1), (slot[:, None] * inner + np.arange(inner)).reshape(-1), terms)
+        out[hit_place] = totals
+
+    def cycles(self, target: Target, work: Work) -> Cycles:
+        tiles, start, stop = work.boxes.corners(work.shape)
+        parts, outer, rows, inner = stop - start
+        indices = np.minimum(stop[0] * self.part_indices, work.input_shapes[1][1]) - start[0] * self.part_indices
+        row_bytes = inner * device_bytes(work.output_types[0])
+        return by_tile(
+            target, tiles, scatter_cycles(target, parts * outer * rows * row_bytes, outer * indices, row_bytes)
+        )
+
+    def flops(self, work: Work) -> int:
+        return math.prod(work.input_shapes[2]) if self.operation != "replace" and is_float(work.input_types[2]) else 0
