@@ -8,7 +8,7 @@ from ipusim.errors import DoesNotFitError, Error, RunError
 if TYPE_CHECKING:
     from ipusim import backend, ops
     from ipusim.graph.graph import Graph
-    from ipusim.graph.programs import ComputeSet, Copy, Execute, Repeat, Sequence
+    from ipusim.graph.programs import ComputeSet, Copy, Execute, If, Repeat, RepeatWhile, Sequence
     from ipusim.graph.tensor import Tensor
     from ipusim.kernels import expr
     from ipusim.profiling.profile import Profile
@@ -22,8 +22,10 @@ __all__ = [
     "Error",
     "Execute",
     "Graph",
+    "If",
     "Profile",
     "Repeat",
+    "RepeatWhile",
     "RunError",
     "Sequence",
     "Session",
@@ -40,7 +42,7 @@ __all__ = [
 _MODULES = {"backend": "ipusim.backend", "ops": "ipusim.ops", "expr": "ipusim.kernels.expr"}
 _HOMES = {
     "Graph": "graph.graph",
-    **dict.fromkeys(("ComputeSet", "Copy", "Execute", "Repeat", "Sequence"), "graph.programs"),
+    **dict.fromkeys(("ComputeSet", "Copy", "Execute", "If", "Repeat", "RepeatWhile", "Sequence"), "graph.programs"),
     "Tensor": "graph.tensor",
     "Profile": "profiling.profile",
     **dict.fromkeys(("Session", "estimate"), "session"),

@@ -23,7 +23,6 @@ from ipusim.runtime.engine import Engine
 from ipusim.runtime.local import LocalBackend
 from ipusim.runtime.ray_backend import RayBackend
 from ipusim.scheduler.build import build_schedule
-from ipusim.scheduler.loop import trip_counts
 from ipusim.scheduler.pricing import price
 from ipusim.scheduler.schedule import Schedule
 from ipusim.sources import ModelLike, open_source
@@ -101,6 +100,7 @@ class Session:
         self._on_ray, self._actors, self._address = backend == "ray", actors, address
         self._allow_oom, self._progress = allow_oom, progress
         self._compiled: _Compiled | None = None
+        self._profile: Profile | None = None
         self._backend: Backend | None = None
         self._engine: Engine | None = None
 
@@ -117,9 +117,9 @@ class Session:
     @property
     def profile(self) -> Profile:
         """The profile of the last run, also if that was refused for not fitting."""
-        if self._compiled is None:
+        if self._profile is None:
             raise Error("there is no profile before the first run; ipusim.estimate gives one without running")
-        return self._compiled.profile
+        return self._profile
 
     def random_inputs(self) -> dict[str, Array]:
         """Seeded inputs: standard normal floats, and integers that are 0 or 1."""
@@ -142,7 +142,10 @@ class Session:
             with _host_memory():
                 engine = self._loaded(feeds)
                 assert self._compiled
-                return engine.run(self._compiled.with_defaults(feeds), self._progress)
+                outputs = engine.run(self._compiled.with_defaults(feeds), self._progress)
+                if not self._compiled.profile.exact:
+                    self._profile = self._compiled.profile.with_trips(engine.trips, exact=True)
+                return outputs
         except RunError:
             self.close()  # so that the next run starts afresh
             raise
@@ -169,10 +172,8 @@ class Session:
             graph.recipes.feeds = {}
             schedule = build_schedule(graph, self._progress)
             deciding = {name: feeds[name].copy() for name in graph.recipes.deciding}
-            self._compiled = _Compiled(
-                shapes, deciding, graph, schedule, price(schedule, trip_counts(schedule.program))
-            )
-            self._engine = None
+            self._compiled = _Compiled(shapes, deciding, graph, schedule, price(schedule))
+            self._engine, self._profile = None, self._compiled.profile
         return self._compiled
 
     def _loaded(self, feeds: Mapping[str, Array]) -> Engine:

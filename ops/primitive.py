@@ -12,7 +12,7 @@ from ipusim.dtypes import FLOAT32, Array
 from ipusim.errors import Error
 from ipusim.graph.graph import Graph
 from ipusim.graph.programs import Execute
-from ipusim.graph.recipes import SMALL_ELEMENTS, Recipe
+from ipusim.graph.recipes import SMALL_ELEMENTS, Recipe, is_small
 from ipusim.graph.tensor import Tensor
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.views import Variable, View
@@ -110,7 +110,7 @@ def _fold(graph: Graph, recipe: Recipe, sources: set[Variable]) -> Tensor | tupl
     scratch = _Scratch(graph)
     result = scratch.replay(recipe)
     drafts = _as_tuple(result)
-    if sources <= graph.recipes.known.keys() and all(draft.size <= SMALL_ELEMENTS for draft in drafts):
+    if sources <= graph.recipes.known.keys() and all(is_small(draft.view) for draft in drafts):
         folded = tuple(graph.constant(value) for value in scratch.run(drafts))
     else:
         folded = tuple(_deferred(graph, draft) for draft in drafts)

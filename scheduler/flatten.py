@@ -6,18 +6,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ipusim.errors import Error
-from ipusim.graph.programs import Execute, Origin, Program, Repeat
+from ipusim.graph.programs import Execute, If, Program, Repeat, RepeatWhile, Sequence
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.views import Variable
+from ipusim.scheduler.schedule import Branch, Loop, Nest, Shares, While
 
 _MAX_DEPTH = 200
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """One place where a program repeats."""
+    """One place where a program repeats or branches. `nest` has no body yet."""
 
-    count: int
+    nest: Nest
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class Stage:
     """A compute set at its place in the program. `blocks` go from the outermost in."""
 
     name: str
-    origin: Origin
+    shares: Shares
     vertices: tuple[Vertices, ...]
     blocks: tuple[Block, ...]
     #: For each variable written, whether all of it is.
@@ -33,7 +34,9 @@ class Stage:
 
     @property
     def reads(self) -> list[Variable]:
-        return [variable for each in self.vertices for view in each.inputs for variable in view.variables]
+        """With a variable once for each view of it, and with the flags that steer the program here."""
+        flags = [block.nest.flag for block in self.blocks if not isinstance(block.nest, Loop)]
+        return [variable for each in self.vertices for view in each.inputs for variable in view.variables] + flags
 
 
 def flatten(program: Program, blocks: tuple[Block, ...] = (), depth: int = 0) -> Iterator[Stage]:
@@ -43,10 +46,18 @@ def flatten(program: Program, blocks: tuple[Block, ...] = (), depth: int = 0) ->
         source = program.compute_set
         if source.vertices:
             writes = {variable: count == variable.size for variable, count in source.written().items()}
-            yield Stage(source.name, source.origin, tuple(source.vertices), blocks, writes)
+            yield Stage(source.name, ((source.origin, 1.0),), tuple(source.vertices), blocks, writes)
     elif isinstance(program, Repeat):
         if program.count:
-            yield from flatten(program.body, (*blocks, Block(int(program.count))), depth + 1)
+            yield from flatten(program.body, (*blocks, Block(Loop(int(program.count)))), depth + 1)
+    elif isinstance(program, If):
+        yield from flatten(program.tell, blocks, depth)
+        for when, body in ((True, program.then), (False, program.otherwise)):
+            yield from flatten(body, (*blocks, Block(Branch(program.flag, when))), depth + 1)
+    elif isinstance(program, RepeatWhile):
+        yield from flatten(program.tell, blocks, depth)
+        nest = While(program.flag, program.tell.compute_set.origin.name, program.trips, program.limit)
+        yield from flatten(Sequence(program.body, program.tell), (*blocks, Block(nest)), depth + 1)
     else:
         for child in program.programs:
             yield from flatten(child, blocks, depth + 1)
@@ -54,7 +65,8 @@ def flatten(program: Program, blocks: tuple[Block, ...] = (), depth: int = 0) ->
 
 def without_dead(stages: list[Stage], wanted: Iterable[Variable]) -> list[Stage]:
     """Drops the stages whose results nothing reads. What a loop reads counts as read throughout."""
-    needed = {*wanted, *(variable for stage in stages if stage.blocks for variable in stage.reads)}
+    looped = (stage for stage in stages if not all(isinstance(block.nest, Branch) for block in stage.blocks))
+    needed = {*wanted, *(variable for stage in looped for variable in stage.reads)}
     kept = []
     for stage in reversed(stages):
         if not needed.isdisjoint(stage.writes):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ipusim.layout.views import Variable
 from ipusim.scheduler.flatten import Block, Stage
+from ipusim.scheduler.schedule import Loop
 
 
 @dataclass(frozen=True)
@@ -12,7 +13,7 @@ class Lifetime:
     """Steps -1 and `len(stages)` are the host's writing and reading.
 
     `depth` is how many blocks around the last step the variable is local to; it outlives those further in.
-    `defined` says that its first use writes all of it.
+    `defined` says that its first use writes all of it, and runs whenever a later use does.
     """
 
     first: int
@@ -46,11 +47,13 @@ def lifetimes(
     for variable, start in first.items():
         # A value that enters a block, leaves it or passes from trip to trip is live in all of that block.
         stop = last[variable]
-        depth = sum(block in blocks(stop) for block in blocks(start)) if variable in defined else 0
+        shared = sum(block in blocks(stop) for block in blocks(start))
+        is_defined = variable in defined and all(isinstance(block.nest, Loop) for block in blocks(start)[shared:])
+        depth = shared if is_defined else 0
         found[variable] = Lifetime(
             spans[blocks(start)[depth]][0] if depth < len(blocks(start)) else start,
             spans[blocks(stop)[depth]][1] if depth < len(blocks(stop)) else stop,
             depth,
-            variable in defined,
+            is_defined,
         )
     return found

@@ -1,12 +1,14 @@
 """The run loop: steps tile groups through a schedule's program, superstep by superstep."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
+from ipusim.errors import Error
 from ipusim.layout.views import Variable
 from ipusim.progress import Progress
-from ipusim.scheduler.schedule import Instruction, Loop, Run, Schedule
+from ipusim.scheduler.schedule import Branch, Instruction, Loop, Release, Run, Schedule, While
 
 
 class Tiles(Protocol):
@@ -16,32 +18,63 @@ class Tiles(Protocol):
 
     def release(self, variables: Iterable[Variable]) -> None: ...
 
+    def flag(self, variable: Variable) -> bool: ...
 
-def run_program(schedule: Schedule, tiles: Tiles, progress: Progress) -> None:
-    total = sum(trip_counts(schedule.program).values())
+
+def run_program(schedule: Schedule, tiles: Tiles, progress: Progress) -> Counter[int]:
+    """Returns how often each step ran."""
+    total = expected_trips(schedule.program, lambda _: 1).total()
+    trips: Counter[int] = Counter()
     for done, step in enumerate(_walk(schedule.program, tiles)):
-        progress("Running", done, total)
+        progress("Running", done, max(total, done + 1))
         tiles.superstep(step)
+        trips[step] += 1
     progress("Running", total, total)
+    return trips
 
 
 def _walk(program: Sequence[Instruction], tiles: Tiles) -> Iterator[int]:
     for instruction in program:
-        if isinstance(instruction, Run):
-            yield instruction.step
-        elif isinstance(instruction, Loop):
-            for _ in range(instruction.count):
-                yield from _walk(instruction.body, tiles)
-        else:
-            tiles.release(instruction.variables)
+        match instruction:
+            case Run(step):
+                yield step
+            case Release(variables):
+                tiles.release(variables)
+            case Loop(count, body):
+                for _ in range(count):
+                    yield from _walk(body, tiles)
+            case Branch(flag, when, body) if tiles.flag(flag) == when:
+                yield from _walk(body, tiles)
+            case While(flag, name, _, limit, body):
+                for _ in range(limit):
+                    if not tiles.flag(flag):
+                        break
+                    yield from _walk(body, tiles)
+                if tiles.flag(flag):
+                    raise Error(f"the loop {name} has not ended after its limit of {limit:,} trips")
 
 
-def trip_counts(program: Sequence[Instruction], trips: int = 1) -> Counter[int]:
-    """How often each step runs."""
-    counts: Counter[int] = Counter()
-    for instruction in program:
-        if isinstance(instruction, Run):
-            counts[instruction.step] = trips
-        elif isinstance(instruction, Loop):
-            counts.update(trip_counts(instruction.body, trips * instruction.count))
-    return counts
+def expected_trips(program: Sequence[Instruction], cost: Callable[[int], int]) -> Counter[int]:
+    """How often each step runs, if an If takes its costlier branch and a while loop its stated trips."""
+    trips: Counter[int] = Counter()
+    work = (instruction for instruction in program if not isinstance(instruction, Release))
+    for are_branches, members in itertools.groupby(work, lambda instruction: isinstance(instruction, Branch)):
+        counts = [_trips_of(member, cost) for member in members]
+        if are_branches:
+            counts = [max(counts, key=lambda count: sum(cost(step) * times for step, times in count.items()))]
+        for count in counts:
+            trips.update(count)
+    return trips
+
+
+def _trips_of(instruction: Run | Loop | Branch | While, cost: Callable[[int], int]) -> Counter[int]:
+    if isinstance(instruction, Run):
+        return Counter([instruction.step])
+    times = instruction.expected_trips if isinstance(instruction, While) else getattr(instruction, "count", 1)
+    return Counter({step: times * count for step, count in expected_trips(instruction.body, cost).items()})
+
+
+def depends_on_data(program: Sequence[Instruction]) -> bool:
+    return any(
+        isinstance(each, Branch | While) or (isinstance(each, Loop) and depends_on_data(each.body)) for each in program
+    )

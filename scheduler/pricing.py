@@ -1,29 +1,34 @@
 """The cycle model: prices a schedule on its target."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
 
 import numpy as np
 
 from ipusim.dtypes import Ints, device_bytes
-from ipusim.kernels.vertices import Cycles, Kernel, Work
-from ipusim.layout.memo import memo
+from ipusim.graph.programs import Origin
+from ipusim.kernels.vertices import kernel_cycles
 from ipusim.profiling.profile import Chip, Operator, Profile, Step
+from ipusim.scheduler.loop import depends_on_data, expected_trips
 from ipusim.scheduler.memory import live_bytes, memory_use
 from ipusim.scheduler.schedule import Exchange, Schedule, Superstep
 from ipusim.targets import Target
 
 
-def price(schedule: Schedule, trips: Mapping[int, int]) -> Profile:
-    """The profile of a run in which each step runs so many times."""
+def price(schedule: Schedule) -> Profile:
+    """The profile that a run has or, where control flow depends on data, that an estimate assumes."""
     target = schedule.target
-    origins = {origin: row for row, origin in enumerate(dict.fromkeys(step.origin for step in schedule.steps))}
+    places = defaultdict(list)
+    for step in schedule.steps:
+        for origin in dict(step.shares):
+            places[origin].append(step)
+    rows = {origin: row for row, origin in enumerate(places)}
     live = list(live_bytes(schedule))
     steps = tuple(
         Step(
             name=step.name,
-            operator=origins[step.origin],
-            trips=trips.get(number, 0),
+            shares=tuple((rows[origin], weight) for origin, weight in step.shares),
+            trips=1,
             sync_cycles=math.ceil(target.exchange.sync_cycles) if step.exchange.needs else 0,
             exchange_cycles=_exchange_cycles(step.exchange, target),
             compute_cycles=_compute_cycles(step, target),
@@ -34,14 +39,22 @@ def price(schedule: Schedule, trips: Mapping[int, int]) -> Profile:
         )
         for number, step in enumerate(schedule.steps)
     )
-    return Profile(
+    profile = Profile(
         chip=Chip(target.name, target.tiles, 1, target.clock_hz),
-        operators=tuple(Operator(origin.name, origin.type) for origin in origins),
+        operators=tuple(_operator(origin, own) for origin, own in places.items()),
         steps=steps,
         memory=memory_use(schedule, live),
         host_cycles=_host_cycles(schedule),
         notes=_notes(schedule),
     )
+    trips = expected_trips(schedule.program, lambda step: steps[step].cycles.total)
+    return profile.with_trips(trips, exact=not depends_on_data(schedule.program))
+
+
+def _operator(origin: Origin, steps: list[Superstep]) -> Operator:
+    """An operator that is one map in place is named so. Backward work keeps its name."""
+    in_place = len(steps) == 1 and steps[0].is_in_place and not origin.type.endswith(("Grad", "GradSum"))
+    return Operator(origin.name, origin.type + "Inplace" * in_place)
 
 
 def _exchange_cycles(exchange: Exchange, target: Target) -> Ints:
@@ -53,13 +66,8 @@ def _exchange_cycles(exchange: Exchange, target: Target) -> Ints:
     return np.ceil(np.where(busy, busy + rates.latency_cycles, 0)).astype(np.int64)
 
 
-@memo
-def _kernel_cycles(kernel: Kernel, target: Target, work: Work) -> Cycles:
-    return kernel.cycles(target, work)
-
-
 def _compute_cycles(step: Superstep, target: Target) -> Ints:
-    busy = sum(_kernel_cycles(each.kernel, target, each.work) for each in step.vertices)
+    busy = kernel_cycles(step.vertices, target)
     return np.ceil(np.where(busy, busy + target.tile.compute_set_cycles, 0)).astype(np.int64)
 
 

@@ -7,10 +7,14 @@ from dataclasses import dataclass
 
 from ipusim.dtypes import Ints
 from ipusim.graph.programs import Origin
+from ipusim.kernels.elementwise import Map
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import Variable, View
 from ipusim.targets import Target
+
+#: The rows of the profile that a step's cycles go to, each with a weight. A fused step has several.
+Shares = tuple[tuple[Origin, float], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +31,20 @@ class Superstep:
     """A sync and an exchange, if any data must move, and then a compute set."""
 
     name: str
-    origin: Origin
+    shares: Shares
     exchange: Exchange
     vertices: tuple[Vertices, ...]
+
+    @property
+    def origin(self) -> Origin:
+        """The operator that the step finishes."""
+        return self.shares[-1][0]
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether it is one map that overwrites an operand."""
+        first, *others = self.vertices
+        return not others and isinstance(first.kernel, Map) and first.outputs[0] in first.inputs
 
 
 @dataclass(frozen=True)
@@ -47,10 +62,29 @@ class Release:
 @dataclass(frozen=True)
 class Loop:
     count: int
-    body: tuple[Instruction, ...]
+    body: tuple[Instruction, ...] = ()
 
 
-Instruction = Run | Release | Loop
+@dataclass(frozen=True)
+class Branch:
+    """Runs its body if the flag, of which each tile has a copy, is `when`. The two branches of an If are neighbours."""
+
+    flag: Variable
+    when: bool
+    body: tuple[Instruction, ...] = ()
+
+
+@dataclass(frozen=True)
+class While:
+    flag: Variable
+    name: str
+    expected_trips: int
+    limit: int
+    body: tuple[Instruction, ...] = ()
+
+
+Nest = Loop | Branch | While
+Instruction = Run | Release | Nest
 
 
 @dataclass(frozen=True, eq=False)

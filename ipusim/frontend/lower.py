@@ -19,7 +19,7 @@ from ipusim.frontend.support import domain_of, function_key, local_functions, op
 from ipusim.frontend.tensors import read_sparse_tensor, read_tensor
 from ipusim.graph.graph import Graph
 from ipusim.graph.programs import Origin
-from ipusim.graph.recipes import SMALL_ELEMENTS
+from ipusim.graph.recipes import is_small
 from ipusim.graph.tensor import Tensor
 from ipusim.ops.registry import OPERATORS, Node, Value, onnx_type
 
@@ -68,7 +68,7 @@ class Lowering:
             tensor = make(proto.dims, onnx_type(values.data_type), load, name)
         except Error as error:
             raise Error(f"the constant {values.name}: {error}") from error
-        if not is_variable and tensor.size <= SMALL_ELEMENTS and values.data_location != onnx.TensorProto.EXTERNAL:
+        if not is_variable and is_small(tensor.view) and values.data_location != onnx.TensorProto.EXTERNAL:
             self.graph.recipes.note_known(tensor.view, load())
         return tensor
 

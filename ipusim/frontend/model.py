@@ -6,6 +6,7 @@ import onnx
 
 from ipusim.dtypes import Array, DType, Shape, device_bytes, is_float
 from ipusim.errors import Error
+from ipusim.frontend.batch_norm import fold_batch_norms
 from ipusim.frontend.inputs import Input
 from ipusim.frontend.load import Model
 from ipusim.frontend.lower import Lowering, initializers_of
@@ -64,6 +65,8 @@ class OnnxModel:
                 lowering.node(node, lowering.main)
             else:
                 later.append(node)
+        if graph.fold_batch_norm:
+            later = fold_batch_norms(later, values, self.outputs)
         used = (values.get(name) for node in later for name in node_inputs(node))
         weights = {variable for value in used if isinstance(value, Tensor) for variable in value.view.variables}
         graph.reserved_bytes += sum(v.size * device_bytes(v.storage) for v in weights) // graph.target.tiles

@@ -56,8 +56,9 @@ def check_inputs(schema: OpSchema, inputs: Sequence[Value | None]) -> None:
             found = value.dtype if isinstance(value, Tensor) else "a sequence or an empty optional"
             raise Error(f"at this opset its input {formal.name} cannot be {found}")
         elif isinstance(value, Tensor) and formal.is_homogeneous:
-            if bound.setdefault(formal.type_str, value.dtype) != value.dtype:
-                raise Error(f"its inputs must have one type, but are {bound[formal.type_str]} and {value.dtype}")
+            first = bound.setdefault(formal.type_str, value.dtype)
+            if first != value.dtype:
+                raise Error(f"its inputs must have one type, but are {first} and {value.dtype}")
 
 
 def _mark(value: Value) -> str:
@@ -90,7 +91,8 @@ def function_body(
         data = found.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
     if not data:
         raise Error("ONNX does not define it for these attributes and inputs")
-    return onnx.FunctionProto.FromString(data)
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
+    return function
 
 
 def _type_proto(value: Value | None) -> onnx.TypeProto:

@@ -220,6 +220,10 @@ class Graph:
         """Puts the work added inside the block in one row of the profile. The outermost scope names it."""
         return self.attributed(self.origin(name, type))
 
+    def next_number(self) -> int:
+        """A number above the index of every variable so far, and below that of every later one."""
+        return next(self._numbers)
+
     def origin(self, name: str = "", type: str = "") -> Origin:
         """The row that work goes to now, or else a new one."""
         return self._origin or Origin(name, type, next(self._numbers))

@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ipusim.dtypes import BOOL
 from ipusim.errors import Error
 from ipusim.graph.tensor import Tensor
 from ipusim.kernels import expr
@@ -18,6 +19,8 @@ from ipusim.layout.views import Variable
 
 if TYPE_CHECKING:
     from ipusim.graph.graph import Graph
+
+MAX_TRIPS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -148,11 +151,52 @@ class Repeat:
 
     def __post_init__(self) -> None:
         _checked(self.body)
-        if not hasattr(self.count, "__index__") or self.count < 0:
-            raise Error(f"Repeat needs a whole number of trips, 0 or more, not {self.count!r}")
+        _check_trips("Repeat", self.count)
 
 
-Program = Execute | Sequence | Repeat
+class _Conditional:
+    """A program that a predicate steers. `tell` multicasts it, since every tile must take the same path."""
+
+    def __init__(self, predicate: Tensor) -> None:
+        kind = type(self).__name__
+        if not isinstance(predicate, Tensor) or predicate.size != 1 or predicate.dtype != BOOL:
+            raise Error(f"the predicate of {kind} must be a bool tensor of one element, not {predicate}")
+        graph = predicate.graph
+        flags = graph.variable(graph.target.tiles, BOOL, f"{kind} predicate")
+        graph.map_blocked(flags, graph.target.tiles)
+        compute_set = graph.compute_set("predicate", type=kind)
+        compute_set.map(lambda x: x, predicate.reshape(1), out=flags)
+        (self.flag,) = flags.view.variables
+        self.tell = Execute(compute_set)
+
+
+class If(_Conditional):
+    """Runs one of two programs. An estimate takes the costlier."""
+
+    def __init__(self, predicate: Tensor, then: Program, otherwise: Program | None = None) -> None:
+        super().__init__(predicate)
+        self.then, self.otherwise = _checked(then), _checked(otherwise or Sequence())
+
+
+class RepeatWhile(_Conditional):
+    """Runs a program as long as a predicate, which it updates, is true before the trip.
+
+    An estimate assumes `trips` trips. A run that is still going after `limit` ends in an error.
+    """
+
+    def __init__(self, predicate: Tensor, body: Program, *, trips: int = 1, limit: int = 100_000) -> None:
+        super().__init__(predicate)
+        _check_trips("RepeatWhile", trips)
+        _check_trips("RepeatWhile", limit)
+        self.body, self.trips, self.limit = _checked(body), int(trips), max(int(limit), int(trips))
+
+
+Program = Execute | Sequence | Repeat | If | RepeatWhile
+
+
+def _check_trips(kind: str, trips: int) -> None:
+    if not hasattr(trips, "__index__") or not 0 <= trips <= MAX_TRIPS:
+        raise Error(f"{kind} needs a whole number of trips from 0 to {MAX_TRIPS:,}, not {trips!r}")
 
 
 def _checked(program: Program) -> Program:

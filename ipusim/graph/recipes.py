@@ -7,13 +7,19 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ipusim.dtypes import Array
+from ipusim.dtypes import Array, is_float
 from ipusim.graph.programs import Origin
 from ipusim.graph.tensor import Tensor
 from ipusim.layout.views import Variable, View
 
 #: Tensors up to this size may be read while a model compiles: they are shapes, axes and scalars, not weights.
 SMALL_ELEMENTS = 1024
+_FEW_FLOATS = 16
+
+
+def is_small(view: View) -> bool:
+    """Whether a constant is read while compiling. Floats that decide shapes, such as Resize's scales, are very few."""
+    return view.size <= (_FEW_FLOATS if is_float(view.dtype) else SMALL_ELEMENTS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +56,7 @@ class Recipes:
             self.writers[variable] = 1
 
     def note_known(self, view: View, value: Array) -> None:
-        if view.whole and view.size <= SMALL_ELEMENTS:
+        if view.whole and is_small(view):
             self.known[view.whole] = value
 
     def ancestors(self, variables: Iterable[Variable], stop: Collection[Variable] = ()) -> list[Variable]:

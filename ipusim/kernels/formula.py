@@ -78,6 +78,10 @@ class Formula:
         return self.instructions[-1].dtype
 
     @property
+    def input_types(self) -> list[DType]:
+        return [step.dtype for step in self.instructions if step.function == "input"]
+
+    @property
     def is_copy(self) -> bool:
         return self.instructions[-1].function == "input"
 

@@ -124,6 +124,16 @@ _prefixed = memo(Boxes.prefix)
 
 
 @memo
+def _cycles(kernel: Kernel, target: Target, work: Work) -> Cycles:
+    return kernel.cycles(target, work)
+
+
+def kernel_cycles(vertices: Sequence[Vertices], target: Target) -> Cycles:
+    """Each tile's cycles for these vertices."""
+    return sum((_cycles(each.kernel, target, each.work) for each in vertices), np.zeros(target.tiles))
+
+
+@memo
 def reached(boxes: Boxes, work_shape: Shape, shape: Shape, reaches: Reaches) -> Boxes:
     """The boxes of an input that boxes of the work read."""
     label, first, last = boxes.corners(work_shape)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -39,11 +40,11 @@ class Phases(NamedTuple):
 class Step:
     """A superstep, which runs `trips` times. The other figures are for one trip, and the arrays have one for each tile.
 
-    `operator` is a position in `Profile.operators`.
+    `shares` divides its cycles among positions in `Profile.operators`, by weight. A fused step has several.
     """
 
     name: str
-    operator: int
+    shares: tuple[tuple[int, float], ...]
     trips: int
     sync_cycles: int
     exchange_cycles: Ints
@@ -52,6 +53,11 @@ class Step:
     sent_bytes: Ints
     live_bytes: Ints
     flops: int
+
+    @property
+    def operator(self) -> int:
+        """The operator that the step finishes."""
+        return self.shares[-1][0]
 
     @cached_property
     def cycles(self) -> Phases:
@@ -90,10 +96,6 @@ class Memory:
         return self.max_tile_bytes <= self.capacity_bytes
 
 
-def _summed(steps: list[Step] | tuple[Step, ...]) -> Phases:
-    return Phases(*(sum(step.cycles[phase] for step in steps) for phase in range(3)))
-
-
 @dataclass(frozen=True, eq=False)
 class Profile:
     chip: Chip
@@ -106,14 +108,23 @@ class Profile:
 
     @property
     def cycles(self) -> Phases:
-        return _summed(self.steps)
+        return Phases(*(sum(step.cycles[phase] for step in self.steps) for phase in range(3)))
+
+    def with_trips(self, trips: Mapping[int, int], *, exact: bool) -> Profile:
+        """The same steps, run so many times each."""
+        steps = tuple(replace(step, trips=trips.get(number, 0)) for number, step in enumerate(self.steps))
+        return replace(self, steps=steps, exact=exact)
 
     def operator_cycles(self) -> list[Phases]:
         """The cycles of each of `operators`."""
-        steps: list[list[Step]] = [[] for _ in self.operators]
+        rows = [[0, 0, 0] for _ in self.operators]
         for step in self.steps:
-            steps[step.operator].append(step)
-        return [_summed(own) for own in steps]
+            whole = sum(weight for _, weight in step.shares)
+            for phase, cycles in enumerate(step.cycles):
+                parts = [int(cycles * weight / whole) for _, weight in step.shares[:-1]]
+                for (row, _), part in zip(step.shares, [*parts, cycles - sum(parts)], strict=True):
+                    rows[row][phase] += part
+        return [Phases(*row) for row in rows]
 
     def summary(self) -> dict[str, Any]:
         """The figures that `--json` prints."""

@@ -7,7 +7,7 @@ from typing import Any
 from ipusim.errors import Error, RunError
 from ipusim.layout.memo import forget
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import one_blas_thread
+from ipusim.runtime.backend import Trips, one_blas_thread
 from ipusim.runtime.group import TileGroup
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.loop import run_program
@@ -38,14 +38,14 @@ class GroupActor:
         # Arrays from Ray are views of its object store, which they would pin.
         self._group.store({variable: shard.copy() for variable, shard in shards.items()})
 
-    def run(self, run: int, inputs: Message) -> Message | Error:
+    def run(self, run: int, inputs: Message) -> tuple[Message, Trips] | Error:
         """An expected failure is returned, since Ray would wrap it in a traceback."""
         self._run, self._superstep = run, 0
         try:
             self._group.store(inputs)
             with one_blas_thread():
-                run_program(self._schedule, self, self._note_progress)
-            return self._group.outputs()
+                trips = run_program(self._schedule, self, self._note_progress)
+            return self._group.outputs(), trips
         except Error as error:
             return error
         finally:
@@ -62,6 +62,9 @@ class GroupActor:
                 raise CancelledError
             inbox = {key[2]: self._mail.pop(key) for key in keys}
         self._group.compute(step, inbox)
+
+    def flag(self, variable: Variable) -> bool:
+        return self._group.flag(variable)
 
     def release(self, variables: Iterable[Variable]) -> None:
         self._group.release(variables)

@@ -1,7 +1,7 @@
 """What a backend is: a home for tile groups, and a way for their messages to travel."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -10,6 +10,8 @@ from threadpoolctl import ThreadpoolController
 from ipusim.progress import Progress
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.schedule import Schedule
+
+Trips = Mapping[int, int]
 
 
 class Backend(Protocol):
@@ -24,8 +26,8 @@ class Backend(Protocol):
     def store(self, shards: Sequence[Message]) -> None:
         """Puts resident data on the tiles."""
 
-    def run(self, inputs: Sequence[Message], progress: Progress) -> list[Message]:
-        """Runs the program once, and returns the groups' parts of the outputs."""
+    def run(self, inputs: Sequence[Message], progress: Progress) -> tuple[list[Message], Trips]:
+        """Runs the program once. Returns the groups' parts of the outputs, and how often each step ran."""
 
     def close(self) -> None: ...
 

@@ -10,7 +10,7 @@ from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import Variable
 from ipusim.progress import Progress, silent, track
 from ipusim.runtime.access import Access, from_messages
-from ipusim.runtime.backend import Backend
+from ipusim.runtime.backend import Backend, Trips
 from ipusim.runtime.copies import Copies, plan_copies
 from ipusim.runtime.launches import Planner
 from ipusim.runtime.routes import even_bounds, host_rank, memory_layout, output_needs
@@ -24,6 +24,8 @@ class Engine:
         self, schedule: Schedule, loaders: Mapping[Variable, Loader], backend: Backend, progress: Progress = silent
     ) -> None:
         self._schedule, self._backend = schedule, backend
+        #: How often each step ran in the last run.
+        self.trips: Trips = {}
         self._bounds = even_bounds(schedule.target.tiles, backend.groups)
         backend.load(schedule, self._bounds)
         for variable in track(schedule.resident, "Loading weights", progress):
@@ -44,7 +46,8 @@ class Engine:
                 shards = self._shards(inputs[name].astype(variable.storage, copy=False), self._input_cuts[name])
                 for message, shard in zip(messages, shards, strict=True):
                     message[variable] = shard
-            buffers = from_messages(dict(enumerate(self._backend.run(messages, progress))))
+            outputs, self.trips = self._backend.run(messages, progress)
+            buffers = from_messages(dict(enumerate(outputs)))
             return {
                 name: access.gather(buffers).astype(self._schedule.outputs[name].dtype, copy=False)
                 for name, access in self._outputs.items()

@@ -41,6 +41,10 @@ class TileGroup:
         for variable in variables:
             self._memory.pop(variable, None)
 
+    def flag(self, variable: Variable) -> bool:
+        """A predicate, of which each tile has a copy."""
+        return bool(self._memory[variable][0])
+
     def senders(self, step: int) -> frozenset[int]:
         """The groups whose messages a step must wait for."""
         return self._plans[step].senders

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ipusim.layout.views import Variable
 from ipusim.progress import Progress
-from ipusim.runtime.backend import one_blas_thread
+from ipusim.runtime.backend import Trips, one_blas_thread
 from ipusim.runtime.group import TileGroup
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.loop import run_program
@@ -24,12 +24,12 @@ class LocalBackend:
         for group, message in zip(self._groups, shards, strict=True):
             group.store(message)
 
-    def run(self, inputs: Sequence[Message], progress: Progress) -> list[Message]:
+    def run(self, inputs: Sequence[Message], progress: Progress) -> tuple[list[Message], Trips]:
         try:
             self.store(inputs)
             with one_blas_thread():
-                run_program(self._schedule, self, progress)
-            return [group.outputs() for group in self._groups]
+                trips = run_program(self._schedule, self, progress)
+            return [group.outputs() for group in self._groups], trips
         finally:
             self.release(self._schedule.lifetimes)
 
@@ -47,6 +47,9 @@ class LocalBackend:
     def superstep(self, step: int) -> None:
         for group, inbox in zip(self._groups, self.exchange(step), strict=True):
             group.compute(step, inbox)
+
+    def flag(self, variable: Variable) -> bool:
+        return self._groups[0].flag(variable)
 
     def release(self, variables: Iterable[Variable]) -> None:
         for group in self._groups:

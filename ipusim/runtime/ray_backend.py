@@ -10,6 +10,7 @@ from ipusim.errors import Error, RunError
 from ipusim.layout.views import Variable
 from ipusim.progress import Progress, silent
 from ipusim.runtime.actor import GroupActor
+from ipusim.runtime.backend import Trips
 from ipusim.runtime.private_ray import connect
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.schedule import Schedule
@@ -51,7 +52,7 @@ class RayBackend:
         if self._batch_bytes >= _BATCH_BYTES:
             self._flush()
 
-    def run(self, inputs: Sequence[Message], progress: Progress) -> list[Message]:
+    def run(self, inputs: Sequence[Message], progress: Progress) -> tuple[list[Message], Trips]:
         self._flush()
         run = next(self._runs)
         with self._failures():
@@ -64,8 +65,8 @@ class RayBackend:
                     actor.cancel.remote(run)
                 self._ray.wait(calls, num_returns=len(calls), timeout=_START_SECONDS)
                 raise
-            outputs: list[Message] = self._ray.get(calls)
-            return outputs
+            results = self._ray.get(calls)
+            return [outputs for outputs, _ in results], results[0][1]
 
     def close(self) -> None:
         self._stack.close()

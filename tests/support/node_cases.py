@@ -63,12 +63,10 @@ def _list_failures(pattern="", *flags):
             passed.append(case)
         except Exception as error:  # noqa: BLE001
             verdict = "refused" if isinstance(error, ipusim.Error) else f"WRONG {type(error).__name__}"
-            print(
-                f"{case.name}{'' if is_plain(case) else ' (not plain)'}: {verdict}: {' '.join(str(error).split())[:200]}"
-            )
-    print(
-        f"{sum(map(is_plain, passed))} of {sum(map(is_plain, chosen))} plain cases pass; {len(passed)} of {len(chosen)} in all"
-    )
+            reason = " ".join(str(error).split())[:200]
+            print(f"{case.name}{'' if is_plain(case) else ' (not plain)'}: {verdict}: {reason}")
+    plain = f"{sum(map(is_plain, passed))} of {sum(map(is_plain, chosen))} plain cases"
+    print(f"{plain} pass; {len(passed)} of {len(chosen)} in all")
 
 
 if __name__ == "__main__":
