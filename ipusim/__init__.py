@@ -7,10 +7,12 @@ from ipusim.errors import DoesNotFitError, Error, RunError
 
 if TYPE_CHECKING:
     from ipusim import backend, ops
+    from ipusim.graph.compute_set import ComputeSet
     from ipusim.graph.graph import Graph
-    from ipusim.graph.programs import ComputeSet, Copy, Execute, If, Repeat, RepeatWhile, Sequence
+    from ipusim.graph.programs import Copy, Execute, If, Repeat, RepeatWhile, Sequence
     from ipusim.graph.tensor import Tensor
     from ipusim.kernels import expr
+    from ipusim.kernels.custom import Vertex
     from ipusim.profiling.profile import Profile
     from ipusim.session import Session, estimate
     from ipusim.targets import Target, load_target
@@ -31,6 +33,7 @@ __all__ = [
     "Session",
     "Target",
     "Tensor",
+    "Vertex",
     "backend",
     "estimate",
     "expr",
@@ -42,7 +45,9 @@ __all__ = [
 _MODULES = {"backend": "ipusim.backend", "ops": "ipusim.ops", "expr": "ipusim.kernels.expr"}
 _HOMES = {
     "Graph": "graph.graph",
-    **dict.fromkeys(("ComputeSet", "Copy", "Execute", "If", "Repeat", "RepeatWhile", "Sequence"), "graph.programs"),
+    "ComputeSet": "graph.compute_set",
+    "Vertex": "kernels.custom",
+    **dict.fromkeys(("Copy", "Execute", "If", "Repeat", "RepeatWhile", "Sequence"), "graph.programs"),
     "Tensor": "graph.tensor",
     "Profile": "profiling.profile",
     **dict.fromkeys(("Session", "estimate"), "session"),

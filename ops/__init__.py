@@ -11,9 +11,12 @@ from ipusim.ops.indexing import gather
 from ipusim.ops.linear import matmul
 from ipusim.ops.normalization import softmax
 from ipusim.ops.pooling import pool
+from ipusim.ops.primitive import with_gradient
 from ipusim.ops.reductions import reduce, reduce_log_sum, reduce_log_sum_exp, reduce_mean
+from ipusim.ops.registry import Node, operator
 
 __all__ = [
+    "Node",
     "add",
     "atan",
     "cast",
@@ -23,6 +26,7 @@ __all__ = [
     "gradients",
     "map",
     "matmul",
+    "operator",
     "pool",
     "reduce",
     "reduce_log_sum",
@@ -30,6 +34,7 @@ __all__ = [
     "reduce_mean",
     "scale",
     "softmax",
+    "with_gradient",
 ]
 
 # Each family registers its ONNX operators when it is imported.

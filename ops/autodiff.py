@@ -1,12 +1,13 @@
 """Reverse-mode differentiation. Primitives have rules; every other operation is differentiated through those."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from ipusim.dtypes import is_float
 from ipusim.errors import Error
+from ipusim.graph.compute_set import Origin
 from ipusim.graph.graph import Graph
-from ipusim.graph.programs import Origin
 from ipusim.graph.recipes import Recipe
 from ipusim.graph.tensor import Tensor
 from ipusim.layout.views import Variable, View
@@ -61,7 +62,8 @@ def backpropagate(
     terms: dict[Variable, list[Tensor]] = defaultdict(list)
 
     def send(x: Tensor, gradient: Tensor) -> None:
-        assert (gradient.shape, gradient.dtype) == (x.shape, x.dtype), f"{gradient} is no gradient of {x}"
+        if (gradient.shape, gradient.dtype) != (x.shape, x.dtype):
+            raise Error(f"the gradient {gradient} has another shape or type than {x}")
         for variable, term in through_view(x.view, gradient, active):
             terms[variable].append(term)
 
@@ -88,15 +90,17 @@ def backpropagate(
             needed = [not active.isdisjoint(x.view.variables) for x in recipe.operands]
             outgoing = _apply_rule(recipe, incoming) if any(needed) else [None] * len(needed)
             for x, is_needed, gradient in zip(recipe.operands, needed, outgoing, strict=True):
-                if is_needed and gradient and (dx := gradient()):
+                if is_needed and (dx := gradient() if callable(gradient) else gradient):
                     send(x, dx)
     return [found.get(variable) for variable in variables]
 
 
 def _apply_rule(recipe: Recipe, incoming: list[Tensor | None]) -> Gradients:
-    rule = GRADIENTS.get(recipe.function)
+    rule = GRADIENTS.get(inspect.unwrap(recipe.function))
     if rule is None:
         raise Error(f"the gradient passes through {recipe.origin.type} node {recipe.origin.name}, which has none")
-    if len(recipe.results) > 1:
-        return rule(tuple(incoming), recipe.results, *recipe.arguments, **recipe.keywords)
-    return rule(incoming[0], recipe.results[0], *recipe.arguments, **recipe.keywords)
+    first = (tuple(incoming), recipe.results) if len(recipe.results) > 1 else (incoming[0], recipe.results[0])
+    outgoing = rule(*first, *recipe.arguments, **recipe.keywords)
+    if not isinstance(outgoing, Sequence) or len(outgoing) != len(recipe.operands):
+        raise Error(f"the gradient of {recipe.function.__name__} must return a list with an entry for each tensor")
+    return outgoing

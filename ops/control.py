@@ -122,7 +122,7 @@ def _if_gradient(
                 graph.add(Copy(found or graph.full(total.shape, 0, total.dtype), total))
         bodies.append(body)
     graph.add(If(branches.condition, *bodies))
-    return [functools.partial(sums.get, x) for x in captured]
+    return [sums.get(x) for x in captured]
 
 
 @operator("Loop")

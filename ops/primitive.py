@@ -11,7 +11,7 @@ import numpy as np
 from ipusim.dtypes import FLOAT32, Array
 from ipusim.errors import Error
 from ipusim.graph.graph import Graph
-from ipusim.graph.programs import Execute
+from ipusim.graph.programs import Copy, Execute
 from ipusim.graph.recipes import SMALL_ELEMENTS, Recipe, is_small
 from ipusim.graph.tensor import Tensor
 from ipusim.kernels.vertices import Vertices
@@ -23,9 +23,9 @@ from ipusim.scheduler.build import build_schedule
 P = ParamSpec("P")
 R = TypeVar("R", bound=Tensor | tuple[Tensor, ...])
 
-#: For each tensor argument in order, a function that appends the work for its gradient, or None if that is zero.
-#: They are functions so that only the gradients that are wanted get planned.
-Gradients = Sequence[Callable[[], Tensor | None] | None]
+#: The gradient of each tensor argument in order, or None if it is zero. One that is given as a function is
+#: computed only if it is wanted.
+Gradients = Sequence[Tensor | Callable[[], Tensor | None] | None]
 G = TypeVar("G", bound=Callable[..., Gradients])
 
 GRADIENTS: dict[Callable[..., Any], Callable[..., Gradients]] = {}
@@ -63,7 +63,7 @@ def composite(function: Callable[P, R]) -> Callable[P, R]:
 def primitive(function: Callable[P, R]) -> Callable[P, R]:
     """Marks an operation that is folded, replayed and differentiated as a unit.
 
-    It takes its tensors by position. It returns the whole of a new variable, or a tuple of two or more such.
+    It takes its tensors by position, and returns a tensor or a tuple of two or more.
     """
 
     @functools.wraps(function)
@@ -75,9 +75,11 @@ def primitive(function: Callable[P, R]) -> Callable[P, R]:
         recipe = Recipe(function, arguments, keywords, graph.origin())
         sources = {variable for tensor in operands for variable in tensor.view.variables}
         is_constant = graph.recipes.folds and sources <= graph.constants
+        first_new = graph.next_number()
         result = _fold(graph, recipe, sources) if is_constant else function(*arguments, **keywords)
-        graph.recipes.record(replace(recipe, results=_as_tuple(result)))
-        return cast("R", result)
+        results = _in_own_variables(_as_tuple(result), first_new)
+        graph.recipes.record(replace(recipe, results=results))
+        return cast("R", results if isinstance(result, tuple) else results[0])
 
     return composite(call)
 
@@ -86,7 +88,7 @@ def gradient_of(function: Callable[..., Any]) -> Callable[[G], G]:
     """Registers the gradient of a primitive.
 
     The rule takes the result's gradient, the result, and then the primitive's own arguments. With several results
-    the first two are tuples, in which a gradient that is zero is None.
+    the first two are tuples, in which a gradient that is zero is None. It returns `Gradients`.
     """
 
     def register(rule: G) -> G:
@@ -96,6 +98,16 @@ def gradient_of(function: Callable[..., Any]) -> Callable[[G], G]:
     return register
 
 
+def with_gradient(rule: Callable[..., Gradients]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Decorates a function of tensors, so that `rule(dy, y, *arguments)` gives its arguments' gradients."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        gradient_of(function)(rule)
+        return primitive(function)
+
+    return decorate
+
+
 def is_wide(x: Tensor) -> bool:
     """Whether a tensor is stored as float32. Its gradient is then not rounded to half precision either."""
     return x.view.storage == FLOAT32
@@ -103,6 +115,19 @@ def is_wide(x: Tensor) -> bool:
 
 def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
+
+
+def _in_own_variables(results: tuple[Tensor, ...], first_new: int) -> tuple[Tensor, ...]:
+    """A recipe belongs to a variable, so a result that is a view of something else is copied."""
+    own: list[Tensor] = []
+    for result in results:
+        variable = result.view.whole
+        if result.size and (not variable or variable.index < first_new or any(x.view.whole == variable for x in own)):
+            own.append(result.graph.variable(result.shape, result.dtype, full_precision=is_wide(result)))
+            result.graph.add(Copy(result, own[-1]))
+        else:
+            own.append(result)
+    return tuple(own)
 
 
 def _fold(graph: Graph, recipe: Recipe, sources: set[Variable]) -> Tensor | tuple[Tensor, ...]:

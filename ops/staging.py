@@ -66,7 +66,7 @@ def reduce_into(result: Tensor, x: Tensor, operation: str, axes: Shape) -> None:
         partials = result if slots == 1 else _partials(x, (slots, result.size))
         graph.mappings.suggest(partials.view, cells.partials)
         outputs = partials.reshape(cells.counts + x.shape[len(reduced) :])
-        launch(graph, "reduce on tile", *_on_tile(x, outputs, cells, Fold(operation, along_rows)))
+        launch(graph, f"{operation} on each tile", *_on_tile(x, outputs, cells, Fold(operation, along_rows)))
         x = partials
     if slots > 1:
         combine_into(result, x.reshape(slots, result.size), operation)
@@ -87,7 +87,7 @@ def combine_into(result: Tensor, partials: Tensor, operation: str) -> None:
         # In the result's own shape, a map that is fused into this stage keeps its broadcast operands as views.
         shape = result.shape if chunks == 1 else partials.shape
         inputs, outputs = (terms.reshape(fan_in, *shape).view,), (partials.reshape(shape).view,)
-        launch(graph, "reduce across tiles", Vertices(Fold(operation), shape, boxes, inputs, outputs))
+        launch(graph, f"{operation} across tiles", Vertices(Fold(operation), shape, boxes, inputs, outputs))
 
 
 def _partials(x: Tensor, shape: Shape) -> Tensor:

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from ipusim.dtypes import Ints, device_bytes
-from ipusim.graph.programs import Origin
+from ipusim.graph.compute_set import Origin
 from ipusim.kernels.vertices import kernel_cycles
 from ipusim.profiling.profile import Chip, Operator, Profile, Step
 from ipusim.scheduler.loop import depends_on_data, expected_trips

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ipusim.dtypes import Ints
-from ipusim.graph.programs import Origin
+from ipusim.graph.compute_set import Origin
 from ipusim.kernels.elementwise import Map
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes

@@ -17,8 +17,8 @@ from ipusim.frontend.order import node_label, sorted_nodes
 from ipusim.frontend.schemas import check_inputs, find_schema, function_body, has_body, with_defaults
 from ipusim.frontend.support import domain_of, function_key, local_functions, opsets_of
 from ipusim.frontend.tensors import read_sparse_tensor, read_tensor
+from ipusim.graph.compute_set import Origin
 from ipusim.graph.graph import Graph
-from ipusim.graph.programs import Origin
 from ipusim.graph.recipes import is_small
 from ipusim.graph.tensor import Tensor
 from ipusim.ops.registry import OPERATORS, Node, Value, onnx_type

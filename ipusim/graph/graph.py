@@ -14,8 +14,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ipusim.dtypes import FLOAT16, FLOAT32, Array, DType, Shape, element_type
 from ipusim.errors import Error
+from ipusim.graph.compute_set import ComputeSet, Origin
 from ipusim.graph.placement import Mappings
-from ipusim.graph.programs import ComputeSet, Origin, Program, Sequence
+from ipusim.graph.programs import Program, Sequence
 from ipusim.graph.recipes import Recipes
 from ipusim.graph.tensor import Axes, Tensor, integers
 from ipusim.layout.boxes import Boxes

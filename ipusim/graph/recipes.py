@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ipusim.dtypes import Array, is_float
-from ipusim.graph.programs import Origin
+from ipusim.graph.compute_set import Origin
 from ipusim.graph.tensor import Tensor
 from ipusim.layout.views import Variable, View
 

@@ -1,0 +1,52 @@
+"""Whole models on all 1,472 tiles, against onnxruntime."""
+
+import numpy as np
+import pytest
+
+import ipusim
+from ipusim.examples import load_example
+from support.models import LIGHT, minilm, minilm_inputs, onnxruntime_outputs, with_random_weights
+from support.running import assert_same_bits, graph_of, run_in_groups
+
+
+def assert_matches(outputs, expected):
+    assert list(outputs) == list(expected)
+    for name, value in outputs.items():
+        assert (value.shape, value.dtype) == (expected[name].shape, expected[name].dtype)
+        assert np.abs(value - expected[name]).max() < 1e-4 * np.abs(expected[name]).max()
+
+
+def test_minilm_in_float32_and_float16():
+    feeds = minilm_inputs(8, 128)
+    outputs = ipusim.Session(minilm()).run(feeds)
+    assert_matches(outputs, onnxruntime_outputs(minilm(), feeds))
+    (full,), (half,) = outputs.values(), ipusim.Session(minilm(), precision="float16").run(feeds).values()
+    assert half.dtype == np.float32
+    assert 0 < np.linalg.norm(half - full) < 0.01 * np.linalg.norm(full)
+
+
+@pytest.mark.parametrize("name", LIGHT)
+def test_a_light_network_with_random_weights(name):
+    model = with_random_weights(LIGHT[name])
+    session = ipusim.Session(model)
+    feeds = session.random_inputs()
+    assert_matches(session.run(feeds), onnxruntime_outputs(model, feeds))
+
+
+@pytest.mark.parametrize("name", LIGHT)
+def test_a_light_network_as_it_ships(name):
+    session = ipusim.Session(LIGHT[name])
+    (output,) = session.run(session.random_inputs()).values()
+    assert output.size == 1000
+    assert np.isfinite(output).all()
+    assert session.profile.summary()["flops"] > 2e8
+
+
+def test_resnet50_keeps_its_bits_in_three_groups_and_in_place_where_it_needs_less_memory():
+    model = load_example("resnet50")
+    copying, in_place = (ipusim.Session(model, dims={"batch": 1}, in_place=choice) for choice in (False, True))
+    feeds = copying.random_inputs()
+    outputs = copying.run(feeds)
+    assert_same_bits(in_place.run(feeds), outputs)
+    assert_same_bits(run_in_groups(graph_of(model, feeds), feeds, 3)[0], outputs)
+    assert in_place.profile.memory.max_tile_bytes < copying.profile.memory.max_tile_bytes

@@ -1,0 +1,134 @@
+"""The rules of the machine, on real Ray actors and on in-process groups of one tile."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import ipusim
+from ipusim.runtime.private_ray import connect
+from ipusim.runtime.ray_backend import RayBackend
+from support.models import onnxruntime_outputs
+from support.nodes import Constant, model_of, one_node
+from support.running import assert_same_bits, graph_of, run_by_the_rules, run_in_groups
+
+pytestmark = pytest.mark.xdist_group("rules")
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture(scope="module")
+def ray():
+    """One private Ray for all the sessions of this file."""
+    with connect():
+        import ray
+
+        yield ray
+
+
+def network():
+    """Convolution halos and strides, pooling, a lookup, attention heads, a prime-sized axis and a log-sum-exp."""
+    random = np.random.default_rng(0)
+    feeds = {"image": random.standard_normal((2, 3, 13, 17), np.float32), "ids": random.integers(0, 31, (2, 12))}
+    shapes = {"filters": (12, 3, 3, 3), "table": (31, 12), "dense": (144, 37)}
+    constants = {name: random.standard_normal(shape, np.float32) / 4 for name, shape in shapes.items()}
+    constants |= {"heads": np.array([2, 12, 3, 4]), "last": np.array([-1])}
+    node = helper.make_node
+    nodes = [
+        node("Conv", ["image", "filters"], ["features"], strides=[2, 2], pads=[1, 1, 1, 1]),
+        node("MaxPool", ["features"], ["pooled"], kernel_shape=[3, 3], strides=[2, 2]),
+        node("Reshape", ["pooled", "heads"], ["split"]),
+        node("Transpose", ["split"], ["queries"], perm=[0, 2, 1, 3]),
+        node("Gather", ["table", "ids"], ["words"]),
+        node("Reshape", ["words", "heads"], ["word_heads"]),
+        node("Transpose", ["word_heads"], ["keys"], perm=[0, 2, 3, 1]),
+        node("MatMul", ["queries", "keys"], ["scores"]),
+        node("Softmax", ["scores"], ["weights"]),
+        node("MatMul", ["weights", "queries"], ["mixed"]),
+        node("Flatten", ["mixed"], ["flat"]),
+        node("MatMul", ["flat", "dense"], ["logits"]),
+        node("Atan", ["logits"], ["bent"]),
+        node("ReduceLogSumExp", ["bent", "last"], ["y"]),
+    ]
+    return model_of(nodes, feeds, ["y", "bent"], constants), feeds
+
+
+def per_tile(profile):
+    fields = ("compute_cycles", "exchange_cycles", "received_bytes", "sent_bytes", "live_bytes")
+    return [[getattr(step, name).tolist() for name in fields] for step in profile.steps]
+
+
+@pytest.mark.parametrize(("tiles", "actors", "precision"), [(4, 2, "float32"), (4, 4, "float32"), (1472, 2, "float16")])
+def test_actors_give_the_local_bits_and_profile(ray, tiles, actors, precision):
+    model, feeds = network()
+    options = {"tiles": tiles, "spread": True, "precision": precision}
+    local = ipusim.Session(model, **options)
+    with ipusim.Session(model, backend="ray", actors=actors, **options) as remote:
+        for values in (feeds, feeds | {"image": -feeds["image"]}):
+            assert_same_bits(remote.run(values), local.run(values))
+        assert remote.profile.summary() == local.profile.summary() == ipusim.estimate(model, **options).summary()
+        assert per_tile(remote.profile) == per_tile(local.profile)
+
+
+@pytest.mark.parametrize("tiles", [4, 37])
+def test_each_tile_is_delivered_what_the_profile_counts(tiles):
+    model, feeds = network()
+    outputs, profile = run_by_the_rules(graph_of(model, feeds, tiles=tiles, spread=True), feeds)
+    assert profile.summary()["exchange_bytes"] > 0
+    np.testing.assert_allclose(outputs["bent"], onnxruntime_outputs(model, feeds)["bent"], atol=1e-5)
+
+
+def test_a_tile_that_is_denied_its_messages_cannot_compute(monkeypatch):
+    model, feeds = network()
+    monkeypatch.setattr("ipusim.runtime.group.TileGroup.send", lambda *_: {})
+    with pytest.raises(KeyError):
+        run_in_groups(graph_of(model, feeds, tiles=4, spread=True), feeds, 4)
+
+
+def test_log_sum_exp_over_a_sharded_axis_exchanges_its_max_and_its_sum():
+    model, feeds = one_node("ReduceLogSumExp", np.linspace(0, 9, 4096, dtype=np.float32), Constant([0]))
+    _, profile = run_by_the_rules(graph_of(model, feeds, tiles=4), feeds)
+    exchanges = [(step.name, step.received_bytes.tolist()) for step in profile.steps if step.received_bytes.any()]
+    assert exchanges == [
+        ("max across tiles", [12, 0, 0, 0]),
+        ("map", [0, 4, 4, 4]),
+        ("sum across tiles", [12, 0, 0, 0]),
+    ]
+
+
+def test_actors_keep_their_own_share_of_the_weights_between_runs(ray, monkeypatch):
+    weights = np.ones((256, 256), np.float32)
+    model, feeds = one_node("MatMul", np.ones((8, 256), np.float32), Constant(weights))
+    with ipusim.Session(model, tiles=8, backend="ray", actors=2) as session:
+        session.run(feeds)
+        monkeypatch.delattr(RayBackend, "store")
+        assert (session.run(feeds)["y"] == 256).all()
+        assert ray.get([actor.held_bytes.remote() for actor in session._backend.actors]) == [weights.nbytes // 2] * 2
+
+
+def test_a_failure_on_the_actors_is_an_error_and_the_session_goes_on(ray):
+    model, feeds = network()
+    with ipusim.Session(model, tiles=4, spread=True, backend="ray") as session:
+        expected = session.run(feeds)
+        bad = feeds["ids"].copy()
+        bad[1, -1] = 31
+        with pytest.raises(ipusim.Error, match="Gather node words: index 31 is outside"):
+            session.run(feeds | {"ids": bad})
+        assert_same_bits(session.run(feeds), expected)
+        ray.kill(session._backend.actors[1])
+        with pytest.raises(ipusim.RunError, match="a Ray actor failed"):
+            session.run(feeds)
+        assert_same_bits(session.run(feeds), expected)
+
+
+@pytest.mark.parametrize("name", ["tile_graph", "heat_equation", "custom_vertex", "custom_operator"])
+def test_an_example_prints_the_same_on_both_backends(ray, name, monkeypatch, capsys):
+    printed = []
+    for backend in ("local", "ray"):
+        monkeypatch.setattr(sys, "argv", [name, backend])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1] != ""
