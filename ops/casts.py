@@ -1,10 +1,14 @@
 """Conversions between element types."""
 
 from ipusim.dtypes import DType, compute_type, is_float, largest
+from ipusim.errors import Error
 from ipusim.graph.tensor import Tensor
 from ipusim.kernels import expr
+from ipusim.kernels.bits import Reinterpret
 from ipusim.kernels.expr import Expr
+from ipusim.kernels.vertices import Vertices
 from ipusim.ops.elementwise import cast, map
+from ipusim.ops.primitive import launch, primitive
 from ipusim.ops.registry import Node, onnx_type, operator
 
 
@@ -36,3 +40,20 @@ def _cast(node: Node, x: Tensor) -> Tensor:
 @operator("CastLike")
 def _cast_like(node: Node, x: Tensor, like: Tensor) -> Tensor:
     return _converted(node, x, like.dtype)
+
+
+@primitive
+def bit_cast(x: Tensor, dtype: DType) -> Tensor:
+    if dtype.itemsize != x.dtype.itemsize:
+        raise Error(f"cannot read the bits of {x.dtype} as {dtype}: their widths differ")
+    graph = x.graph
+    y = graph.variable(x.shape, dtype, full_precision=True)
+    if x.size:
+        boxes = graph.mappings.best_spread([x.view], x.shape, dtype)
+        launch(graph, "bit cast", Vertices(Reinterpret(x.dtype), x.shape, boxes, (x.view,), (y.view,)))
+    return y
+
+
+@operator("BitCast")
+def _bit_cast(node: Node, x: Tensor) -> Tensor:
+    return bit_cast(x, onnx_type(node["to"]))

@@ -34,6 +34,8 @@ _RULES: dict[str, tuple[Callable[..., Expr], ...]] = {
     "tanh": (lambda d, y, x: d * (1 - y * y),),
     "sigmoid": (lambda d, y, x: d * y * (1 - y),),
     "erf": (lambda d, y, x: d * (2 / math.sqrt(math.pi)) * expr.exp(-x * x),),
+    "erfc": (lambda d, y, x: d * (-2 / math.sqrt(math.pi)) * expr.exp(-x * x),),
+    "softplus": (lambda d, y, x: d * expr.sigmoid(x),),
     "sin": (lambda d, y, x: d * expr.cos(x),),
     "cos": (lambda d, y, x: -d * expr.sin(x),),
     "tan": (lambda d, y, x: d * (1 + y * y),),

@@ -7,7 +7,7 @@ from ipusim.ops.elementwise import single
 from ipusim.ops.registry import Node, operator
 
 
-def _repeated(x: Tensor, axis: int, count: int) -> Tensor:
+def repeated(x: Tensor, axis: int, count: int) -> Tensor:
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     return x.unsqueeze(axis).broadcast_to((*before, count, size, *after)).reshape((*before, count * size, *after))
 
@@ -18,7 +18,7 @@ def _tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
     if len(counts) != x.ndim or min(counts, default=0) < 0:
         raise Error(f"repeats is {counts}, but must be a count for each axis of {x.shape}")
     for axis, count in enumerate(counts):
-        x = _repeated(x, axis, count)
+        x = repeated(x, axis, count)
     return x
 
 
@@ -29,13 +29,13 @@ def _continued(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tens
         raise Error(f"cannot pad axis {axis} in {mode} mode: it has no elements left")
     if mode == "edge" or size == 1:
         first, last = x.slice(axis, 0, 1), x.slice(axis, -1)
-        return concatenate([_repeated(first, axis, before), x, _repeated(last, axis, after)], axis)
+        return concatenate([repeated(first, axis, before), x, repeated(last, axis, after)], axis)
     if mode == "reflect" and max(before, after) < size:
         return concatenate([x.slice(axis, before, 0, -1), x, x.slice(axis, -2, -2 - after, -1)], axis)
     period = x if mode == "wrap" else concatenate([x, x.slice(axis, -2, 0, -1)], axis)
     length = period.shape[axis]
-    head = _repeated(period, axis, ceil_div(before, length)).slice(axis, -before)
-    tail = _repeated(period, axis, ceil_div(size + after, length)).slice(axis, size, size + after)
+    head = repeated(period, axis, ceil_div(before, length)).slice(axis, -before)
+    tail = repeated(period, axis, ceil_div(size + after, length)).slice(axis, size, size + after)
     return concatenate([head, x, tail], axis)
 
 

@@ -134,6 +134,11 @@ def _sum_of(term: ExprFunction, finish: ExprFunction, *, real: bool = False) -> 
     return lambda x, axes, keepdims: _of_sum(finish, map(term, _real(x) if real else x, wide=True), x, axes, keepdims)
 
 
+def root(square: Expr) -> Expr:
+    """The square root in a norm. Its slope at 0 counts as 0, so that the norm of zeros has a finite gradient."""
+    return expr.where(square == 0, 0, expr.sqrt(square))
+
+
 def _plain(operation: str) -> Callable[..., Tensor]:
     return lambda x, axes, keepdims: reduce(x, operation, axes, keepdims=keepdims)
 
@@ -148,7 +153,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "ReduceLogSumExp": reduce_log_sum_exp,
     "ReduceSumSquare": _sum_of(expr.square, lambda total: total),
     "ReduceL1": _sum_of(abs, lambda total: total),
-    "ReduceL2": _sum_of(expr.square, expr.sqrt, real=True),
+    "ReduceL2": _sum_of(expr.square, root, real=True),
 }
 
 

@@ -14,13 +14,6 @@ def _identity(node: Node, x: Tensor) -> Tensor:
     return x
 
 
-@operator("Dropout")
-def _dropout(node: Node, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> list[Tensor]:
-    if training is not None and node.value(training).any():
-        raise Error("training mode is not supported; export the model in evaluation mode")
-    return [x, node.graph.full(x.shape, 1, bool if node.opset >= 10 else x.dtype)]
-
-
 @operator("Reshape")
 def _reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
     sizes = node.required_ints("shape", shape)
@@ -84,3 +77,35 @@ def _slice(node: Node, x: Tensor, *inputs: Tensor | None) -> Tensor:
         # Python agrees with ONNX, except that it lets a backward slice start before the axis.
         x = x.slice(axis, max(start, -x.shape[axis]), end, step)
     return x
+
+
+def _block_size(node: Node, x: Tensor) -> int:
+    size: int = node["blocksize"]
+    if x.ndim != 4 or size < 1:
+        raise Error(f"it takes images (batch, channel, height, width) and a positive blocksize, not {x.shape}, {size}")
+    return size
+
+
+@operator("DepthToSpace")
+def _depth_to_space(node: Node, x: Tensor) -> Tensor:
+    size = _block_size(node, x)
+    batch, depth, height, width = x.shape
+    channels, rest = divmod(depth, size * size)
+    if rest:
+        raise Error(f"{depth} channels do not divide into blocks of {size} by {size}")
+    if node.choice("mode", "DCR", "CRD") == "DCR":
+        x = x.reshape(batch, size, size, channels, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        x = x.reshape(batch, channels, size, size, height, width).transpose(0, 1, 4, 2, 5, 3)
+    return x.reshape(batch, channels, height * size, width * size)
+
+
+@operator("SpaceToDepth")
+def _space_to_depth(node: Node, x: Tensor) -> Tensor:
+    size = _block_size(node, x)
+    batch, channels, height, width = x.shape
+    if height % size or width % size:
+        raise Error(f"images of {height} by {width} do not divide into blocks of {size} by {size}")
+    order = (0, 3, 5, 1, 2, 4) if node.choice("mode", "DCR", "CRD") == "DCR" else (0, 1, 3, 5, 2, 4)
+    x = x.reshape(batch, channels, height // size, size, width // size, size).transpose(order)
+    return x.reshape(batch, channels * size * size, height // size, width // size)

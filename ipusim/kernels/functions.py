@@ -95,6 +95,33 @@ def _erf(x: Array) -> Array:
     return np.clip(result, -1, 1, out=result)
 
 
+# erfc(x) = t · exp(P(t) - x²) with t = 2 / (2 + x), within 1.2e-7 of itself for x ≥ 0 (Numerical Recipes, erfcc).
+_ERFC_P = (
+    *(0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807),
+    *(-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223),
+)
+
+
+def _erfc(x: Array) -> Array:
+    """1 - erf(x), which keeps its relative precision where erf has rounded to 1."""
+    size = np.abs(x)
+    if x.dtype == FLOAT64:
+        # Laplace's continued fraction (Abramowitz and Stegun 7.1.14), which has converged from 2.
+        fraction = size
+        for n in range(60, 0, -1):
+            fraction = size + n / 2 / fraction
+        tail = np.where(size < 2, 1 - _erf(size), np.exp(-size * size) / fraction / math.sqrt(math.pi))
+    else:
+        t = 2 / (2 + size)
+        tail = t * np.exp(_polynomial(t, _ERFC_P) - size * size)
+    return np.where(x < 0, 2 - tail, tail)
+
+
+def _softplus(x: Array) -> Array:
+    result: Array = np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+    return result
+
+
 def _comparison(function: Callable[..., Array]) -> Function:
     return Function(function, ("compare",), "any", gives_bool=True)
 
@@ -126,6 +153,8 @@ FUNCTIONS = {
     "tanh": _approximate(np.tanh, "tanh"),
     "sigmoid": _approximate(_sigmoid, "sigmoid"),
     "erf": _approximate(_erf, "erf"),
+    "erfc": _approximate(_erfc, "erf"),
+    "softplus": _approximate(_softplus, "exp", "log1p", "max", "add"),
     "sin": _approximate(np.sin, "sin"),
     "cos": _approximate(np.cos, "sin"),
     "tan": _approximate(np.tan, "tan"),

@@ -1,0 +1,68 @@
+"""The random kernel. An element's draw follows from a key, a count of draws and its position, and not from its tile."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ipusim.dtypes import Array, DType, Shape
+from ipusim.kernels.elementwise import chunks, whole_rounds
+from ipusim.kernels.functions import FUNCTIONS
+from ipusim.kernels.vertices import Cycles, Kernel, Reaches, Work
+from ipusim.layout.boxes import strides_of
+from ipusim.targets import Target
+
+
+def random_bits(key: Array, counts: Array) -> Array:
+    """These outputs of the SplitMix64 generator (Steele, Lea and Flood, 2014) that starts at `key`. All are uint64."""
+    bits: Array = key + (counts + 1) * 0x9E3779B97F4A7C15
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    bits ^= bits >> 31
+    return bits
+
+
+def _uniform(bits: Array, dtype: DType) -> Array:
+    """The middles of equal parts of (0, 1), so never 0 or 1."""
+    digits = int(np.finfo(dtype).nmant)
+    fraction: Array = ((bits >> (64 - digits)).astype(dtype) + 0.5) * 2.0**-digits
+    return fraction
+
+
+def _normal(bits: Array, dtype: DType) -> Array:
+    """The Box-Muller transform."""
+    radius = np.sqrt(-2 * FUNCTIONS["log"].run(_uniform(bits, dtype)))
+    angle = 2 * math.pi * _uniform(random_bits(bits, np.zeros(1, np.uint64)), dtype)
+    result: Array = radius * FUNCTIONS["cos"].run(angle)
+    return result
+
+
+@dataclass(frozen=True)
+class Generate(Kernel):
+    """Fills a float32 or float64 tensor of `shape`. Its input is the number of earlier draws, as a vector of one."""
+
+    key: int
+    shape: Shape
+    is_normal: bool
+
+    pointwise = False
+
+    def reaches(self) -> tuple[Reaches, ...]:
+        return ((None,),)
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
+        (draws,), (out,) = inputs, outputs
+        key = random_bits(np.array([self.key], np.uint64), draws)
+        axes = zip(origin, out.shape, strides_of(self.shape), strict=True)
+        offsets = [np.arange(start, start + size, dtype=np.uint64) * int(stride) for start, size, stride in axes]
+        for chunk in chunks(out.shape):
+            cut = [*(each[part] for each, part in zip(offsets, chunk, strict=False)), *offsets[len(chunk) :]]
+            bits = random_bits(key, np.asarray(sum(np.meshgrid(*cut, indexing="ij", sparse=True))))
+            out[chunk] = (_normal if self.is_normal else _uniform)(bits, out.dtype)
+
+    def cycles(self, target: Target, work: Work) -> Cycles:
+        """A tile's hardware generator gives a vector of either distribution in one instruction, as an add does."""
+        elements = work.elements(target)
+        cycles = target.functions["add"].float32 * whole_rounds(elements, target, work.output_types[0])
+        return np.where(elements, target.tile.map_vertex_cycles + cycles, 0.0)
