@@ -13,21 +13,26 @@ from ipusim.ops.staging import combine_into
 
 
 def launch_blocks(
-    name: str, kernel: Kernel, operands: tuple[Tensor, ...], shape: Shape, block: Shape, partials: DType
+    name: str,
+    kernel: Kernel,
+    operands: tuple[Tensor, ...],
+    shape: Shape,
+    block: Shape,
+    partials: DType,
+    summed: int = 1,
 ) -> Tensor:
-    """Runs a kernel whose work has the parts of a split sum as its first axis, and returns the sum over those.
+    """Runs a kernel whose work has the parts of a split sum as its first `summed` axes, and returns their sum.
 
-    Tiles count along that axis fastest, so that an output's partials are on neighbouring tiles.
+    Tiles count along those axes fastest, so that an output's partials are on neighbouring tiles.
     """
     graph, dtype = operands[0].graph, operands[0].dtype
-    boxes = blocked(shape, block, (*range(1, len(shape)), 0))
+    boxes = blocked(shape, block, (*range(summed, len(shape)), *range(summed)))
     for operand, reaches in zip(operands, kernel.reaches(), strict=True):
         if not graph.mappings.is_mapped(operand.view):
             graph.mappings.suggest(operand.view, _home(boxes, shape, operand.shape, reaches))
-    parts = (
-        graph.variable(shape, partials, f"{graph.scope_name} partials", full_precision=True) if shape[0] > 1 else None
-    )
-    result = graph.variable(shape[1:], dtype)
+    is_split = max(shape[:summed]) > 1
+    parts = graph.variable(shape, partials, f"{graph.scope_name} partials", full_precision=True) if is_split else None
+    result = graph.variable(shape[summed:], dtype)
     out = parts or result.reshape(shape)
     launch(graph, name, Vertices(kernel, shape, boxes, tuple(operand.view for operand in operands), (out.view,)))
     if parts:

@@ -1,6 +1,5 @@
 """The planners: they search the ways to split an operation over tiles, for the fewest cycles that fit in memory."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,8 +8,9 @@ import numpy as np
 from ipusim.dtypes import DType, Ints, Shape, device_bytes
 from ipusim.graph.graph import Graph
 from ipusim.kernels.gather import lookup_cycles
-from ipusim.kernels.matrix import Sliding, matmul_cycles, product_cycles
+from ipusim.kernels.matrix import matmul_cycles, product_cycles
 from ipusim.kernels.vertices import Cycles
+from ipusim.kernels.window import Sliding, count_taps
 from ipusim.layout.boxes import column
 from ipusim.layout.memo import memo
 from ipusim.targets import Target
@@ -91,20 +91,25 @@ class Product:
     is_mapped: tuple[bool, bool]
 
 
+def _product_splits(product: Product, target: Target) -> tuple[Ints, Ints, Ints]:
+    """The splits of groups, inner, columns and the field, and the bytes of a block of the input with its halo."""
+    mode, sizes = target.matrix.float32, (product.groups, product.inner, product.columns, *product.field)
+    grains = (1, mode.inputs, mode.outputs // 2 or 1, *[1] * len(product.field))
+    lengths, parts = _splits(sizes, target.tiles, grains)
+    input_bytes = lengths[0] * lengths[1] * lengths[3] * device_bytes(product.dtype)
+    for length, axis in zip(lengths[4:], product.sliding, strict=True):
+        input_bytes *= (length - 1) * axis.stride + axis.extent
+    return lengths, parts, input_bytes
+
+
 @memo
 def plan_product(product: Product, limits: Limits) -> Shape:
     """A tile's block: groups, inner, columns, then the field."""
-    target, mode = limits.target, limits.target.matrix.float32
-    sizes = (product.groups, product.inner, product.columns, *product.field)
-    grains = (1, mode.inputs, mode.outputs // 2 or 1, *[1] * len(product.field))
-    lengths, parts = _splits(sizes, target.tiles, grains)
+    target, taps = limits.target, count_taps(product.sliding)
+    lengths, parts, input_bytes = _product_splits(product, target)
     (groups, inner, columns), rows = lengths[:3], lengths[3:].prod(axis=0)
-    taps, size = math.prod(axis.taps for axis in product.sliding), device_bytes(product.dtype)
-    window = lengths[3].copy()
-    for length, axis in zip(lengths[4:], product.sliding, strict=True):
-        window *= (length - 1) * axis.stride + axis.extent
-    received_bytes = _received(groups * inner * window * size, parts[2], is_mapped=product.is_mapped[0])
-    weights_bytes = groups * inner * columns * taps * size
+    weights_bytes = groups * inner * columns * taps * device_bytes(product.dtype)
+    received_bytes = _received(input_bytes, parts[2], is_mapped=product.is_mapped[0])
     received_bytes += _received(weights_bytes, parts[3:].prod(axis=0), is_mapped=product.is_mapped[1])
     compute = product_cycles if product.sliding else matmul_cycles
     cycles = compute(target, (product.dtype, product.partials), groups, rows, inner * taps, columns)
@@ -115,14 +120,30 @@ def plan_product(product: Product, limits: Limits) -> Shape:
 
 
 @memo
-def plan_window(shape: Shape, sliding: tuple[Sliding, ...], dtype: DType, limits: Limits) -> Shape:
-    """A tile's block of the output."""
+def plan_weights_gradient(product: Product, limits: Limits) -> Shape:
+    """As `plan_product`, when the second operand is the output's gradient and the sum runs over the field."""
+    target, taps = limits.target, count_taps(product.sliding)
+    lengths, parts, input_bytes = _product_splits(product, target)
+    (groups, channels, filters), positions = lengths[:3], lengths[3:].prod(axis=0)
+    gradient_bytes = groups * filters * positions * device_bytes(product.dtype)
+    received_bytes = _received(input_bytes, parts[2], is_mapped=product.is_mapped[0])
+    received_bytes += _received(gradient_bytes, parts[1], is_mapped=product.is_mapped[1])
+    cycles = matmul_cycles(target, (product.dtype, product.partials), groups, filters, positions, channels * taps)
+    partials_bytes = groups * filters * channels * taps * float(device_bytes(product.partials))
+    combine_cycles, combine_bytes = _combining(target, partials_bytes, parts[3:].prod(axis=0))
+    cycles += _exchange_cycles(target, received_bytes) + combine_cycles
+    return _best(limits, lengths, parts, cycles, np.maximum(received_bytes + partials_bytes, combine_bytes))
+
+
+@memo
+def plan_window(shape: Shape, sliding: tuple[Sliding, ...], dtype: DType, limits: Limits, results: int = 1) -> Shape:
+    """A tile's block of the windows, each of which gives so many results."""
     target, size = limits.target, device_bytes(dtype)
     lengths, parts = _splits(shape, target.tiles, [1] * len(shape))
     spans = (lengths - 1) * column(axis.stride for axis in sliding) + column(axis.extent for axis in sliding)
     received_bytes = spans.prod(axis=0) * float(size)
-    outputs_bytes = np.maximum(lengths.prod(axis=0) * size, target.tile.min_mapped_bytes)
-    cycles = outputs_bytes * math.prod(axis.taps for axis in sliding) / target.reduce.bytes_per_cycle
+    outputs_bytes = np.maximum(lengths.prod(axis=0) * results * size, target.tile.min_mapped_bytes)
+    cycles = outputs_bytes * count_taps(sliding) / target.reduce.bytes_per_cycle
     cycles += _exchange_cycles(target, np.maximum(received_bytes, target.tile.min_mapped_bytes))
     return _best(limits, lengths, parts, cycles, received_bytes + outputs_bytes)
 

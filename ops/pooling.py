@@ -2,45 +2,41 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ipusim.dtypes import Shape, compute_type
+from ipusim.dtypes import INT64, Shape
 from ipusim.errors import Error
 from ipusim.graph.tensor import Axes, Tensor
 from ipusim.kernels import expr
-from ipusim.kernels.matrix import Sliding
-from ipusim.kernels.reduce import identity
-from ipusim.kernels.vertices import Vertices
-from ipusim.kernels.window import Window
-from ipusim.layout.mappings import blocked, ceil_div
+from ipusim.kernels.expr import Expr
+from ipusim.kernels.window import Sliding, count_taps
+from ipusim.layout.boxes import strides_of
+from ipusim.layout.mappings import ceil_div
+from ipusim.ops.constants import iota
 from ipusim.ops.elementwise import map
-from ipusim.ops.planning import Limits, plan_window
-from ipusim.ops.primitive import composite, launch, primitive
+from ipusim.ops.indexing import checked
+from ipusim.ops.primitive import composite
 from ipusim.ops.reductions import reduce, reduce_mean
 from ipusim.ops.registry import Node, operator
-from ipusim.ops.sliding import Padding, node_windows, output_field, padding_widths, sliding_windows
+from ipusim.ops.scatter import scatter_rows
+from ipusim.ops.sliding import Padding, node_padding, node_sliding, node_windows, padding_widths, sliding_windows
+from ipusim.ops.windows import find_taps, slide
 
 
-@primitive
-def slide(x: Tensor, operation: str, sliding: tuple[Sliding, ...], *, wide: bool = False) -> Tensor:
-    """Reduces a window that slides along every axis, without padding."""
-    graph, shape = x.graph, output_field(x.shape, sliding)
-    y = graph.variable(shape, compute_type(x.dtype) if wide else x.dtype, full_precision=wide)
-    if y.size:
-        boxes = blocked(shape, plan_window(shape, sliding, x.view.storage, Limits.of(graph)))
-        launch(graph, "window", Vertices(Window(operation, sliding), shape, boxes, (x.view,), (y.view,)))
-    return y
+def _over_all_axes(x: Tensor, sliding: Sequence[Sliding], padding: Padding) -> tuple[tuple[Sliding, ...], Padding]:
+    lead = x.ndim - len(sliding)
+    return (Sliding(),) * lead + tuple(sliding), ((0, 0),) * lead + tuple(padding)
 
 
 def _pool(x: Tensor, operation: str, sliding: Sequence[Sliding], padding: Padding, *, wide: bool = False) -> Tensor:
     """Windows over the last axes."""
     lead = x.ndim - len(sliding)
-    x = x.pad([(0, 0)] * lead + list(padding), identity(operation, x.dtype))
-    if x.shape[lead:] == tuple(axis.taps for axis in sliding) == tuple(axis.extent for axis in sliding):
+    is_global = x.shape[lead:] == tuple(axis.taps for axis in sliding) == tuple(axis.extent for axis in sliding)
+    if is_global and not any(any(widths) for widths in padding):
         return reduce(x, operation, range(lead, x.ndim), keepdims=True, wide=wide)
-    return slide(x, operation, (Sliding(),) * lead + tuple(sliding), wide=wide)
+    return slide(x, operation, *_over_all_axes(x, sliding, padding), wide=wide)
 
 
 @composite
@@ -70,10 +66,69 @@ def _node_pooling(node: Node, x: Tensor) -> tuple[tuple[Sliding, ...], Padding, 
     return sliding, padding, extended
 
 
+def _indices(x: Tensor, y: Tensor, sliding: Sequence[Sliding], padding: Padding, steps: Shape) -> Tensor:
+    """Where in the flattened x each maximum is, if a move along each axis is so many elements."""
+
+    def index(tap: Expr, *outputs: Expr) -> Expr:
+        tap, total = expr.cast(tap, INT64), expr.literal(0, INT64)
+        for axis, (window, output, (before, _)) in enumerate(zip(sliding, outputs, padding, strict=True)):
+            offset = tap / count_taps(sliding[axis + 1 :]) % window.taps * window.dilation if window.taps > 1 else 0
+            total += (output * window.stride + offset - before) * steps[axis]
+        return expr.where(tap < 0, -1, total)
+
+    taps = find_taps(x, y, tuple(sliding), padding)
+    return map(index, taps, *(iota(x.graph, y.shape, axis) for axis in range(y.ndim)))
+
+
 @operator("MaxPool")
-def _max_pool(node: Node, x: Tensor) -> Tensor:
+def _max_pool(node: Node, x: Tensor) -> list[Tensor]:
     sliding, _, padding = _node_pooling(node, x)
-    return _pool(x, "max", sliding, padding)
+    y, steps = _pool(x, "max", sliding, padding), strides_of(x.shape)
+    if node.outputs == 1:
+        return [y]
+    if node["storage_order"]:
+        steps = steps[:2] + strides_of(x.shape[:1:-1])[::-1]
+    return [y, _indices(x, y, *_over_all_axes(x, sliding, padding), steps)]
+
+
+@operator("MaxUnpool")
+def _max_unpool(node: Node, x: Tensor, indices: Tensor, output_shape: Tensor | None = None) -> Tensor:
+    if x.ndim < 3 or x.shape != indices.shape:
+        raise Error(f"the input and the indices must have one shape with a field, not {x.shape} and {indices.shape}")
+    axes = zip(
+        x.shape[2:], node_sliding(node, node["kernel_shape"], x.ndim - 2), node_padding(node, x.ndim - 2), strict=True
+    )
+    shape = node.ints("output_shape", output_shape) or [
+        *x.shape[:2],
+        *(a.span(size) - sum(pads) for size, a, pads in axes),
+    ]
+    if len(shape) != x.ndim:
+        raise Error(f"output_shape {shape} must have the rank of {x.shape}")
+    y = x.graph.full(shape, 0, x.dtype)
+    indices = checked(indices, "an index", 0, y.size - 1).reshape(1, x.size)
+    return scatter_rows(y.reshape(1, y.size, 1), indices, x.reshape(1, x.size, 1), "replace").reshape(shape)
+
+
+def _norm(x: Tensor, p: int, add_up: Callable[[Tensor], Tensor]) -> Tensor:
+    if p < 1:
+        raise Error(f"p must be 1 or more, not {p}")
+
+    def root(total: Expr) -> Expr:
+        # The root of 0 has an infinite slope, which would make the gradient NaN.
+        return expr.cast(expr.where(total == 0, 0, expr.sqrt(total) if p == 2 else total ** (1 / p)), x.dtype)
+
+    return map(root, add_up(map(lambda x: (abs(x) if p % 2 else x) ** p, x, wide=True)))
+
+
+@operator("LpPool")
+def _lp_pool(node: Node, x: Tensor) -> Tensor:
+    sliding, _, padding = _node_pooling(node, x)
+    return _norm(x, node["p"], lambda powers: _pool(powers, "sum", sliding, padding, wide=True))
+
+
+@operator("GlobalLpPool")
+def _global_lp_pool(node: Node, x: Tensor) -> Tensor:
+    return _norm(x, node["p"], lambda powers: reduce(powers, "sum", range(2, x.ndim), keepdims=True, wide=True))
 
 
 @operator("AveragePool")
@@ -83,7 +138,10 @@ def _average_pool(node: Node, x: Tensor) -> Tensor:
     counts = []
     for size, outputs, axis, (before, after) in zip(x.shape[2:], total.shape[2:], sliding, own_padding, strict=True):
         taps = np.arange(outputs)[:, None] * axis.stride + np.arange(axis.taps) * axis.dilation - before
-        counts.append((taps < size + after if node.get("count_include_pad") else (taps >= 0) & (taps < size)).sum(1))
+        # The specification does not say whether what ceil_mode adds is padding. For PyTorch and onnxruntime it is not.
+        # For ONNX's reference it is, and that decides for dilated windows, which PyTorch lacks.
+        is_counted = (taps < size + after) | (axis.dilation > 1)
+        counts.append((is_counted if node.get("count_include_pad") else (taps >= 0) & (taps < size)).sum(1))
     if all(len(set(each.tolist())) == 1 for each in counts):
         divisor = x.graph.full((), math.prod(int(each[0]) for each in counts), total.dtype)
     else:

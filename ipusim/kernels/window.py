@@ -1,5 +1,7 @@
-"""The window kernel: a reduction over a window that slides along any of a tensor's axes, as in pooling."""
+"""Window kernels: reductions over a window that slides along any of a tensor's axes, and their gradients."""
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,11 +9,58 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.dtypes import Array, Shape, compute_type, device_bytes, is_float
-from ipusim.kernels.elementwise import whole_rounds
-from ipusim.kernels.matrix import Sliding
+from ipusim.kernels.elementwise import is_half, whole_rounds
 from ipusim.kernels.reduce import COMBINE
-from ipusim.kernels.vertices import Cycles, Kernel, Reaches, Work
+from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work
 from ipusim.targets import Target
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """How a window moves along one axis."""
+
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+
+    @property
+    def extent(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def outputs(self, size: int) -> int:
+        return max((size - self.extent) // self.stride + 1, 0)
+
+    def span(self, outputs: int) -> int:
+        """The inputs that so many outputs read, from the first to the last."""
+        return (outputs - 1) * self.stride + self.extent
+
+    def reach(self, axis: int) -> Reach:
+        return Reach(axis, self.stride, max(self.extent, self.stride))
+
+    def tap(self, offset: int, outputs: int) -> slice:
+        """The input at one offset in each output's window."""
+        return slice(offset, offset + outputs * self.stride - self.stride + 1, self.stride)
+
+    @property
+    def offsets(self) -> range:
+        return range(0, self.extent, self.dilation)
+
+    @property
+    def overlap(self) -> int:
+        """The most windows that cover one input."""
+        return -(-self.extent // self.stride)
+
+
+def count_taps(sliding: Sequence[Sliding]) -> int:
+    return math.prod(axis.taps for axis in sliding)
+
+
+def _window_cycles(target: Target, work: Work, accesses: float, comparisons: float = 0) -> Cycles:
+    """Each position of the work loads, stores and compares so many elements."""
+    dtype, positions, compare = work.input_types[0], work.elements(target), target.functions["compare"]
+    each = accesses * device_bytes(dtype) / target.reduce.bytes_per_cycle
+    each += comparisons * (compare.float16 if is_half(work) else compare.float32)
+    return np.where(positions, target.tile.map_vertex_cycles + each * whole_rounds(positions, target, dtype), 0.0)
 
 
 @dataclass(frozen=True)
@@ -28,21 +77,86 @@ class Window(Kernel):
         (x,), (out,) = inputs, outputs
         x, combine = x.astype(compute_type(x.dtype), copy=False), COMBINE[self.operation]
         for axis, sliding in enumerate(self.sliding):
-            last = (out.shape[axis] - 1) * sliding.stride + 1
-            offsets = range(0, sliding.extent, sliding.dilation)
-            x, *taps = (x[(slice(None),) * axis + (slice(at, at + last, sliding.stride),)] for at in offsets)
+            x, *taps = (x[(slice(None),) * axis + (sliding.tap(at, out.shape[axis]),)] for at in sliding.offsets)
             for number, tap in enumerate(taps):
                 x = combine(x, tap, out=x if number else None)
         out[...] = x
 
-    @property
-    def _taps(self) -> int:
-        return math.prod(sliding.taps for sliding in self.sliding)
-
     def cycles(self, target: Target, work: Work) -> Cycles:
-        dtype, outputs = work.input_types[0], work.elements(target)
-        each = (self._taps + 1) * device_bytes(dtype) / target.reduce.bytes_per_cycle
-        return np.where(outputs, target.tile.map_vertex_cycles + each * whole_rounds(outputs, target, dtype), 0.0)
+        return _window_cycles(target, work, count_taps(self.sliding) + 1)
 
     def flops(self, work: Work) -> int:
-        return (self._taps - 1) * work.boxes.size * is_float(work.input_types[0])
+        return (count_taps(self.sliding) - 1) * work.boxes.size * is_float(work.input_types[0])
+
+
+@dataclass(frozen=True)
+class FindTap(Kernel):
+    """From x and each window's extreme, the number of the first tap that holds it, or -1 if all are padding.
+
+    `real` says where along each axis x is not padding, which can tie with the extreme.
+    """
+
+    sliding: tuple[Sliding, ...]
+    real: tuple[tuple[int, int], ...]
+
+    pointwise = False
+
+    def reaches(self) -> tuple[Reaches, ...]:
+        axes = range(len(self.sliding))
+        return tuple(self.sliding[axis].reach(axis) for axis in axes), tuple(map(Reach, axes))
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
+        x, extreme = (array.astype(compute_type(array.dtype), copy=False) for array in inputs)
+        (out,) = outputs
+        axes = zip(origin, self.sliding, x.shape, strict=True)
+        places = np.ix_(*(first * a.stride + np.arange(n) for first, a, n in axes))
+        inside = ((start <= place) & (place < stop) for place, (start, stop) in zip(places, self.real, strict=True))
+        is_real, is_nan = functools.reduce(np.logical_and, inside), np.isnan(x)
+        out[...] = -1
+        for number, offsets in reversed(list(enumerate(itertools.product(*(a.offsets for a in self.sliding))))):
+            tap = tuple(map(Sliding.tap, self.sliding, offsets, out.shape))
+            np.copyto(out, number, where=(x[tap] == extreme) & is_real[tap] | is_nan[tap])
+
+    def cycles(self, target: Target, work: Work) -> Cycles:
+        return _window_cycles(target, work, 2, count_taps(self.sliding))
+
+
+@dataclass(frozen=True)
+class Spread(Kernel):
+    """Adds each window's value to all that the window covers or, given a second input, to the tap that it numbers.
+
+    The work has two axes for each of the output's: cells of one stride, and the places in a cell, which are not split.
+    The inputs start with the earliest window that reaches the first cell.
+    """
+
+    sliding: tuple[Sliding, ...]
+    selects: bool
+
+    pointwise = False
+
+    def reaches(self) -> tuple[Reaches, ...]:
+        windows = tuple(Reach(2 * axis, 1, sliding.overlap) for axis, sliding in enumerate(self.sliding))
+        return (windows,) * (1 + self.selects)
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
+        (out,), values = outputs, inputs[0].astype(compute_type(inputs[0].dtype), copy=False)
+        cells = out.shape[::2]
+        totals = np.zeros(out.shape[1::2] + cells, values.dtype)
+        for number, offsets in enumerate(itertools.product(*(axis.offsets for axis in self.sliding))):
+            firsts = [axis.overlap - 1 - at // axis.stride for axis, at in zip(self.sliding, offsets, strict=True)]
+            windows = tuple(slice(first, first + count) for first, count in zip(firsts, cells, strict=True))
+            place = tuple(at % axis.stride for axis, at in zip(self.sliding, offsets, strict=True))
+            totals[place] += (
+                np.where(inputs[1][windows] == number, values[windows], 0) if self.selects else values[windows]
+            )
+        out.transpose(*range(1, out.ndim, 2), *range(0, out.ndim, 2))[...] = totals
+
+    def _terms(self, work: Work) -> float:
+        """How many windows cover an output, on average."""
+        return count_taps(self.sliding) / math.prod(work.shape[1::2])
+
+    def cycles(self, target: Target, work: Work) -> Cycles:
+        return _window_cycles(target, work, self._terms(work) + 1, self._terms(work) * self.selects)
+
+    def flops(self, work: Work) -> int:
+        return round(self._terms(work) * work.boxes.size)
