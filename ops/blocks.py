@@ -2,12 +2,17 @@
 
 import numpy as np
 
-from ipusim.dtypes import DType, Shape
+from ipusim.dtypes import FLOAT32, DType, Shape
+from ipusim.graph.programs import Execute
 from ipusim.graph.tensor import Tensor
+from ipusim.kernels import expr
+from ipusim.kernels.elementwise import Rearrange
 from ipusim.kernels.vertices import Kernel, Reach, Reaches, Vertices, reached
 from ipusim.layout.boxes import Boxes, column
 from ipusim.layout.mappings import blocked, shared_out
 from ipusim.layout.memo import memo
+from ipusim.layout.steps import Transpose
+from ipusim.layout.views import Variable, View
 from ipusim.ops.primitive import launch
 from ipusim.ops.staging import combine_into
 
@@ -29,15 +34,42 @@ def launch_blocks(
     boxes = blocked(shape, block, (*range(summed, len(shape)), *range(summed)))
     for operand, reaches in zip(operands, kernel.reaches(), strict=True):
         if not graph.mappings.is_mapped(operand.view):
-            graph.mappings.suggest(operand.view, _home(boxes, shape, operand.shape, reaches))
+            graph.mappings.offer(operand.view, _home(boxes, shape, operand.shape, reaches))
     is_split = max(shape[:summed]) > 1
-    parts = graph.variable(shape, partials, f"{graph.scope_name} partials", full_precision=True) if is_split else None
+    is_result = not is_split and partials == graph.storage_of(dtype)
+    parts = None if is_result else graph.variable(shape, partials, f"{graph.scope_name} partials", full_precision=True)
     result = graph.variable(shape[summed:], dtype)
     out = parts or result.reshape(shape)
     launch(graph, name, Vertices(kernel, shape, boxes, tuple(operand.view for operand in operands), (out.view,)))
-    if parts:
+    if parts and is_split:
         combine_into(result, parts, "or" if dtype == np.bool_ else "sum")
+    elif parts:
+        rounding = graph.compute_set("round partials")
+        rounding.map(lambda x: expr.cast(x, dtype), parts.reshape(result.shape), out=result)
+        graph.add(Execute(rounding))
     return result
+
+
+def rearranged(*operands: Tensor, always: bool = False) -> tuple[Tensor, ...]:
+    """Operands whose elements lie in the order that the matrix unit reads them.
+
+    What is already on the tiles in another order is transposed there first, before it is multicast. A small slice
+    of a large tensor is picked out by the exchange instead.
+    """
+    graph, copies = operands[0].graph, {}
+    for x in operands:
+        for part in x.view.parts:
+            variable, is_moved = part.source, always or any(isinstance(step, Transpose) for step in part.steps)
+            if not is_moved or not isinstance(variable, Variable) or variable in copies or variable.size > 4 * x.size:
+                continue
+            if graph.mappings.is_mapped(View.of(variable)):
+                name, wide = f"{variable.name} rearranged", variable.storage == FLOAT32
+                copies[variable] = graph.variable(variable.shape, variable.dtype, name, full_precision=wide).view
+    vertices = (
+        Vertices(Rearrange(), v.shape, graph.mappings.of(v), (View.of(v),), (new,)) for v, new in copies.items()
+    )
+    launch(graph, "rearrange", *vertices)
+    return tuple(Tensor(graph, x.view.substitute(lambda v: copies.get(v, View.of(v)))) for x in operands)
 
 
 @memo

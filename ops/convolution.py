@@ -9,11 +9,22 @@ from ipusim.graph.tensor import Axes, Tensor
 from ipusim.kernels.convolution import Convolution, WeightsGradient
 from ipusim.kernels.window import Sliding
 from ipusim.layout.mappings import ceil_div
-from ipusim.ops.blocks import launch_blocks
+from ipusim.ops.blocks import launch_blocks, rearranged
 from ipusim.ops.elementwise import add
 from ipusim.ops.linear import partials_type, zeros
-from ipusim.ops.planning import Limits, Product, plan_product, plan_weights_gradient
+from ipusim.ops.planning import Limits
 from ipusim.ops.primitive import Gradients, composite, gradient_of, primitive
+from ipusim.ops.products import (
+    COLUMNS,
+    FIELD,
+    GROUPS,
+    INNER,
+    Cut,
+    Product,
+    in_slices,
+    plan_product,
+    plan_weights_gradient,
+)
 from ipusim.ops.registry import Node, operator
 from ipusim.ops.sliding import (
     Padding,
@@ -31,41 +42,56 @@ from ipusim.ops.sliding import (
 
 def _product(x: Tensor, other: Tensor, y_shape: Shape, sliding: tuple[Sliding, ...]) -> Product:
     batch, groups, filters, *field = y_shape
-    is_mapped = x.graph.mappings.is_mapped(x.view), x.graph.mappings.is_mapped(other.view)
-    return Product(
-        groups, x.shape[2], filters, (batch, *field), sliding, x.view.storage, partials_type(x, other), is_mapped
-    )
+    return Product.of(x, other, (groups, x.shape[2], filters, batch, *field), partials_type(x, other), sliding)
+
+
+def _output_shape(x: Tensor, w: Tensor, sliding: tuple[Sliding, ...]) -> Shape:
+    return (*x.shape[:2], w.shape[1], *output_field(x.shape[3:], sliding))
+
+
+def grouped_conv(x: Tensor, w: Tensor, sliding: tuple[Sliding, ...], padding: Padding) -> Tensor:
+    """(batch, group, channel, *field) by (group, filter, channel, *taps). No gradient is computed for the padding."""
+    product = _product(x, w, _output_shape(padded(x, padding), w, sliding), sliding)
+    ways = {GROUPS: Cut(1, 0, 1), COLUMNS: Cut(None, 1, 2), FIELD: Cut(0, None, 0)}
+    return in_slices(lambda x, w: _parallel_conv(x, w, sliding, padding), x, w, product, plan_product, ways)
 
 
 @primitive
-def grouped_conv(x: Tensor, w: Tensor, sliding: tuple[Sliding, ...], padding: Padding) -> Tensor:
-    """(batch, group, channel, *field) by (group, filter, channel, *taps). No gradient is computed for the padding."""
+def _parallel_conv(x: Tensor, w: Tensor, sliding: tuple[Sliding, ...], padding: Padding) -> Tensor:
     x = padded(x, padding)
-    shape = (*x.shape[:2], w.shape[1], *output_field(x.shape[3:], sliding))
+    shape = _output_shape(x, w, sliding)
     product = _product(x, w, shape, sliding)
     if not x.size or not w.size:
         return zeros(x, shape)
-    groups, channels, filters, batch, *field = plan_product(product, Limits.of(x.graph))
+    groups, channels, filters, batch, *field = plan_product(product, Limits.of(x.graph)).block
     kernel = Convolution(batch, channels, filters, tuple(field), sliding)
     shape, block = (ceil_div(x.shape[2], channels), *shape), (1, batch, groups, filters, *field)
-    return launch_blocks("convolution", kernel, (x, w), shape, block, product.partials)
+    return launch_blocks("convolution", kernel, rearranged(x, w), shape, block, product.partials)
+
+
+def weights_gradient(x: Tensor, dy: Tensor, sliding: tuple[Sliding, ...]) -> Tensor:
+    """The gradient of `grouped_conv` for its weights, given the padded input."""
+    ways = {GROUPS: Cut(1, 1, 0), COLUMNS: Cut(None, 2, 1), INNER: Cut(2, None, 2)}
+    product = _product(x, dy, dy.shape, sliding)
+    return in_slices(lambda x, dy: _parallel_gradient(x, dy, sliding), x, dy, product, plan_weights_gradient, ways)
 
 
 @primitive
-def weights_gradient(x: Tensor, dy: Tensor, sliding: tuple[Sliding, ...]) -> Tensor:
-    """The gradient of `grouped_conv` for its weights, given the padded input."""
+def _parallel_gradient(x: Tensor, dy: Tensor, sliding: tuple[Sliding, ...]) -> Tensor:
     product, taps = _product(x, dy, dy.shape, sliding), tuple(axis.taps for axis in sliding)
     shape = (*dy.shape[1:3], x.shape[2], *taps)
     if not x.size or not dy.size:
         return zeros(x, shape)
-    groups, channels, filters, batch, *field = plan_weights_gradient(product, Limits.of(x.graph))
+    groups, channels, filters, batch, *field = plan_weights_gradient(product, Limits.of(x.graph)).block
     kernel = WeightsGradient(batch, channels, filters, tuple(field), sliding)
-    parts = tuple(map(ceil_div, product.field, (batch, *field)))
+    parts = tuple(map(ceil_div, product.sizes[FIELD:], (batch, *field)))
     block = (*[1] * len(parts), groups, filters, channels, *taps)
-    return launch_blocks("weights' gradient", kernel, (x, dy), parts + shape, block, product.partials, len(parts))
+    # Both operands have their channels together, and this sum runs over the field.
+    operands = rearranged(x, dy, always=True)
+    return launch_blocks("weights' gradient", kernel, operands, parts + shape, block, product.partials, len(parts))
 
 
-@gradient_of(grouped_conv)
+@gradient_of(_parallel_conv)
 def _conv_gradient(
     dy: Tensor, y: Tensor, x: Tensor, w: Tensor, sliding: tuple[Sliding, ...], padding: Padding
 ) -> Gradients:

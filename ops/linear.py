@@ -9,10 +9,11 @@ from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.matrix import MatMul
 from ipusim.layout.mappings import ceil_div
-from ipusim.ops.blocks import launch_blocks
+from ipusim.ops.blocks import launch_blocks, rearranged
 from ipusim.ops.elementwise import map
-from ipusim.ops.planning import Limits, Product, plan_product
+from ipusim.ops.planning import Limits
 from ipusim.ops.primitive import Gradients, composite, gradient_of, primitive
+from ipusim.ops.products import COLUMNS, FIELD, GROUPS, Cut, Product, in_slices, plan_product
 from ipusim.ops.registry import Node, operator
 
 
@@ -28,21 +29,30 @@ def zeros(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     return map(lambda zero: zero, like.graph.full(shape, 0, like.dtype))
 
 
-@primitive
+def _product(a: Tensor, b: Tensor) -> Product:
+    (groups, rows, inner), columns = a.shape, b.shape[2]
+    return Product.of(a, b, (groups, inner, columns, rows), partials_type(a, b))
+
+
 def grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
     """(group, row, inner) by (group, inner, column)."""
-    graph, partials = a.graph, partials_type(a, b)
-    (groups, rows, inner), columns = a.shape, b.shape[2]
+    ways = {GROUPS: Cut(0, 0, 0), COLUMNS: Cut(None, 2, 2), FIELD: Cut(1, None, 1)}
+    return in_slices(_parallel_matmul, a, b, _product(a, b), plan_product, ways)
+
+
+@primitive
+def _parallel_matmul(a: Tensor, b: Tensor) -> Tensor:
+    product = _product(a, b)
+    groups, inner, columns, rows = product.sizes
     if not a.size or not b.size:
         return zeros(a, (groups, rows, columns))
-    is_mapped = graph.mappings.is_mapped(a.view), graph.mappings.is_mapped(b.view)
-    product = Product(groups, inner, columns, (rows,), (), a.view.storage, partials, is_mapped)
-    tile_groups, tile_inner, tile_columns, tile_rows = plan_product(product, Limits.of(graph))
+    tile_groups, tile_inner, tile_columns, tile_rows = plan_product(product, Limits.of(a.graph)).block
     shape, block = (ceil_div(inner, tile_inner), groups, rows, columns), (1, tile_groups, tile_rows, tile_columns)
-    return launch_blocks("matmul", MatMul(tile_rows, tile_inner, tile_columns), (a, b), shape, block, partials)
+    kernel = MatMul(tile_rows, tile_inner, tile_columns)
+    return launch_blocks("matmul", kernel, rearranged(a, b), shape, block, product.partials)
 
 
-@gradient_of(grouped_matmul)
+@gradient_of(_parallel_matmul)
 def _matmul_gradient(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
     return [lambda: grouped_matmul(dy, b.transpose(0, 2, 1)), lambda: grouped_matmul(a.transpose(0, 2, 1), dy)]
 

@@ -16,7 +16,7 @@ from ipusim.layout.memo import memo
 from ipusim.ops.constants import iota
 from ipusim.ops.elementwise import cast, map
 from ipusim.ops.indexing import lookup
-from ipusim.ops.planning import Limits, _best, _combining, _exchange_cycles, _splits
+from ipusim.ops.planning import Limits, best_split, combining, exchange_cycles, splits
 from ipusim.ops.primitive import Gradients, gradient_of, is_wide, launch, primitive
 from ipusim.ops.staging import combine_into
 
@@ -59,18 +59,18 @@ def scatter_rows(table: Tensor, indices: Tensor, updates: Tensor, operation: str
 def _plan(sizes: Shape, dtype: DType, limits: Limits, *, shared_indices: bool, replaces: bool) -> Shape:
     """A tile's block: the indices, the outer axis, the table's rows and the inner axis."""
     target, size = limits.target, device_bytes(dtype)
-    lengths, parts = _splits(sizes, target.tiles, [1] * len(sizes))
+    lengths, parts = splits(sizes, target.tiles, [1] * len(sizes))
     indices, outer, rows, inner = lengths
     table_bytes = outer * rows * inner * size
     index_bytes = indices * (1 if shared_indices else outer) * device_bytes(INT64)
     received_bytes = table_bytes + index_bytes + outer * indices * inner * float(size)
-    combine_cycles, combine_bytes = _combining(target, table_bytes.astype(float), parts[0])
-    cycles = _exchange_cycles(target, received_bytes) + scatter_cycles(
+    combine_cycles, combine_bytes = combining(target, table_bytes.astype(float), parts[0])
+    cycles = exchange_cycles(target, received_bytes) + scatter_cycles(
         target, table_bytes, outer * indices, inner * size
     )
     # Replacements have no partials to combine. In parts they take a scatter, a lookup and a map.
     cycles = (cycles + combine_cycles) * np.where(replaces & (parts[0] > 1), 3, 1)
-    return _best(limits, lengths, parts, cycles, received_bytes + combine_bytes)
+    return best_split(limits, lengths, parts, cycles, received_bytes + combine_bytes)
 
 
 def _last_updates(indices: Tensor, rows: int) -> Tensor:

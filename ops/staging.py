@@ -11,7 +11,7 @@ from ipusim.dtypes import Ints, Shape, compute_type
 from ipusim.graph.graph import Graph
 from ipusim.graph.tensor import Tensor
 from ipusim.kernels.elementwise import lanes
-from ipusim.kernels.reduce import Fold, identity
+from ipusim.kernels.reduce import Fold, fan_in_of, identity
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes, strides_of
 from ipusim.layout.mappings import ceil_div, subdivide
@@ -77,10 +77,11 @@ def combine_into(result: Tensor, partials: Tensor, operation: str) -> None:
     graph = partials.graph
     partials = partials.reshape(-1, result.size)
     while (slots := partials.shape[0]) > 1:
-        fan_in = slots if slots <= max(graph.target.reduce.final_partials, 2) else math.isqrt(slots - 1) + 1
+        holders = graph.mappings.of_view(partials.view)
+        fan_in = fan_in_of(graph.target, slots, int(holders.volumes.max()))
         chunks = ceil_div(slots, fan_in)
         grain = 1 if graph.spread else lanes(graph.target, partials.view.storage)
-        boxes = _tree_mapping(graph.mappings.of_view(partials.view), slots, fan_in, grain)
+        boxes = _tree_mapping(holders, slots, fan_in, grain)
         terms = partials.pad([(0, chunks * fan_in - slots), (0, 0)], identity(operation, partials.dtype))
         terms = terms.reshape(chunks, fan_in, result.size).transpose(1, 0, 2)
         partials = result.reshape(1, -1) if chunks == 1 else _partials(partials, (chunks, result.size))
@@ -157,7 +158,7 @@ def _tree_mapping(holders: Boxes, slots: int, fan_in: int, grain: int) -> Boxes:
     leaders = holders.take(holders.start[0] % fan_in == 0)
     pieces, number = subdivide(leaders, min(fan_in, ceil_div(int(leaders.volumes.max()), grain)))
     corner = pieces.start.copy()
-    corner[0] = np.minimum(corner[0] + number, slots - 1)
+    corner[0] += number % np.minimum(slots - corner[0], fan_in)
     probes, owners = meet(Boxes(pieces.dims, np.arange(len(pieces)), corner, corner + 1), holders)
     tiles = np.empty(len(pieces), np.int64)
     tiles[probes.label] = owners.label

@@ -1,11 +1,11 @@
 """The memory model: the bytes on each tile at each step."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
-from ipusim.dtypes import Ints, device_bytes
+from ipusim.dtypes import Array, Ints, device_bytes
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.memo import memo
 from ipusim.layout.views import Variable
@@ -21,6 +21,20 @@ def _tile_bytes(schedule: Schedule, variable: Variable) -> Ints:
 
 def _resident_bytes(schedule: Schedule) -> Ints:
     return sum((_tile_bytes(schedule, v) for v in schedule.resident), np.zeros(schedule.target.tiles, np.int64))
+
+
+def code_bytes(schedule: Schedule) -> Ints:
+    """An estimate of each tile's code and vertex state. Steps that use the same kind of vertex share its code."""
+    sizes, tiles = schedule.target.code, schedule.target.tiles
+    total = np.full(tiles, sizes.base_bytes)
+    users: dict[object, Array] = defaultdict(lambda: np.zeros(tiles, bool))
+    for step in schedule.steps:
+        total += sizes.exchange_bytes * (step.exchange.received_bytes + step.exchange.sent_bytes > 0)
+        for each in step.vertices:
+            is_busy = _count(each.boxes, tiles) > 0
+            total += sizes.vertex_bytes * is_busy
+            users[each.kernel.code, each.outputs[0].storage] |= is_busy
+    return np.ceil(total + sizes.kernel_bytes * sum(users.values())).astype(np.int64)
 
 
 def live_bytes(schedule: Schedule) -> Iterator[Ints]:
@@ -43,20 +57,23 @@ def memory_use(schedule: Schedule, live: list[Ints]) -> Memory:
     peak_bytes = np.zeros(schedule.target.tiles, np.int64)
     for moment in live:
         np.maximum(peak_bytes, moment, out=peak_bytes)
-    tile = int(peak_bytes.argmax())
+    code = code_bytes(schedule)
+    tile = int((peak_bytes + code).argmax())
     step = next(step for step, moment in enumerate(live, -1) if moment[tile] == peak_bytes[tile])
     is_step = 0 <= step < len(schedule.steps)
     temporary = [variable for variable, (first, last) in schedule.lifetimes.items() if first <= step <= last]
-    held = [
-        LiveTensor(variable.name, kind, int(_tile_bytes(schedule, variable)[tile]))
-        for kind, variables in (("resident", schedule.resident), ("temporary", temporary))
-        for variable in variables
-    ]
+    inputs, sizes = set(schedule.inputs.values()), Counter[tuple[str, str]]()
+    for kind, variables in (("resident", schedule.resident), ("temporary", temporary)):
+        for variable in variables:
+            sizes[variable.name, "input" if variable in inputs else kind] += int(_tile_bytes(schedule, variable)[tile])
+    held = [LiveTensor(name, kind, size) for (name, kind), size in sizes.items()]
+    held.append(LiveTensor("code and vertex state", "code", int(code[tile])))
     if is_step:
         held.append(LiveTensor("received data", "exchange", int(schedule.steps[step].exchange.received_bytes[tile])))
     return Memory(
         capacity_bytes=schedule.target.tile_memory_bytes,
-        peak_bytes=peak_bytes,
+        peak_bytes=peak_bytes + code,
+        code_bytes=code,
         resident_bytes=_resident_bytes(schedule),
         fullest_tile=tile,
         fullest_step=step if is_step else None,

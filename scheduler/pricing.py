@@ -63,7 +63,7 @@ def _exchange_cycles(exchange: Exchange, target: Target) -> Ints:
     busy = np.maximum(
         exchange.sent_bytes / rates.send_bytes_per_cycle, exchange.received_bytes / rates.receive_bytes_per_cycle
     )
-    return np.ceil(np.where(busy, busy + rates.latency_cycles, 0)).astype(np.int64)
+    return np.ceil(np.where(busy, busy + rates.latency_cycles + rates.setup_cycles, 0)).astype(np.int64)
 
 
 def _compute_cycles(step: Superstep, target: Target) -> Ints:

@@ -102,8 +102,7 @@ class ComputeSet:
         for view, boxes in vertices.writes():
             mappings.suggest(view, boxes)
         for view in (*vertices.inputs, *vertices.outputs):
-            for variable in view.variables:
-                mappings.of(variable)
+            mappings.settle(view)
         self.vertices.append(vertices)
         new = {variable for view in vertices.outputs for variable in view.variables} - self._written
         self.graph.recipes.writers.update(new)

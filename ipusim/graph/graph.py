@@ -42,6 +42,7 @@ class Graph:
 
     With `precision="float16"`, float32 tensors are stored in half precision but keep their declared type.
     With `spread`, even the smallest tensors are mapped over many tiles.
+    A matmul or convolution may use `memory_proportion` of the tile memory that the weights leave.
     `fuse` joins chains of maps, and `in_place` lets a map overwrite an operand that nothing needs afterwards.
     `fold_batch_norm` merges an ONNX model's BatchNormalization into the weights of the convolution before it.
     """
@@ -54,6 +55,7 @@ class Graph:
         precision: str | None = None,
         partials: str = "float32",
         spread: bool = False,
+        memory_proportion: float = 0.6,
         seed: int = 0,
         fuse: bool = False,
         in_place: bool = False,
@@ -64,6 +66,9 @@ class Graph:
         self.partials = _float_option("partials", partials)
         if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
             raise Error(f"the seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
+        if not isinstance(memory_proportion, int | float) or not 0 <= memory_proportion <= 1:
+            raise Error(f"the memory proportion must be a number from 0 to 1, not {memory_proportion!r}")
+        self.memory_proportion = memory_proportion
         self.spread = spread
         self.seed = seed
         self.fuse, self.in_place, self.fold_batch_norm = fuse, in_place, fold_batch_norm
@@ -89,6 +94,7 @@ class Graph:
             precision=self.precision.name,
             partials=self.partials.name,
             spread=self.spread,
+            memory_proportion=self.memory_proportion,
             seed=self.seed,
             fuse=self.fuse,
             in_place=self.in_place,
@@ -108,6 +114,9 @@ class Graph:
         result.program = Sequence(self.program, added)
         return result
 
+    def storage_of(self, dtype: DType) -> DType:
+        return self.precision if dtype == FLOAT32 else dtype
+
     def variable(
         self,
         shape: Axes,
@@ -121,7 +130,7 @@ class Graph:
         the tiles, and each run finds what the last one left. `full_precision` exempts it from the graph's precision.
         """
         sizes, element, number = _checked_shape(shape), element_type(dtype), next(self._numbers)
-        storage = self.precision if element == FLOAT32 and not full_precision else element
+        storage = element if full_precision else self.storage_of(element)
         name = name or self.scope_name or f"variable{number}"
         variable = Variable(number, name, sizes, element, storage)
         if initial is not None:

@@ -28,6 +28,7 @@ class Mappings:
         self._spread = spread
         self._fixed: dict[Variable, Boxes] = {}
         self._pieces: dict[Variable, list[Boxes]] = {}
+        self._offers: dict[Variable, list[Boxes]] = {}
 
     def least_elements(self, storage: DType) -> int:
         """The fewest elements that are worth a tile."""
@@ -69,6 +70,24 @@ class Mappings:
         for variable, piece in view.pull_variables(table):
             if not self.is_mapped(View.of(variable)) and _is_partition(piece):
                 self._fixed[variable] = piece
+
+    def offer(self, view: View, table: Boxes) -> None:
+        """As `suggest`, for a view that may be one of several slices which together show a variable."""
+        self.suggest(view, table)
+        for variable, piece in view.pull_variables(table):
+            if not self.is_mapped(View.of(variable)):
+                offers = self._offers.setdefault(variable, [])
+                offers.append(piece)
+                if sum(int(each.volumes.sum()) for each in offers) >= variable.size:
+                    whole, default = stack(offers), self.linear(variable.shape, variable.storage)
+                    is_good = _is_partition(whole) and _fullest(whole) <= _MAX_IMBALANCE * _fullest(default)
+                    self._fixed[variable] = whole if is_good else default
+
+    def settle(self, view: View) -> None:
+        """Fixes the mappings of a view's variables, except those that further slices may still lay out."""
+        for variable in view.variables:
+            if variable not in self._offers:
+                self.of(variable)
 
     def best_spread(self, views: Sequence[View], shape: Shape, storage: DType) -> Boxes:
         """A mapping for an elementwise result: that of its best-spread operand, or else the linear one."""

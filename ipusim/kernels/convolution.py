@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ipusim.dtypes import Array, Shape, is_float
+from ipusim.dtypes import Array, DType, Ints, Shape, device_bytes, is_float
 from ipusim.kernels.matrix import (
     Run,
     inner_lengths,
@@ -69,6 +69,23 @@ def _by_block(y: Array, f: Run, region: Sequence[Run]) -> Array:
     return y.transpose(0, 1, *range(4, y.ndim, 2), 2, 3, *range(5, y.ndim, 2))
 
 
+def convolution_cycles(
+    target: Target,
+    types: tuple[DType, DType],
+    groups: Ints,
+    channels: Ints,
+    filters: Ints,
+    field: Ints,
+    sliding: Sequence[Sliding],
+) -> Cycles:
+    """`field` has a row for the batch, and one for each axis of the output."""
+    rows, taps = field.prod(axis=0), tuple(axis.taps for axis in sliding)
+    if math.prod(taps) == 1:
+        return matmul_cycles(target, types, groups, rows, channels, filters)
+    lines = rows // field[1:].max(axis=0)
+    return product_cycles(target, types, groups, rows, channels, filters, taps=taps, lines=lines)
+
+
 @dataclass(frozen=True)
 class Convolution(_Blocked):
     """x (batch, group, channel, *field) by w (group, filter, channel, *taps) gives partials.
@@ -99,14 +116,24 @@ class Convolution(_Blocked):
     def cycles(self, target: Target, work: Work) -> Cycles:
         tiles, start, stop = work.boxes.corners(work.shape)
         lengths = stop - start
-        inner = inner_lengths(start[0], self.channels, work.input_shapes[0][2]) * count_taps(self.sliding)
-        types = work.input_types[0], work.output_types[0]
-        rows = lengths[1] * lengths[4:].prod(axis=0)
-        return by_tile(target, tiles, product_cycles(target, types, lengths[2], rows, inner, lengths[3]))
+        inner = inner_lengths(start[0], self.channels, work.input_shapes[0][2])
+        types, field = (work.input_types[0], work.output_types[0]), np.concatenate([lengths[1:2], lengths[4:]])
+        return by_tile(
+            target, tiles, convolution_cycles(target, types, lengths[2], inner, lengths[3], field, self.sliding)
+        )
 
     def flops(self, work: Work) -> int:
         terms = work.input_shapes[0][2] * count_taps(self.sliding)
         return 2 * math.prod(work.shape[1:]) * terms * is_float(work.input_types[0])
+
+
+def gradient_cycles(
+    target: Target, types: tuple[DType, DType], groups: Ints, filters: Ints, channels: Ints, positions: Ints, taps: int
+) -> Cycles:
+    """The tile copies its input into patches, and multiplies by those."""
+    patches_bytes = (taps > 1) * groups * channels * taps * positions * device_bytes(types[0])
+    cycles = matmul_cycles(target, types, groups, filters, positions, channels * taps)
+    return cycles + patches_bytes / target.matrix.unroll_bytes_per_cycle
 
 
 @dataclass(frozen=True)
@@ -151,7 +178,9 @@ class WeightsGradient(_Blocked):
         inner = np.prod(list(map(inner_lengths, start, (self.batch, *self.field), (batch, *field))), axis=0)
         types = work.input_types[0], work.output_types[0]
         return by_tile(
-            target, tiles, matmul_cycles(target, types, lengths[0], lengths[1], inner, lengths[2:].prod(axis=0))
+            target,
+            tiles,
+            gradient_cycles(target, types, lengths[0], lengths[1], lengths[2], inner, count_taps(self.sliding)),
         )
 
     def flops(self, work: Work) -> int:

@@ -25,9 +25,9 @@ def chunks(shape: Shape, limit: int = _CHUNK_ELEMENTS) -> Iterator[tuple[slice, 
 
 
 def is_half(work: Work) -> bool:
-    """Whether the chip would use its half-precision instructions."""
-    floats = {dtype for dtype in (*work.input_types, *work.output_types) if is_float(dtype)}
-    return bool(floats) and all(dtype.itemsize <= FLOAT16.itemsize for dtype in floats)
+    """Whether the chip would use its half-precision instructions: the result is half, or only the operands are floats."""
+    floats = [dtype for dtype in (*work.output_types, *work.input_types) if is_float(dtype)]
+    return bool(floats) and floats[0].itemsize <= FLOAT16.itemsize
 
 
 def lanes(target: Target, dtype: DType) -> int:
@@ -45,6 +45,10 @@ def whole_rounds(elements: Ints, target: Target, dtype: DType) -> Ints:
 class Map(Kernel):
     formula: Formula
 
+    @property
+    def code(self) -> object:
+        return tuple(step.function for step in self.formula.operations)
+
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
         (out,) = outputs
         if self.formula.is_copy and len(inputs) == 1:
@@ -55,10 +59,26 @@ class Map(Kernel):
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         dtype = work.output_types[0]
-        store_cycles = device_bytes(dtype) / target.tile.copy_bytes_per_cycle
-        each = max(self.formula.cycles(target, half=is_half(work)), store_cycles)
+        moved_bytes = sum(map(device_bytes, (*work.input_types, dtype)))
+        each = max(self.formula.cycles(target, half=is_half(work)), moved_bytes / target.tile.vector_bytes)
+        if self.formula.is_copy and work.input_types == (dtype,):
+            each = device_bytes(dtype) / target.tile.copy_bytes_per_cycle
         elements = work.elements(target)
         return np.where(elements, target.tile.map_vertex_cycles + each * whole_rounds(elements, target, dtype), 0.0)
 
     def flops(self, work: Work) -> int:
         return self.formula.flops * work.boxes.size
+
+
+@dataclass(frozen=True)
+class Rearrange(Kernel):
+    """Transposes a tile's shard in its memory. The order of bytes within a tile is not simulated, only its cost."""
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
+        outputs[0][...] = inputs[0]
+
+    def cycles(self, target: Target, work: Work) -> Cycles:
+        return work.elements(target) * (device_bytes(work.input_types[0]) / target.tile.transpose_bytes_per_cycle)
+
+    def start_cycles(self, target: Target) -> float:
+        return target.tile.transpose_cycles

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import Array, DType, compute_type, is_float
+from ipusim.dtypes import FLOAT16, FLOAT32, Array, DType, compute_type, is_float
 from ipusim.errors import Error
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.functions import FUNCTIONS
@@ -94,17 +94,22 @@ class Formula:
         """Floating-point operations for each element, counting any function as one."""
         return sum(is_float(step.dtype) and step.function not in ("cast", "where") for step in self.operations)
 
-    def cycles(self, target: Target, *, half: bool) -> float:
-        """Cycles for each element."""
-        total = 0.0
-        for step in self.operations:
-            if step.function == "cast":
-                floats = is_float(step.dtype) and is_float(self.instructions[step.arguments[0]].dtype)
-                entries: tuple[str, ...] = ("cast_float" if floats else "cast_integer",)
-            else:
-                entries = FUNCTIONS[step.function].priced_as
-            total += sum(target.functions[name].float16 if half else target.functions[name].float32 for name in entries)
-        return total
+    def cycles(self, target: Target, *, half: bool, in_registers: bool = False) -> float:
+        """Cycles for each element. The target's figure for a function includes a load and a store, which a value that
+        stays in registers is spared.
+        """
+        slot = (FLOAT16 if half else FLOAT32).itemsize / target.tile.vector_bytes
+        costs = [self._cycles_alone(step, target, half) for step in self.operations]
+        spared = costs if in_registers else costs[:-1]
+        return sum(costs) - sum(min(2 * slot, max(cost - slot, 0)) for cost in spared)
+
+    def _cycles_alone(self, step: Instruction, target: Target, half: bool) -> float:
+        if step.function == "cast":
+            floats = is_float(step.dtype) and is_float(self.instructions[step.arguments[0]].dtype)
+            entries: tuple[str, ...] = ("cast_float" if floats else "cast_integer",)
+        else:
+            entries = FUNCTIONS[step.function].priced_as
+        return sum(target.functions[name].float16 if half else target.functions[name].float32 for name in entries)
 
     def evaluate(self, inputs: Sequence[Array], out: Array | None = None) -> Array:
         """Returns the result in its compute type, or stores it in `out`."""

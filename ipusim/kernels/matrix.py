@@ -26,25 +26,41 @@ from ipusim.targets import Target
 
 
 def product_cycles(
-    target: Target, types: tuple[DType, DType], groups: Ints, rows: Ints, inner: Ints, columns: Ints
+    target: Target,
+    types: tuple[DType, DType],
+    groups: Ints,
+    rows: Ints,
+    inner: Ints,
+    columns: Ints,
+    *,
+    taps: Shape = (),
+    lines: Ints | int = 0,
 ) -> Cycles:
     """Cycles of one tile for `groups` products of rows × inner by inner × columns, given input and partials types.
 
-    The matrix unit loads a block of the second operand and streams the rows past it, shared among the workers.
+    In a pass, the matrix unit loads a block of the second operand and streams the rows past it, shared among the
+    workers. A convolution sums such products over its `taps`, and its rows lie in so many `lines` of the field.
     Thin products, and integers, are quicker on the vector unit.
     """
-    dtype, partials = types
-    matrix, workers = target.matrix, target.tile.workers
-    width = lanes(target, dtype) if is_float(dtype) else 1
-    store_cycles = device_bytes(partials) / target.tile.copy_bytes_per_cycle
-    vectors = -(-groups * rows * columns // (workers * width)) * workers
-    cycles: Cycles = vectors * inner + matrix.pass_cycles + groups * rows * columns * store_cycles
+    (dtype, partials), matrix, workers, count = types, target.matrix, target.tile.workers, math.prod(taps)
+    outputs = groups * rows * columns
+    store_cycles = outputs * (device_bytes(partials) / target.tile.copy_bytes_per_cycle)
+    pass_cycles = matrix.pass_cycles + (count > 1) * lines * matrix.line_cycles
+    vectors = -(-outputs // (workers * (lanes(target, dtype) if is_float(dtype) else 1))) * workers
+    cycles: Cycles = (vectors * matrix.vector_cycles * inner + (count > 1) * pass_cycles) * count
+    cycles += matrix.pass_cycles + store_cycles
     if is_float(dtype):
         mode = matrix.float32
         if dtype.itemsize <= FLOAT16.itemsize:
             mode = matrix.float16_half_partials if partials == FLOAT16 else matrix.float16
-        passes = groups * -(-inner // mode.inputs) * -(-columns // mode.outputs)
-        cycles = np.minimum(cycles, passes * (-(-rows // workers) * workers * mode.cycles_per_row + matrix.pass_cycles))
+        # Taps along one axis can share a block with the channels, which helps where those are few.
+        shared, width = max(taps, default=1), lanes(target, dtype)
+        blocks = -(-(-(-inner // width) * width * shared) // mode.inputs) * (count // shared)
+        streaming = -(-rows // workers) * workers * mode.cycles_per_row
+        loading = mode.inputs * mode.outputs * device_bytes(dtype) / matrix.load_bytes_per_cycle
+        passes = groups * blocks * -(-columns // mode.outputs)
+        # A window's partials are zeroed first; a matmul's first pass writes them.
+        cycles = np.minimum(cycles, passes * (streaming + loading + pass_cycles) + (count > 1) * store_cycles)
     return cycles + matrix.vertex_cycles
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.dtypes import Array, DType, Shape, compute_type, device_bytes, extremes, is_float
-from ipusim.kernels.elementwise import chunks, is_half
+from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, compute_type, device_bytes, extremes, is_float
+from ipusim.kernels.elementwise import chunks, is_half, whole_rounds
 from ipusim.kernels.formula import Formula
 from ipusim.kernels.vertices import Cycles, Kernel, Work
 from ipusim.targets import Target
@@ -30,6 +30,31 @@ def identity(operation: str, dtype: DType) -> float:
     """What a reduction of nothing gives."""
     lowest, highest = extremes(dtype)
     return {"sum": 0, "product": 1, "max": lowest, "min": highest, "and": True, "or": False}[operation]
+
+
+def fold_cycles(target: Target, dtype: DType, outputs: Ints, terms: Ints | int, *, along_rows: bool = False) -> Cycles:
+    """A worker takes whole outputs, so with few outputs the other workers are idle. Only a long row is shared."""
+    rates, workers = target.reduce, target.tile.workers
+    cycles: Cycles
+    if along_rows:
+        cycles = outputs * terms * device_bytes(dtype) / rates.bytes_per_cycle
+        cycles += -(-outputs // workers) * workers * rates.output_cycles
+    else:
+        cycles = terms * (
+            rates.term_cycles + whole_rounds(outputs, target, dtype) * device_bytes(dtype) / rates.bytes_per_cycle
+        )
+    return cycles + rates.vertex_cycles
+
+
+def fan_in_of(target: Target, slots: int, outputs: int) -> int:
+    """How many of an output's partials one stage of the tree combines, if a tile holds them for so many outputs.
+
+    All of them, if they are few or each of their tiles gets a round's worth of outputs; else about their square root.
+    """
+    if slots <= max(target.reduce.final_partials, 2) or outputs >= slots * target.tile.workers:
+        return slots
+    root = math.isqrt(slots - 1) + 1
+    return min(range(root, min(2 * root, slots) + 1), key=lambda fan_in: -slots % fan_in / fan_in + fan_in / root / 4)
 
 
 def _in_order(combine: np.ufunc, terms: Array) -> Array:
@@ -77,13 +102,12 @@ class Fold(Kernel):
         return self.before.evaluate([terms]) if self.before else terms.astype(compute_type(terms.dtype), copy=False)
 
     def cycles(self, target: Target, work: Work) -> Cycles:
-        rates, half = target.reduce, is_half(work)
-        term = device_bytes(work.input_types[0]) / rates.bytes_per_cycle
-        term += self.before.cycles(target, half=half) if self.before else 0
-        each = math.prod(work.lead()) * term + (rates.output_cycles if self.along_rows else 0)
-        each += self.after.cycles(target, half=half) if self.after else 0
-        outputs = work.elements(target)
-        return np.where(outputs, rates.vertex_cycles + each * outputs, 0.0)
+        count, outputs = math.prod(work.lead()), work.elements(target)
+        half_terms = work.input_types[0].itemsize <= FLOAT16.itemsize
+        before = self.before.cycles(target, half=half_terms, in_registers=True) if self.before else 0
+        after = self.after.cycles(target, half=is_half(work), in_registers=True) if self.after else 0
+        cycles = fold_cycles(target, work.input_types[0], outputs, count, along_rows=self.along_rows)
+        return np.where(outputs, cycles + (count * before + after) * outputs, 0.0)
 
     def flops(self, work: Work) -> int:
         if not is_float(work.input_types[0]):

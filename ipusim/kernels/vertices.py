@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -70,6 +71,11 @@ class Kernel(ABC):
     #: A group may then present its boxes in any shape. Other kernels get the work's axes, and say what they read.
     pointwise: ClassVar[bool] = True
 
+    @property
+    def code(self) -> object:
+        """Equal for kernels that are the same code with other parameters."""
+        return type(self)
+
     def reaches(self) -> tuple[Reaches, ...]:
         """For each axis of each input, what it follows, or None if it is read whole."""
         return ()
@@ -81,6 +87,10 @@ class Kernel(ABC):
     @abstractmethod
     def cycles(self, target: Target, work: Work) -> Cycles:
         """Compute cycles on each tile."""
+
+    def start_cycles(self, target: Target) -> float:
+        """What a tile pays once in a compute set, however many vertices of this kind it has there."""
+        return 0
 
     def flops(self, work: Work) -> int:
         return 0
@@ -130,7 +140,14 @@ def _cycles(kernel: Kernel, target: Target, work: Work) -> Cycles:
 
 def kernel_cycles(vertices: Sequence[Vertices], target: Target) -> Cycles:
     """Each tile's cycles for these vertices."""
-    return sum((_cycles(each.kernel, target, each.work) for each in vertices), np.zeros(target.tiles))
+    cycles = np.zeros(target.tiles)
+    starts: dict[type, Cycles] = defaultdict(lambda: np.zeros(target.tiles))
+    for each in vertices:
+        own = _cycles(each.kernel, target, each.work)
+        start = np.where(own, each.kernel.start_cycles(target), 0.0)
+        starts[type(each.kernel)] = np.maximum(starts[type(each.kernel)], start)
+        cycles += own
+    return sum(starts.values(), cycles)
 
 
 @memo

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.dtypes import Array, Shape, compute_type, device_bytes, is_float
-from ipusim.kernels.elementwise import is_half, whole_rounds
+from ipusim.dtypes import Array, DType, Ints, Shape, compute_type, is_float
+from ipusim.kernels.elementwise import lanes, whole_rounds
 from ipusim.kernels.reduce import COMBINE
 from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work
 from ipusim.targets import Target
@@ -55,12 +55,16 @@ def count_taps(sliding: Sequence[Sliding]) -> int:
     return math.prod(axis.taps for axis in sliding)
 
 
-def _window_cycles(target: Target, work: Work, accesses: float, comparisons: float = 0) -> Cycles:
-    """Each position of the work loads, stores and compares so many elements."""
-    dtype, positions, compare = work.input_types[0], work.elements(target), target.functions["compare"]
-    each = accesses * device_bytes(dtype) / target.reduce.bytes_per_cycle
-    each += comparisons * (compare.float16 if is_half(work) else compare.float32)
-    return np.where(positions, target.tile.map_vertex_cycles + each * whole_rounds(positions, target, dtype), 0.0)
+def window_cycles(target: Target, dtype: DType, positions: Ints, taps: int, terms: float) -> Cycles:
+    """The workers go over the tile's positions once for each tap, and combine so many terms for each in all."""
+    vectors = whole_rounds(positions, target, dtype) / lanes(target, dtype)
+    cycles = target.tile.map_vertex_cycles + taps * target.window.tap_cycles
+    return np.where(positions, cycles + terms * vectors * target.window.vector_cycles, 0.0)
+
+
+def _cycles(target: Target, work: Work, sliding: Sequence[Sliding], terms: float | None = None) -> Cycles:
+    taps = count_taps(sliding)
+    return window_cycles(target, work.input_types[0], work.elements(target), taps, terms or taps)
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class Window(Kernel):
         out[...] = x
 
     def cycles(self, target: Target, work: Work) -> Cycles:
-        return _window_cycles(target, work, count_taps(self.sliding) + 1)
+        return _cycles(target, work, self.sliding)
 
     def flops(self, work: Work) -> int:
         return (count_taps(self.sliding) - 1) * work.boxes.size * is_float(work.input_types[0])
@@ -118,7 +122,7 @@ class FindTap(Kernel):
             np.copyto(out, number, where=(x[tap] == extreme) & is_real[tap] | is_nan[tap])
 
     def cycles(self, target: Target, work: Work) -> Cycles:
-        return _window_cycles(target, work, 2, count_taps(self.sliding))
+        return _cycles(target, work, self.sliding)
 
 
 @dataclass(frozen=True)
@@ -156,7 +160,7 @@ class Spread(Kernel):
         return count_taps(self.sliding) / math.prod(work.shape[1::2])
 
     def cycles(self, target: Target, work: Work) -> Cycles:
-        return _window_cycles(target, work, self._terms(work) + 1, self._terms(work) * self.selects)
+        return _cycles(target, work, self.sliding, self._terms(work))
 
     def flops(self, work: Work) -> int:
         return round(self._terms(work) * work.boxes.size)

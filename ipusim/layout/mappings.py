@@ -1,7 +1,6 @@
 """Standard tile mappings: tables that give each element of a tensor one tile."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from ipusim.layout.regions import elements
 
 # How much fuller the fullest tile may get for the sake of whole rows.
 _SNAP_SLACK = 1.25
+_EVEN_SLACK = 1.1
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -69,20 +69,24 @@ def to_owners(table: Boxes) -> Ints:
     return owners
 
 
-def piece_shape(lengths: Sequence[int], pieces: int) -> Shape:
-    """The block that cuts a box into at most so many pieces. Outer axes are cut first, so rows stay long."""
-    block = []
-    for length in lengths:
-        block.append(ceil_div(length, min(pieces, length)))
-        pieces //= ceil_div(length, block[-1])
-    return tuple(block)
+@memo
+def piece_shape(lengths: Shape, pieces: int) -> Shape:
+    """The smallest block that cuts a box into at most so many pieces. Cutting outer axes, which keeps rows long,
+    wins where it is nearly as even.
+    """
+    if not lengths:
+        return ()
+    options = sorted({ceil_div(lengths[0], parts) for parts in range(1, min(pieces, lengths[0]) + 1)})
+    blocks = [(length, *piece_shape(lengths[1:], pieces // ceil_div(lengths[0], length))) for length in options]
+    smallest = min(map(math.prod, blocks))
+    return next(block for block in blocks if math.prod(block) <= _EVEN_SLACK * smallest)
 
 
 def subdivide(table: Boxes, pieces: int) -> tuple[Boxes, Ints]:
     """Cuts each box into at most so many pieces. Returns them, and the number of each within its box."""
     number = np.zeros(len(table), np.int64)
     longest = (table.stop - table.start).max(axis=1, initial=1).tolist()
-    for axis, length in enumerate(piece_shape(longest, pieces)):
+    for axis, length in enumerate(piece_shape(tuple(longest), pieces)):
         if length < longest[axis]:
             counts = -(-(table.stop[axis] - table.start[axis]) // length)
             rows, position = ranges(np.zeros_like(counts), counts)

@@ -68,7 +68,7 @@ class Step:
 
 @dataclass(frozen=True)
 class LiveTensor:
-    """A tile's share of something. `kind` is "resident", "temporary" or "exchange"."""
+    """A tile's share of something. `kind` is "resident", "input", "temporary", "exchange" or "code"."""
 
     name: str
     kind: str
@@ -82,6 +82,7 @@ class Memory:
     capacity_bytes: int
     peak_bytes: Ints
     resident_bytes: Ints
+    code_bytes: Ints
     fullest_tile: int
     fullest_step: int | None
     #: What the fullest tile holds at its peak, largest first.

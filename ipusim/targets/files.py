@@ -110,7 +110,7 @@ def _checked(key: str, value: Any, kind: type) -> object:
         if not isinstance(value, str):
             raise ValueError("text")
         return value
-    may_be_zero = key.endswith(("_cycles", "_seconds")) or key.startswith("functions.")
+    may_be_zero = key.endswith(("_cycles", "_seconds")) or key.startswith(("functions.", "code."))
     low = 0 if may_be_zero else 1 if kind is int else _SMALLEST
     high = MAX_TILES if key == "tiles" else _LARGEST
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -12,6 +12,8 @@ class Tile:
     min_mapped_bytes: int
     compute_set_cycles: float
     map_vertex_cycles: float
+    transpose_cycles: float
+    transpose_bytes_per_cycle: float
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Exchange:
     receive_bytes_per_cycle: float
     latency_cycles: float
     sync_cycles: float
+    setup_cycles: float
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Host:
 class Reduce:
     bytes_per_cycle: float
     output_cycles: float
+    term_cycles: float
     vertex_cycles: float
     final_partials: int
 
@@ -49,9 +53,27 @@ class MatrixMode:
 class Matrix:
     pass_cycles: float
     vertex_cycles: float
+    load_bytes_per_cycle: float
+    line_cycles: float
+    vector_cycles: float
+    unroll_bytes_per_cycle: float
     float32: MatrixMode
     float16: MatrixMode
     float16_half_partials: MatrixMode
+
+
+@dataclass(frozen=True)
+class Window:
+    tap_cycles: float
+    vector_cycles: float
+
+
+@dataclass(frozen=True)
+class Code:
+    base_bytes: float
+    kernel_bytes: float
+    vertex_bytes: float
+    exchange_bytes: float
 
 
 @dataclass(frozen=True)
@@ -76,6 +98,8 @@ class Target:
     host: Host
     reduce: Reduce
     matrix: Matrix
+    window: Window
+    code: Code
     functions: Mapping[str, FunctionCycles]
 
     def with_tiles(self, tiles: int) -> "Target":
