@@ -1,6 +1,6 @@
 """Conversions between element types."""
 
-from ipusim.dtypes import DType, compute_type, is_float, largest
+from ipusim.dtypes import FLOAT32, DType, compute_type, is_float, largest
 from ipusim.errors import Error
 from ipusim.graph.tensor import Tensor
 from ipusim.kernels import expr
@@ -20,6 +20,9 @@ def saturated(x: Expr, dtype: DType) -> Expr:
 
 
 def _converted(node: Node, x: Tensor, dtype: DType) -> Tensor:
+    if dtype == FLOAT32 and not is_float(x.dtype) and x.dtype.itemsize >= dtype.itemsize:
+        # Half precision would overflow on the sums of a quantised product, and round positions past 2,048.
+        return map(lambda x: expr.cast(x, dtype), x, wide=True)
     if not (is_float(dtype) and dtype.itemsize == 1 and node.get("saturate")):
         return cast(x, dtype)
 
