@@ -19,8 +19,8 @@ def random_bits(key: Array, counts: Array) -> Array:
     bits: Array = key + (counts + 1) * 0x9E3779B97F4A7C15
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
-    bits ^= bits >> 31
-    return bits
+    mixed: Array = bits ^ (bits >> 31)
+    return mixed
 
 
 def _uniform(bits: Array, dtype: DType) -> Array:
