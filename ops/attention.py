@@ -5,14 +5,13 @@ ONNX's own body copies the keys, spells out every mask, and has a NaN gradient f
 
 import functools
 import math
-import operator as operators
 from collections.abc import Callable
 
 import ml_dtypes
 
-from ipusim.dtypes import BOOL, FLOAT16, INT64, Shape, is_float
+from ipusim.dtypes import BOOL, FLOAT32, INT64, Shape, is_float
 from ipusim.errors import Error
-from ipusim.graph.tensor import Tensor, concatenate
+from ipusim.graph.tensor import Tensor, broadcast_shape, concatenate
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.ops.constants import iota
@@ -23,8 +22,8 @@ from ipusim.ops.normalization import softmax
 from ipusim.ops.reductions import reduce
 from ipusim.ops.registry import Node, onnx_type, operator
 
-#: An expression for what is added to the scores, and its operands.
-Bias = tuple[Callable[..., Expr], list[Tensor]]
+#: A test of whether a query sees a key, and its two operands.
+Rule = tuple[Callable[[Expr, Expr], Expr], Tensor, Tensor]
 
 
 def _heads(node: Node, x: Tensor, name: str) -> Tensor:
@@ -38,37 +37,63 @@ def _heads(node: Node, x: Tensor, name: str) -> Tensor:
     return x.reshape(*x.shape[:2], node[name], x.shape[2] // node[name]).transpose(0, 2, 1, 3)
 
 
-def _bias(node: Node, shape: Shape, mask: Tensor | None, past: int, lengths: Tensor | None) -> Bias:
-    """Positions are compared inside the map that reads the scores, so a causal mask takes no memory."""
+def _window(node: Node, shape: Shape, past: int, lengths: Tensor | None) -> list[Rule]:
+    """Each query's last and first key. They are compared where the scores are read, so no mask is stored."""
     graph, (batch, _, queries, keys) = node.graph, shape
     left, right = node.get("left_window_size", -1), node.get("right_window_size", -1)
     if min(left, right) < -1:
         raise Error(f"the window sizes must be -1 or more, not {left} and {right}")
-    right = 0 if node["is_causal"] else right
     if lengths and (lengths.shape != (batch,) or past):
-        raise Error(
-            f"nonpad_kv_seqlen has the shape {lengths.shape}; it must have {(batch,)}, and no past_key beside it"
-        )
+        raise Error(f"nonpad_kv_seqlen, of shape {lengths.shape}, must have the shape {(batch,)} and no past_key")
+    right = 0 if node["is_causal"] else min(right, keys + queries)
     ends = checked(lengths, "nonpad_kv_seqlen", 0, keys) if lengths else graph.full(1, past + queries, INT64)
-    if mask and mask.ndim:
-        widths = [(0, 0)] * (mask.ndim - 1) + [(0, max(keys - mask.shape[-1], 0))]
-        mask = mask if mask.dtype == BOOL or is_float(mask.dtype) else cast(mask, "float32")
-        mask = mask.pad(widths, False if mask.dtype == BOOL else -math.inf)
-    if mask:
-        mask.broadcast_to(shape)
+    ends, query, key = ends[:, None, None, None], iota(graph, (queries, 1), 0), iota(graph, (keys,), 0)
 
-    def bias(mask: Expr, query: Expr, key: Expr, end: Expr) -> Expr:
-        rules = [key < end] if lengths else []
-        if left >= 0:
-            rules.append(query + end - key <= left + queries)
-        if right >= 0:
-            rules.append(key - query - end <= right - queries)
-        if mask.dtype == BOOL:
-            rules, mask = [*rules, mask], expr.literal(0, FLOAT16)
-        return expr.where(functools.reduce(operators.and_, rules), mask, -math.inf) if rules else mask
+    def after_last(end: Expr, query: Expr) -> Expr:
+        stop = end + query + (right + 1 - queries)
+        return expr.minimum(stop, end) if lengths else stop
 
-    positions = iota(graph, (queries if max(left, right) >= 0 else 1, 1), 0), iota(graph, (keys,), 0)
-    return bias, [mask or graph.full((), 0, FLOAT16), *positions, ends[:, None, None, None]]
+    rules: list[Rule] = []
+    if right >= 0 or lengths:
+        rules.append((lambda key, stop: key < stop, key, map(after_last, ends, query) if right >= 0 else ends))
+    if left >= 0:
+        first = map(lambda end, query: end + query - (queries + min(left, keys + queries)), ends, query)
+        rules.append((lambda key, first: key >= first, key, first))
+    return rules
+
+
+def _padded(mask: Tensor, shape: Shape) -> Tensor:
+    """A mask hides the keys that it is too short for."""
+    mask = mask if mask.dtype == BOOL or is_float(mask.dtype) else cast(mask, FLOAT32)
+    if mask.ndim and (missing := shape[-1] - mask.shape[-1]) > 0:
+        mask = mask.pad([(0, 0)] * (mask.ndim - 1) + [(0, missing)], False if mask.dtype == BOOL else -math.inf)
+    if broadcast_shape(mask.shape, shape) != shape:
+        raise Error(f"attn_mask of shape {mask.shape} does not broadcast to the scores, {shape}")
+    return mask
+
+
+def _where_seen(rules: list[Rule], function: Callable[..., Expr], *operands: Tensor) -> Tensor:
+    """A map whose function is first given whether all rules hold."""
+
+    def apply(*each: Expr) -> Expr:
+        tests = [rule[0](*each[2 * number : 2 * number + 2]) for number, rule in enumerate(rules)]
+        return function(functools.reduce(lambda a, b: a & b, tests), *each[2 * len(rules) :])
+
+    return map(apply, *(x for rule in rules for x in rule[1:]), *operands)
+
+
+def _logits(scores: Tensor, rules: list[Rule], mask: Tensor | None, sees: Tensor | None) -> Tensor:
+    """With `sees` no row is all -inf, whose softmax is NaN: one that sees no key is zeros, and no sum overflows."""
+    lowest = float(ml_dtypes.finfo(scores.view.storage).min) if sees else -math.inf  # type: ignore[no-untyped-call]
+    hidden = scores.graph.full((), -math.inf, scores.dtype)
+    hidden = map(lambda sees, hidden: expr.where(sees, hidden, 0), sees, hidden) if sees else hidden
+
+    def biased(seen: Expr, score: Expr, hidden: Expr, bias: Expr) -> Expr:
+        return expr.cast(expr.where(seen, expr.maximum(score + bias, lowest), hidden), score.dtype)
+
+    if mask and mask.dtype != BOOL:
+        return _where_seen(rules, biased, scores, hidden, mask)
+    return _where_seen(rules, expr.where, scores, hidden) if rules else scores
 
 
 @operator("Attention")
@@ -95,16 +120,19 @@ def _attention(node: Node, q: Tensor, k: Tensor, v: Tensor, *optional: Tensor | 
 
     scores = product(scale(q, node.get("scale", 1 / math.sqrt(features or 1))), k.transpose(0, 1, 3, 2))
     capped = map(lambda score: cap * expr.tanh(score / cap), scores) if cap > 0 else scores
-    bias, operands = _bias(node, scores.shape, mask, past_keys.shape[2] if past_keys else 0, lengths)
-    logits, sees = capped, node.graph.full((), True, BOOL)
-    may_be_blind = mask or lengths or node.get("left_window_size", -1) >= 0
-    if may_be_blind:
-        sees = reduce(map(lambda *each: bias(*each) != -math.inf, *operands), "or", -1, keepdims=True)
-    if may_be_blind or node["is_causal"] or node.get("right_window_size", -1) >= 0:
-        logits = map(functools.partial(_logit, bias, _lowest(scores)), capped, sees, *operands)
+    rules, sees = _window(node, scores.shape, past_keys.shape[2] if past_keys else 0, lengths), None
+    if mask:
+        mask = _padded(mask, scores.shape)
+        rules.append(
+            (lambda a, b: a != b, mask, node.graph.full((), 0 if mask.dtype == BOOL else -math.inf, mask.dtype))
+        )
+    if mask or lengths or node.get("left_window_size", -1) >= 0:
+        seen = _where_seen(rules, lambda seen: seen)
+        sees = reduce(seen, "or", -1, keepdims=True) if seen.ndim else seen
+    logits = _logits(capped, rules, mask, sees)
 
     def if_seen(x: Tensor) -> Tensor:
-        return map(lambda sees, x: expr.where(sees, x, 0), sees, x) if may_be_blind else x
+        return map(lambda sees, x: expr.where(sees, x, 0), sees, x) if sees else x
 
     weights = softmax(cast(logits, onnx_type(node["softmax_precision"])) if node.get("softmax_precision") else logits)
     y = if_seen(cast(product(cast(weights, v.dtype), v), q.dtype))
@@ -112,18 +140,7 @@ def _attention(node: Node, q: Tensor, k: Tensor, v: Tensor, *optional: Tensor | 
     stages: list[Callable[[], Tensor]] = [
         lambda: scores,
         lambda: capped,
-        lambda: map(lambda score, *each: expr.cast(score + bias(*each), q.dtype), capped, *operands),
+        lambda: _logits(capped, rules, mask, None),
         lambda: if_seen(cast(weights, q.dtype)),
     ]
     return [y, k, v, stages[mode]() if node.outputs > 3 else None]
-
-
-def _lowest(x: Tensor) -> float:
-    return float(ml_dtypes.finfo(x.view.storage).min)  # type: ignore[no-untyped-call]
-
-
-def _logit(bias: Callable[..., Expr], lowest: float, score: Expr, sees: Expr, *operands: Expr) -> Expr:
-    """A row of -inf has a NaN softmax. So one that sees no key is zeros, and a finite mask does not overflow."""
-    added = bias(*operands)
-    hidden = expr.where(sees, expr.literal(-math.inf, score.dtype), 0)
-    return expr.cast(expr.where(added == -math.inf, hidden, expr.maximum(score + added, lowest)), score.dtype)

@@ -20,7 +20,7 @@ from ipusim.ops.registry import Node, operator
 
 def _log_add_exp(a: Expr, b: Expr) -> Expr:
     """Equal infinities are not subtracted."""
-    return expr.maximum(a, b) + expr.log1p(expr.exp(expr.where(a == b, 0, -abs(a - b))))
+    return expr.maximum(a, b) + expr.log1p(expr.exp(expr.where(a == b, 0, expr.minimum(a, b) - expr.maximum(a, b))))
 
 
 # How two totals combine, and the total of nothing.

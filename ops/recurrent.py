@@ -44,7 +44,7 @@ class _Cell:
     functions: Sequence[Activation]
     #: (hidden, gates * hidden)
     recurrence: Tensor
-    #: The recurrent bias of a GRU's last gate. The other biases are in the projected input.
+    #: The bias that a GRU with `linear_before_reset` multiplies by its reset gate. The others are in the input.
     last_bias: Tensor
     peepholes: Tensor | None
 
@@ -63,9 +63,7 @@ class _Cell:
         if is_linear:
             past = map(lambda reset, h, bias: reset * (h + bias), reset, product[:, 2 * size :], self.last_bias)
         else:
-            past = add(
-                matmul(map(lambda reset, h: reset * h, reset, h), self.recurrence[:, 2 * size :]), self.last_bias
-            )
+            past = matmul(map(lambda reset, h: reset * h, reset, h), self.recurrence[:, 2 * size :])
         return [map(lambda z, x, past, h: (1 - z) * self.gate(1, x + past) + z * h, update, x[:, 2 * size :], past, h)]
 
     def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
@@ -167,7 +165,7 @@ def _recurrent(node: Node, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor | 
     last_bias = graph.full((count, size), 0, x.dtype)
     if bias:
         own, recurrent = _split(bias, 2)
-        if node.type == "GRU":
+        if node.get("linear_before_reset"):
             last_bias, recurrent = recurrent[:, 2 * size :], recurrent[:, : 2 * size].pad([(0, 0), (0, size)])
         inputs = add(inputs, add(own, recurrent))
     results, functions = [], _activations(node, count)
