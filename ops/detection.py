@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn
 
 from ipusim.dtypes import INT64, Shape, compute_type
 from ipusim.errors import Error
@@ -161,10 +160,3 @@ def _max_roi_pool(node: Node, x: Tensor, rois: Tensor) -> Tensor:
     images = checked(cast(rois[:, 0], INT64), "a batch index", 0, x.shape[0] - 1)
     values = _pixels(maxima, images, Neighbours(maxima.shape[2:], places, "nearest").rows())
     return reduce(values, "max", (0, 2, 3)).move_axis(3, 1)
-
-
-@operator("NonMaxSuppression")
-def _non_max_suppression(node: Node, *inputs: Tensor | None) -> NoReturn:
-    raise Error(
-        "the shape of its output depends on the boxes and scores, but an IPU's shapes are fixed when it compiles"
-    )

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from ipusim.dtypes import BOOL, FLOAT16, FLOAT64, DType, compute_type, is_float
 from ipusim.errors import Error
 from ipusim.graph.tensor import Tensor, broadcast_shape
@@ -19,7 +21,8 @@ from ipusim.ops.registry import Node, operator
 
 def partials_type(a: Tensor, b: Tensor) -> DType:
     """The type in which a product of these tensors is summed between tiles."""
-    if a.dtype != b.dtype or a.dtype == BOOL:
+    is_narrower_integer = b.dtype.kind in "iu" and a.dtype.kind in "iu" and np.can_cast(b.dtype, a.dtype)
+    if (a.dtype != b.dtype and not is_narrower_integer) or a.dtype == BOOL:
         raise Error(f"cannot multiply {a.dtype} by {b.dtype} elements; cast them to one type of number")
     return a.graph.partials if FLOAT16 == a.view.storage == b.view.storage else compute_type(a.dtype)
 

@@ -10,7 +10,7 @@ from ipusim.ops.indexing import gather, gather_elements
 from ipusim.ops.normalization import softmax_axes
 from ipusim.ops.primitive import Gradients, composite, gradient_of, is_wide, primitive
 from ipusim.ops.reductions import reduce
-from ipusim.ops.registry import Node, operator
+from ipusim.ops.registry import OWN_DOMAIN, Node, operator
 
 
 @composite
@@ -39,6 +39,11 @@ def _log_softmax_gradient(
 
     dy = incoming[0]
     return [map(change, dy, reduce(dy, "sum", axes, keepdims=True, wide=True), x, *results[1:], wide=is_wide(x))]
+
+
+@operator("LogSoftmax", domain=OWN_DOMAIN)
+def _joined_log_softmax(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return log_softmax(x, node.ints("axes", axes) or range(x.ndim))
 
 
 @operator("LogSoftmax")

@@ -1,4 +1,4 @@
-"""What planners share. They search the ways to split an operation over tiles, for the fewest cycles that fit in memory."""
+"""What planners share. They search the splits of an operation over tiles for the fewest cycles that fit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,9 @@ from ipusim.kernels.window import Sliding, count_taps, window_cycles
 from ipusim.layout.boxes import column
 from ipusim.layout.memo import memo
 from ipusim.targets import Target
+
+# Of splits that are as quick as each other, this picks the smaller.
+_CYCLES_PER_BYTE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ def best_plan(limits: Limits, lengths: Ints, parts: Ints, cycles: Cycles, memory
     if limits.spread:
         used = parts.prod(axis=0)
         fits &= used == used[fits].max()
-    best = np.where(fits, cycles, np.inf).argmin()
+    best = np.where(fits, cycles + _CYCLES_PER_BYTE * memory_bytes, np.inf).argmin()
     return Plan(tuple(lengths[:, best].tolist()), float(cycles[best]), float(memory_bytes[best]), is_cramped)
 
 
@@ -128,4 +131,6 @@ def plan_lookup(sizes: Shape, dtype: DType, limits: Limits, *, is_mapped: bool, 
     received_bytes = received(table_bytes, parts[2], is_mapped=is_mapped) + index_bytes
     combine_cycles, combine_bytes = combining(target, outer * indices * inner * float(size), parts[0])
     cycles = exchange_cycles(target, received_bytes) + lookup_cycles(target, outer * indices, inner * size)
-    return best_split(limits, lengths, parts, cycles + combine_cycles, table_bytes + index_bytes + combine_bytes)
+    # A table that is laid out here stays for the whole program, so it may take less of a tile than a buffer may.
+    memory_bytes = table_bytes * (1 if is_mapped else 3) + index_bytes + combine_bytes
+    return best_split(limits, lengths, parts, cycles + combine_cycles, memory_bytes)

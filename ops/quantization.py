@@ -13,6 +13,7 @@ from ipusim.ops.convolution import node_conv, with_bias
 from ipusim.ops.elementwise import map, single
 from ipusim.ops.linear import matmul
 from ipusim.ops.padding import repeated
+from ipusim.ops.primitive import evaluate
 from ipusim.ops.reductions import reduce
 from ipusim.ops.registry import Node, onnx_type, operator
 
@@ -103,6 +104,15 @@ def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
     return map(lambda x, *zero: expr.cast(x, dtype) - zero[0] if zero else expr.cast(x, dtype), x, *zeros)
 
 
+def _centred_weights(w: Tensor, zero: Tensor | None) -> Tensor:
+    """Integer weights stay as narrow as their zero point allows, since they stay on the tiles."""
+    if is_float(w.dtype) or w.dtype.itemsize > 1:
+        return _centred(w, zero)
+    if zero is None or (zero.view.whole in w.graph.recipes.known and not evaluate(zero).any()):
+        return w
+    return map(lambda w, zero: expr.cast(w, np.int16) - zero, w, zero.broadcast_to(w.shape))
+
+
 def _for_matrix(x: Tensor, axis: int, parameter: Tensor) -> Tensor:
     """One for each row (axis -2) or column (-1) is a vector, or for a stack of matrices has their rank."""
     if parameter.ndim < 2 or parameter.size == 1:
@@ -117,7 +127,7 @@ def _matmul_integer(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
     return matmul(
-        _centred(a, a_zero and _for_matrix(a, -2, a_zero)), _centred(b, b_zero and _for_matrix(b, -1, b_zero))
+        _centred(a, a_zero and _for_matrix(a, -2, a_zero)), _centred_weights(b, b_zero and _for_matrix(b, -1, b_zero))
     )
 
 
@@ -126,7 +136,7 @@ def _conv_integer(
     node: Node, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Tensor:
     x = _centred(x, x_zero and single(x_zero, "x_zero_point"))
-    return node_conv(node, x, _centred(w, w_zero and _along(w, 0, w_zero)))
+    return node_conv(node, x, _centred_weights(w, w_zero and _along(w, 0, w_zero)))
 
 
 def _requantized(total: Tensor, first: Tensor, second: Tensor, scale: Tensor, zero: Tensor) -> Tensor:

@@ -42,6 +42,13 @@ Lowering = Callable[..., Value | Sequence[Value | None]]
 F = TypeVar("F", bound=Lowering)
 
 OLDEST_OPSET = 7
+#: The domain of nodes that the front end's own rewrites make.
+OWN_DOMAIN = "ipusim.internal"
+#: Why some of ONNX's operators have no lowering.
+REFUSALS = {
+    **dict.fromkeys(("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"), "tiles hold no strings"),
+    **dict.fromkeys(("ImageDecoder", "NonMaxSuppression"), "the shape of its output depends on its data"),
+}
 _MAX_LIST = 1 << 16
 
 
@@ -50,17 +57,19 @@ class Operator:
     lower: Lowering
     #: The oldest opset whose meaning the lowering knows.
     since: int
+    #: A restriction, for the list of operators.
+    note: str = ""
 
 
 #: By domain ("" is ONNX's own) and type.
 OPERATORS: dict[tuple[str, str], Operator] = {}
 
 
-def operator(*types: str, domain: str = "", since: int = OLDEST_OPSET) -> Callable[[F], F]:
+def operator(*types: str, domain: str = "", since: int = OLDEST_OPSET, note: str = "") -> Callable[[F], F]:
     """Registers a lowering for these ONNX operators."""
 
     def register(lower: F) -> F:
-        OPERATORS.update({(domain, op_type): Operator(lower, since) for op_type in types})
+        OPERATORS.update({(domain, op_type): Operator(lower, since, note) for op_type in types})
         return lower
 
     return register

@@ -9,6 +9,8 @@ from ipusim.ops.indexing import gather
 from ipusim.ops.primitive import evaluate
 from ipusim.ops.registry import Node, operator
 
+_ON_CONSTANTS = "only where the values that decide its shape are constants"
+
 
 def _constant_value(node: Node, x: Tensor, name: str) -> Array:
     if not node.graph.constants.issuperset(x.view.variables):
@@ -19,12 +21,12 @@ def _constant_value(node: Node, x: Tensor, name: str) -> Array:
     return evaluate(x)
 
 
-@operator("NonZero")
+@operator("NonZero", note=_ON_CONSTANTS)
 def _non_zero(node: Node, x: Tensor) -> Tensor:
     return node.graph.constant(np.ascontiguousarray(np.argwhere(_constant_value(node, x, "input")).T), INT64)
 
 
-@operator("Unique")
+@operator("Unique", note=_ON_CONSTANTS)
 def _unique(node: Node, x: Tensor) -> list[Tensor]:
     x, axis = (x, normal_axis(node["axis"], x.ndim)) if "axis" in node.attributes else (x.flatten(), 0)
     value = _constant_value(node, x, "input")
@@ -35,7 +37,7 @@ def _unique(node: Node, x: Tensor) -> list[Tensor]:
     return [kept, *(node.graph.constant(each, INT64) for each in positions[: node.outputs - 1])]
 
 
-@operator("Compress")
+@operator("Compress", note=_ON_CONSTANTS)
 def _compress(node: Node, x: Tensor, condition: Tensor) -> Tensor:
     x, axis = (x, normal_axis(node["axis"], x.ndim)) if "axis" in node.attributes else (x.flatten(), 0)
     positions = np.flatnonzero(_constant_value(node, condition, "condition"))

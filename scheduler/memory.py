@@ -34,7 +34,8 @@ def code_bytes(schedule: Schedule) -> Ints:
             is_busy = _count(each.boxes, tiles) > 0
             total += sizes.vertex_bytes * is_busy
             users[each.kernel.code, each.outputs[0].storage] |= is_busy
-    return np.ceil(total + sizes.kernel_bytes * sum(users.values())).astype(np.int64)
+    total += sizes.kernel_bytes * sum(users.values())
+    return total.round().astype(np.int64)
 
 
 def live_bytes(schedule: Schedule) -> Iterator[Ints]:

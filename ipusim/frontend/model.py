@@ -11,6 +11,7 @@ from ipusim.frontend.inputs import Input
 from ipusim.frontend.load import Model
 from ipusim.frontend.lower import Lowering, initializers_of
 from ipusim.frontend.order import node_inputs, sorted_nodes
+from ipusim.frontend.patterns import join_log_softmax
 from ipusim.frontend.support import check_supported
 from ipusim.graph.graph import Graph
 from ipusim.graph.tensor import Tensor
@@ -26,6 +27,7 @@ class OnnxModel:
         proto = model.proto.graph
         self._nodes = sorted_nodes(proto)
         check_supported(model.proto, self._nodes)
+        self._nodes = join_log_softmax(self._nodes)
         self.initializers = initializers_of(proto)
         self.inputs = {value.name: _input(value, optional=value.name in self.initializers) for value in proto.input}
         self.outputs = list(dict.fromkeys(output.name for output in proto.output))

@@ -25,7 +25,7 @@ def chunks(shape: Shape, limit: int = _CHUNK_ELEMENTS) -> Iterator[tuple[slice, 
 
 
 def is_half(work: Work) -> bool:
-    """Whether the chip would use its half-precision instructions: the result is half, or only the operands are floats."""
+    """Whether the chip would use its half-precision instructions. The result decides, if it is a float."""
     floats = [dtype for dtype in (*work.output_types, *work.input_types) if is_float(dtype)]
     return bool(floats) and floats[0].itemsize <= FLOAT16.itemsize
 

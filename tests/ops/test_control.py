@@ -88,7 +88,9 @@ def test_scan_with_axes_and_directions():
     g (float[3] s, float[3, 4] x) => (float[3] last, float[3, 4] all) {
         last, all = Scan(s, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
             scan_output_axes = [-1], scan_output_directions = [1],
-            body = b (float[3] h, float[3] v) => (float[3] next, float[3] out) { p = Mul(h, v) next = Tanh(p) out = Neg(p) }>
+            body = b (float[3] h, float[3] v) => (float[3] next, float[3] out) {
+                p = Mul(h, v) next = Tanh(p) out = Neg(p)
+            }>
     }""")
     assert_matches_onnxruntime(model, {"s": X, "x": np.arange(12, dtype=np.float32).reshape(3, 4)})
 
