@@ -59,6 +59,7 @@ class Plan(NamedTuple):
     """`is_cramped` says that memory ruled out the quickest split."""
 
     block: Shape
+    tiles: int
     cycles: float
     memory_bytes: float
     is_cramped: bool
@@ -66,13 +67,17 @@ class Plan(NamedTuple):
 
 def best_plan(limits: Limits, lengths: Ints, parts: Ints, cycles: Cycles, memory_bytes: Cycles) -> Plan:
     """The quickest split that fits; if none does, the quickest of those that come close to the least memory."""
-    fits = memory_bytes <= max(limits.temporary_bytes, 1.1 * memory_bytes.min())
+    fits, used = memory_bytes <= limits.temporary_bytes, parts.prod(axis=0)
+    if not fits.any():
+        # A split over few tiles receives little, but only by piling its operands up on them.
+        fits = used >= 0.75 * used.max()
+        fits &= memory_bytes <= 1.1 * memory_bytes[fits].min()
     is_cramped = bool(memory_bytes[cycles.argmin()] > limits.temporary_bytes)
     if limits.spread:
-        used = parts.prod(axis=0)
         fits &= used == used[fits].max()
     best = np.where(fits, cycles + _CYCLES_PER_BYTE * memory_bytes, np.inf).argmin()
-    return Plan(tuple(lengths[:, best].tolist()), float(cycles[best]), float(memory_bytes[best]), is_cramped)
+    tiles = int(parts[:, best].prod())
+    return Plan(tuple(lengths[:, best].tolist()), tiles, float(cycles[best]), float(memory_bytes[best]), is_cramped)
 
 
 def best_split(limits: Limits, lengths: Ints, parts: Ints, cycles: Cycles, memory_bytes: Cycles) -> Shape:

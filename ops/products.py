@@ -20,6 +20,8 @@ from ipusim.targets import Target
 GROUPS, INNER, COLUMNS, FIELD = range(4)
 
 _SLICES = (2, 3, 4, 6, 8, 12, 16)
+# Slices too small to keep the tiles busy would all pile up on the same few.
+_LEAST_SHARE_OF_TILES = 0.8
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ def _serial_split(product: Product, limits: Limits, planner: Planner, axes: Shap
             if not plan.is_cramped:
                 break
             plan = planner(replace(product, sizes=(*product.sizes[:axis], length, *product.sizes[axis + 1 :])), limits)
+            if plan.tiles < _LEAST_SHARE_OF_TILES * whole.tiles:
+                break
             options.append((rank(plan, ceil_div(size, length)), axis, length))
     return min(options)[1:]
 
