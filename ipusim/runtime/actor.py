@@ -28,9 +28,12 @@ class GroupActor:
         self._cancelled_up_to = -1
         self._run = self._superstep = 0
         self._progress = ("Running", 0, 0)
+        self._running = threading.Lock()
+        #: From before the last run. It is kept after the run, which may yet fail on another actor.
+        self._snapshot: Message = {}
 
     def load(self, schedule: Schedule, bounds: Bounds, rank: int, peers: Sequence[Any]) -> None:
-        self._schedule, self._peers = schedule, peers
+        self._schedule, self._peers, self._snapshot = schedule, peers, {}
         self._group = TileGroup(schedule, bounds, rank)
         forget()
 
@@ -38,18 +41,25 @@ class GroupActor:
         # Arrays from Ray are views of its object store, which they would pin.
         self._group.store({variable: shard.copy() for variable, shard in shards.items()})
 
+    def fetch(self, variables: Sequence[Variable]) -> Message:
+        return self._group.fetch(variables)
+
     def run(self, run: int, inputs: Message) -> tuple[Message, Trips] | Error:
         """An expected failure is returned, since Ray would wrap it in a traceback."""
-        self._run, self._superstep = run, 0
-        try:
-            self._group.store(inputs)
-            with one_blas_thread():
-                trips = run_program(self._schedule, self, self._note_progress)
-            return self._group.outputs(), trips
-        except Error as error:
-            return error
-        finally:
-            self.release(self._schedule.lifetimes)
+        with self._running:
+            if run <= self._cancelled_up_to:
+                return CancelledError()
+            self._run, self._superstep, self._snapshot = run, 0, {}
+            try:
+                self._snapshot = self._group.snapshot()
+                self._group.store(inputs)
+                with one_blas_thread():
+                    trips = run_program(self._schedule, self, self._note_progress)
+                return self._group.outputs(), trips
+            except Error as error:
+                return error
+            finally:
+                self.release(self._schedule.lifetimes)
 
     def superstep(self, step: int) -> None:
         self._superstep += 1
@@ -76,10 +86,15 @@ class GroupActor:
                 self._arrived.notify()
 
     def cancel(self, run: int) -> None:
+        """Stops a run and undoes it, whether it has begun, is waiting for a message or has ended."""
         with self._arrived:
-            self._cancelled_up_to = run
-            self._mail.clear()
+            self._cancelled_up_to = max(run, self._cancelled_up_to)
+            self._mail = {key: message for key, message in self._mail.items() if key[0] > run}
             self._arrived.notify()
+        with self._running:
+            if self._run == run:
+                self._group.restore(self._snapshot)
+                self._snapshot = {}
 
     def progress(self) -> tuple[str, int, int]:
         return self._progress

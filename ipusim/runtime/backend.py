@@ -7,6 +7,7 @@ from typing import Protocol
 
 from threadpoolctl import ThreadpoolController
 
+from ipusim.layout.views import Variable
 from ipusim.progress import Progress
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.schedule import Schedule
@@ -26,8 +27,14 @@ class Backend(Protocol):
     def store(self, shards: Sequence[Message]) -> None:
         """Puts resident data on the tiles."""
 
+    def fetch(self, variables: Sequence[Variable]) -> list[Message]:
+        """Reads resident data back."""
+
     def run(self, inputs: Sequence[Message], progress: Progress) -> tuple[list[Message], Trips]:
-        """Runs the program once. Returns the groups' parts of the outputs, and how often each step ran."""
+        """Runs the program once. Returns the groups' parts of the outputs, and how often each step ran.
+
+        A run that fails or is interrupted leaves the resident data as it found it.
+        """
 
     def close(self) -> None: ...
 

@@ -1,6 +1,6 @@
 """The host's side of a run: it cuts weights and inputs into shards, and puts the outputs together."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -52,6 +52,16 @@ class Engine:
                 name: access.gather(buffers).astype(self._schedule.outputs[name].dtype, copy=False)
                 for name, access in self._outputs.items()
             }
+
+    def read(self, variables: Sequence[Variable]) -> list[Array]:
+        """The values that resident variables have now, in their storage types."""
+        messages, arrays = self._backend.fetch(variables), []
+        for variable in variables:
+            flat = np.empty(variable.size, variable.storage)
+            for rank, copies in self._cuts(variable).items():
+                copies.read(flat, messages[rank][variable])
+            arrays.append(flat.reshape(variable.shape))
+        return arrays
 
     def _cuts(self, variable: Variable) -> Mapping[int, Copies]:
         layout = memory_layout(self._schedule.mappings[variable], self._bounds)

@@ -37,6 +37,17 @@ class TileGroup:
         for variable, shard in shards.items():
             self._memory[variable] = shard.copy() if variable in self._written else shard
 
+    def fetch(self, variables: Iterable[Variable]) -> Message:
+        """Copies of this group's part of resident variables."""
+        return {variable: self._memory[variable].copy() for variable in variables}
+
+    def snapshot(self) -> Message:
+        """What a run may change for good. `restore` undoes a run that broke off."""
+        return self.fetch(variable for variable in self._schedule.resident if variable in self._written)
+
+    def restore(self, snapshot: Message) -> None:
+        self._memory.update(snapshot)
+
     def release(self, variables: Iterable[Variable]) -> None:
         for variable in variables:
             self._memory.pop(variable, None)

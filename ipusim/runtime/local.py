@@ -24,12 +24,20 @@ class LocalBackend:
         for group, message in zip(self._groups, shards, strict=True):
             group.store(message)
 
+    def fetch(self, variables: Sequence[Variable]) -> list[Message]:
+        return [group.fetch(variables) for group in self._groups]
+
     def run(self, inputs: Sequence[Message], progress: Progress) -> tuple[list[Message], Trips]:
+        snapshots = [group.snapshot() for group in self._groups]
         try:
             self.store(inputs)
             with one_blas_thread():
                 trips = run_program(self._schedule, self, progress)
             return [group.outputs() for group in self._groups], trips
+        except BaseException:
+            for group, snapshot in zip(self._groups, snapshots, strict=True):
+                group.restore(snapshot)
+            raise
         finally:
             self.release(self._schedule.lifetimes)
 

@@ -25,6 +25,7 @@ class RayBackend:
     def __init__(self, groups: int, address: str | None = None) -> None:
         self.groups = groups
         self._runs = itertools.count()
+        self._unfinished: int | None = None
         self._batch: list[dict[Variable, Array]] = [{} for _ in range(groups)]
         self._batch_bytes = 0
         with contextlib.ExitStack() as stack:
@@ -40,6 +41,7 @@ class RayBackend:
             self._stack = stack.pop_all()
 
     def load(self, schedule: Schedule, bounds: Bounds) -> None:
+        self._undo_unfinished()
         self._batch, self._batch_bytes = [{} for _ in self.actors], 0
         with self._failures():
             shared = self._ray.put(schedule)
@@ -52,24 +54,37 @@ class RayBackend:
         if self._batch_bytes >= _BATCH_BYTES:
             self._flush()
 
-    def run(self, inputs: Sequence[Message], progress: Progress) -> tuple[list[Message], Trips]:
+    def fetch(self, variables: Sequence[Variable]) -> list[Message]:
+        self._undo_unfinished()
         self._flush()
-        run = next(self._runs)
         with self._failures():
-            calls = [actor.run.remote(run, message) for actor, message in zip(self.actors, inputs, strict=True)]
-            try:
+            return list(self._ray.get([actor.fetch.remote(variables) for actor in self.actors]))
+
+    def run(self, inputs: Sequence[Message], progress: Progress) -> tuple[list[Message], Trips]:
+        self._undo_unfinished()
+        self._flush()
+        self._unfinished = run = next(self._runs)
+        try:
+            with self._failures():
+                calls = [actor.run.remote(run, message) for actor, message in zip(self.actors, inputs, strict=True)]
                 self._wait(calls, progress)
-            except BaseException:
-                # The others may be waiting for a message that will never come.
-                for actor in self.actors:
-                    actor.cancel.remote(run)
-                self._ray.wait(calls, num_returns=len(calls), timeout=_START_SECONDS)
-                raise
-            results = self._ray.get(calls)
-            return [outputs for outputs, _ in results], results[0][1]
+                results = self._ray.get(calls)
+        except BaseException:
+            with contextlib.suppress(RunError):  # The first failure says more.
+                self._undo_unfinished()
+            raise
+        self._unfinished = None
+        return [outputs for outputs, _ in results], results[0][1]
 
     def close(self) -> None:
         self._stack.close()
+
+    def _undo_unfinished(self) -> None:
+        """Every call starts with this, since a second Ctrl-C can break off the undoing too."""
+        if self._unfinished is not None:
+            with self._failures():
+                self._ray.get([actor.cancel.remote(self._unfinished) for actor in self.actors], timeout=_START_SECONDS)
+            self._unfinished = None
 
     def _wait(self, calls: list[Any], progress: Progress) -> None:
         """Waits for every call, or for the first failure."""
