@@ -16,8 +16,13 @@ if TYPE_CHECKING:
     from ipusim.profiling.profile import Profile
     from ipusim.session import Session, estimate
     from ipusim.targets import Target, load_target
+    from ipusim.training.optimizers import SGD, Adam, AdamW
+    from ipusim.training.session import StepResult, TrainingSession
 
 __all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
     "ComputeSet",
     "Copy",
     "DoesNotFitError",
@@ -31,8 +36,10 @@ __all__ = [
     "RunError",
     "Sequence",
     "Session",
+    "StepResult",
     "Target",
     "Tensor",
+    "TrainingSession",
     "Vertex",
     "backend",
     "estimate",
@@ -52,6 +59,8 @@ _HOMES = {
     "Profile": "profiling.profile",
     **dict.fromkeys(("Session", "estimate"), "session"),
     **dict.fromkeys(("Target", "load_target"), "targets"),
+    **dict.fromkeys(("SGD", "Adam", "AdamW"), "training.optimizers"),
+    **dict.fromkeys(("StepResult", "TrainingSession"), "training.session"),
 }
 
 

@@ -49,13 +49,13 @@ def open_source(model: ModelLike, options: Mapping[str, Any], gradients: Sequenc
     # A user's own tile graph runs as it is written, unless a pass is asked for.
     empty = Graph(**(options if colon or callable(model) else {"fuse": True, "in_place": True, **options}))
     if name.startswith(_EXAMPLE):
-        return _OnnxSource(load_example(name.removeprefix(_EXAMPLE), empty.seed), empty, {"batch": 1}, gradients)
+        return OnnxSource(load_example(name.removeprefix(_EXAMPLE), empty.seed), empty, {"batch": 1}, gradients)
     if name.endswith(".py"):
         raise Error(f"name the function in {name} that builds the graph, as in {name}:build")
     if colon:
         return _built(_function_in(Path(f"{file}.py"), function), empty, gradients)
     if isinstance(model, str | os.PathLike | onnx.ModelProto) or not callable(model):
-        return _OnnxSource(model, empty, {}, gradients)
+        return OnnxSource(model, empty, {}, gradients)
     return _built(model, empty, gradients)
 
 
@@ -75,7 +75,9 @@ def _add_gradients(graph: Graph, tensors: Mapping[str, Tensor], names: Sequence[
         graph.output(f"{name}.grad", gradient)
 
 
-class _OnnxSource:
+class OnnxSource:
+    """`like` is an empty graph with the target and the options."""
+
     def __init__(
         self,
         model: str | os.PathLike[str] | onnx.ModelProto,
@@ -83,17 +85,17 @@ class _OnnxSource:
         dims: Mapping[str, int],
         gradients: Sequence[str],
     ) -> None:
-        self._model = OnnxModel(load_model(model))
-        self._like, self._gradients = like, gradients
-        seeds = self._model.float_outputs.items() if gradients else ()
+        self.model = OnnxModel(load_model(model))
+        self.like, self._gradients = like, gradients
+        seeds = self.model.float_outputs.items() if gradients else ()
         seed_inputs = {f"{name}.grad": Input(dtype, None, optional=True) for name, dtype in seeds}
-        self.inputs: Mapping[str, Input] = self._model.inputs | seed_inputs
+        self.inputs: Mapping[str, Input] = self.model.inputs | seed_inputs
         self.default_dims = dims
         self.seed = like.seed
-        self.onnx_model: Model | None = self._model.model
+        self.onnx_model: Model | None = self.model.model
 
     def graph(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress) -> Graph:
-        graph, model = self._like.empty_copy(), self._model
+        graph, model = self.like.empty_copy(), self.model
         tensors = model.lower(graph, shapes, feeds, progress, set(self._gradients))
         for name in model.outputs:
             graph.output(name, tensors[name])

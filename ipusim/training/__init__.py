@@ -1,0 +1,1 @@
+"""Training on the tiles: forward pass, loss, backward pass and update as one program."""

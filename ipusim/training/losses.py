@@ -1,0 +1,86 @@
+"""The losses. Each is a mean of terms, and gives its own gradient, which is rounded only after it has been scaled."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ipusim import ops
+from ipusim.dtypes import FLOAT32, INT64
+from ipusim.errors import Error
+from ipusim.graph.tensor import Tensor
+from ipusim.kernels import expr
+from ipusim.kernels.expr import Expr
+from ipusim.ops.constants import iota
+from ipusim.ops.indexing import checked, gather_elements
+
+#: The name of the graph's input. The brackets keep it apart from a model's own.
+LABELS = "(labels)"
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Terms:
+    values: Tensor
+    #: How many of them count, as a float32 scalar.
+    count: Tensor
+    #: Appends the gradient of their sum times a scalar, with respect to the model's output.
+    gradient: Callable[[Tensor], Tensor]
+
+
+def _cross_entropy(logits: Tensor) -> Terms:
+    if not logits.ndim or logits.shape[-1] < 2:
+        raise Error(
+            f"cross-entropy needs two or more classes along the last axis, but the output is {list(logits.shape)}; "
+            "for one logit, the loss is binary_cross_entropy"
+        )
+    graph, classes = logits.graph, logits.shape[-1]
+    labels = graph.input(LABELS, logits.shape[:-1], INT64)[..., None]
+    counts = ops.map(lambda label: label != IGNORED_LABEL, labels)
+    chosen = ops.map(lambda label, counts: expr.where(counts, label, 0), labels, counts)
+    chosen = checked(chosen, "a label", 0, classes - 1)
+    top = ops.reduce(logits, "max", -1, keepdims=True)
+    powers = ops.map(lambda x, top: expr.exp(x - top), logits, top, wide=True)
+    total = ops.reduce(powers, "sum", -1, keepdims=True, wide=True)
+    values = ops.map(
+        lambda total, top, picked, counts: expr.where(counts, expr.log(total) + (top - picked), 0),
+        *(total, top, gather_elements(logits, chosen, -1), counts),
+        wide=True,
+    )
+
+    def slope(power: Expr, total: Expr, place: Expr, label: Expr, factor: Expr) -> Expr:
+        share = power / total - expr.cast(place == label, FLOAT32)
+        return expr.cast(expr.where(label == IGNORED_LABEL, 0, share * factor), logits.dtype)
+
+    count = ops.reduce(ops.map(lambda counts: expr.cast(counts, FLOAT32), counts, wide=True), "sum", wide=True)
+    places = iota(graph, logits.shape, logits.ndim - 1)
+    return Terms(values, count, lambda factor: ops.map(slope, powers, total, places, labels, factor))
+
+
+def _elementwise(value: Callable[[Expr, Expr], Expr], slope: Callable[[Expr, Expr], Expr]) -> Callable[[Tensor], Terms]:
+    def terms(y: Tensor) -> Terms:
+        labels = y.graph.input(LABELS, y.shape, y.dtype)
+
+        def gradient(factor: Tensor) -> Tensor:
+            return ops.map(lambda x, label, factor: expr.cast(slope(x, label) * factor, y.dtype), y, labels, factor)
+
+        return Terms(ops.map(value, y, labels, wide=True), y.graph.full((), y.size), gradient)
+
+    return terms
+
+
+def _output(y: Tensor) -> Terms:
+    def gradient(factor: Tensor) -> Tensor:
+        return ops.map(lambda factor: expr.cast(factor, y.dtype), factor).broadcast_to(y.shape)
+
+    return Terms(y, y.graph.full((), y.size), gradient)
+
+
+LOSSES: dict[str, Callable[[Tensor], Terms]] = {
+    "cross_entropy": _cross_entropy,
+    "binary_cross_entropy": _elementwise(
+        lambda x, label: expr.maximum(x, 0) - x * label + expr.log1p(expr.exp(-abs(x))),
+        lambda x, label: expr.sigmoid(x) - label,
+    ),
+    "mse": _elementwise(lambda x, label: expr.square(x - label), lambda x, label: 2 * (x - label)),
+    "l1": _elementwise(lambda x, label: abs(x - label), lambda x, label: expr.sign(x - label)),
+    "output": _output,
+}

@@ -1,0 +1,177 @@
+"""The program of one training step."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ipusim import ops
+from ipusim.dtypes import BOOL, FLOAT32, Array, Shape, device_bytes, is_float
+from ipusim.errors import Error
+from ipusim.frontend.inputs import Input
+from ipusim.frontend.load import Model
+from ipusim.graph.graph import Graph
+from ipusim.graph.programs import Execute, If
+from ipusim.graph.tensor import Tensor, concatenate
+from ipusim.kernels import expr
+from ipusim.kernels.expr import Expr
+from ipusim.kernels.formula import ExprFunction
+from ipusim.ops.autodiff import backpropagate
+from ipusim.progress import Progress
+from ipusim.sources import OnnxSource
+from ipusim.training.losses import LOSSES
+from ipusim.training.optimizers import Optimizer
+from ipusim.training.state import Weight, assign, scalar
+from ipusim.training.updates import slots, update
+
+RATE, FLUSH = "(learning rate)", "(flush)"
+
+# The first two are those of PyTorch's GradScaler.
+_FIRST_SCALE, _UPDATES_BEFORE_DOUBLING = 2.0**16, 2000
+_LEAST_SCALE, _GREATEST_SCALE = 2.0**-14, 2.0**32
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a model is trained."""
+
+    optimizer: Optimizer
+    loss: str
+    output: str
+    accumulate: int
+    loss_scale: float | str
+    trainable: tuple[str, ...]
+    #: For each running statistic, the value that replaces it after a batch.
+    statistics: Mapping[str, str]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.optimizer, Optimizer):
+            raise Error(f"the optimizer must be an ipusim.SGD, Adam or AdamW, not {self.optimizer!r}")
+        if not isinstance(self.loss, str) or self.loss not in LOSSES:
+            raise Error(f"the loss must be one of {', '.join(LOSSES)}, not {self.loss!r}")
+        if not isinstance(self.accumulate, numbers.Integral) or not 1 <= self.accumulate < 2**31:
+            raise Error(f"accumulate must be a whole number of batches, 1 or more, not {self.accumulate!r}")
+        scale: object = self.loss_scale
+        if scale != "dynamic" and not (
+            isinstance(scale, numbers.Real) and _LEAST_SCALE <= float(scale) <= _GREATEST_SCALE
+        ):
+            raise Error(f"the loss scale must be dynamic or a number from 2**-14 to 2**32, not {scale!r}")
+
+
+class TrainingSource:
+    """Its graphs have the outputs loss, loss_scale, is_due (the batch ends an accumulation) and updated."""
+
+    def __init__(self, source: OnnxSource, method: Method) -> None:
+        self._source, self._method = source, method
+        self.changing = (*method.trainable, *method.statistics)
+        self.inputs: Mapping[str, Input] = {n: spec for n, spec in source.inputs.items() if n not in self.changing}
+        self.default_dims, self.seed = source.default_dims, source.seed
+        self.onnx_model: Model | None = source.onnx_model
+
+    def graph(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress) -> Graph:
+        graph, method, model = self._source.like.empty_copy(), self._method, self._source.model
+        elements = sum(math.prod(model.initializers[name].dims) for name in method.trainable)
+        # The gradients are all alive at once, since none is applied before all are known to be finite.
+        copies = 1 + slots(method.optimizer) + (method.accumulate > 1) + (graph.precision != FLOAT32)
+        graph.reserved_bytes += elements * copies * device_bytes(FLOAT32) // graph.target.tiles
+        tensors = model.lower(graph, shapes, feeds, progress, set(self.changing))
+        is_dynamic = method.loss_scale == "dynamic"
+        scale = scalar(graph, "loss scale", _FIRST_SCALE) if is_dynamic else graph.full((), method.loss_scale)
+        gradients, count = _backward(method, tensors, scale)
+        for name, newer in method.statistics.items():
+            with graph.scope(f"{name}.update", "RunningStatistic"):
+                old = tensors[name]
+                assign(old, lambda old, new: expr.where(expr.isfinite(new), new, old), old, tensors[newer])
+
+        updated = graph.variable((), BOOL, "(updated)")
+        graph.output("updated", updated)
+        if method.accumulate > 1:
+            _accumulate(method, gradients, count, scale, updated)
+        else:
+            graph.output("is_due", graph.full((), True, BOOL))
+            _update_if_finite(method, gradients, graph.full((), 1), scale, updated)
+        return graph
+
+
+def _backward(method: Method, tensors: Mapping[str, Tensor], scale: Tensor) -> tuple[dict[Weight, Tensor], Tensor]:
+    """The gradients of the scaled loss, and how many terms that is the mean of."""
+    graph, y = scale.graph, tensors[method.output]
+    if not is_float(y.dtype) or not y.size:
+        raise Error(f"the loss needs some floats, but the output {method.output} is {y.dtype}{list(y.shape)}")
+    with graph.scope("loss", "Loss"):
+        terms = LOSSES[method.loss](y)
+        total = ops.reduce(terms.values, "sum", wide=True)
+        graph.output("loss", ops.map(lambda total, n: total / expr.maximum(n, 1), total, terms.count, wide=True))
+        graph.output("loss_scale", _wide(graph, "loss scale used", lambda x: x, scale))
+    with graph.scope("loss.grad", "LossGrad"):
+        seed = terms.gradient(_wide(graph, "loss factor", lambda s, n: s / expr.maximum(n, 1), scale, terms.count))
+    weights = [Weight(name, tensors[name]) for name in method.trainable]
+    found = backpropagate(graph, [(y, seed)], [weight.tensor.view.variables[0] for weight in weights])
+    gradients = {weight: gradient for weight, gradient in zip(weights, found, strict=True) if gradient}
+    if not gradients:
+        raise Error(f"no gradient reaches a trainable weight from the output {method.output}")
+    return gradients, terms.count
+
+
+def _wide(graph: Graph, name: str, function: ExprFunction, *scalars: Tensor) -> Tensor:
+    """Unlike `ops.map`, this is never folded to a constant, which would be stored in half precision."""
+    return assign(graph.variable((), FLOAT32, f"({name})", full_precision=True), function, *scalars)
+
+
+def _accumulate(method: Method, gradients: dict[Weight, Tensor], count: Tensor, scale: Tensor, updated: Tensor) -> None:
+    """A batch weighs as much as it has terms, so that batches of any sizes add up to one large one."""
+    graph = scale.graph
+    sums = {weight: weight.zeros("accumulated gradient") for weight in gradients}
+    batches, terms = scalar(graph, "accumulated batches", dtype="int32"), scalar(graph, "accumulated terms")
+    for weight, gradient in gradients.items():
+        with graph.scope(f"{weight.name}.accumulate", "Accumulate"):
+            assign(sums[weight], lambda total, gradient, count: total + gradient * count, sums[weight], gradient, count)
+    with graph.scope("accumulation", "Accumulate"):
+        row = graph.origin()
+        assign(batches, lambda batches: batches + 1, batches)
+        assign(terms, lambda terms, count: terms + count, terms, count)
+        flush = graph.input(FLUSH, (), BOOL)
+        is_due = ops.map(lambda batches, flush: (batches >= int(method.accumulate)) | flush, batches, flush)
+        graph.output("is_due", is_due)
+    with graph.record() as body:
+        _update_if_finite(method, sums, terms, scale, updated)
+        with graph.attributed(row):
+            clear = graph.compute_set("clear")
+            for tensor in (*sums.values(), batches, terms):
+                clear.map(lambda zero: zero, graph.full((), 0, tensor.dtype), out=tensor)
+            graph.add(Execute(clear))
+    with graph.attributed(row):
+        graph.add(If(is_due, body))
+
+
+def _update_if_finite(
+    method: Method, gradients: dict[Weight, Tensor], count: Tensor, scale: Tensor, updated: Tensor
+) -> None:
+    """The gradients are sums of `count` terms, times `scale`."""
+    graph = scale.graph
+    rate = graph.variable((), FLOAT32, RATE, full_precision=True)
+    graph.inputs[RATE] = rate.view.variables[0]
+    with graph.scope("finite gradients", "CheckFinite"):
+        row = graph.origin()
+        flags = [ops.reduce(ops.map(expr.isfinite, gradient), "and")[None] for gradient in gradients.values()]
+        assign(updated, lambda x: x, ops.reduce(concatenate(flags), "and"))
+        factor = _wide(graph, "gradient factor", lambda scale, n: 1 / (scale * expr.maximum(n, 1)), scale, count)
+    with graph.record() as body:
+        update(method.optimizer, gradients, factor, rate)
+    with graph.attributed(row):
+        graph.add(If(updated, body))
+    if method.loss_scale == "dynamic":
+        with graph.scope("loss scale", "LossScale"):
+            _adapt(scale, updated)
+
+
+def _adapt(scale: Tensor, updated: Tensor) -> None:
+    """Halves the scale after an overflow, and doubles it after a long run without one."""
+
+    def adapted(scale: Expr, streak: Expr, updated: Expr) -> Expr:
+        factor = expr.where(updated, expr.where(streak == 0, 2.0, 1.0), 0.5)
+        return expr.minimum(expr.maximum(scale * factor, _LEAST_SCALE), _GREATEST_SCALE)
+
+    streak = scalar(scale.graph, "updates at this loss scale", dtype="int32")
+    assign(streak, lambda n, updated: expr.where(updated, (n + 1) % _UPDATES_BEFORE_DOUBLING, 0), streak, updated)
+    assign(scale, adapted, scale, streak, updated)

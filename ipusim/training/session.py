@@ -1,0 +1,167 @@
+"""The training session."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal, Self, Unpack
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+
+from ipusim.dtypes import Array, is_float
+from ipusim.errors import Error
+from ipusim.frontend.inputs import Input, checked_feeds
+from ipusim.frontend.tensors import read_tensor
+from ipusim.layout.views import Variable
+from ipusim.ops.registry import onnx_type
+from ipusim.profiling.profile import Profile
+from ipusim.progress import Progress, silent
+from ipusim.runner import Home, Options, Runner, given_options
+from ipusim.sources import OnnxSource, open_source
+from ipusim.training.losses import LABELS
+from ipusim.training.optimizers import Optimizer, check_number
+from ipusim.training.parameters import running_statistics, trainable_names
+from ipusim.training.program import FLUSH, RATE, Method, TrainingSource
+from ipusim.training.saving import save_model
+from ipusim.training.state import master_name
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """A step that neither updated nor was skipped has only accumulated its gradients."""
+
+    #: The batch's mean loss before the update, unscaled.
+    loss: float
+    updated: bool
+    #: An update was due, but the gradients were not finite.
+    skipped: bool
+    #: The scale that this step used.
+    loss_scale: float
+
+
+class TrainingSession:
+    """Trains an ONNX model on simulated tiles, where the weights and the optimiser's state stay.
+
+    `loss` is "cross_entropy", "binary_cross_entropy", "mse", "l1" or "output", and is taken of the model's first output
+    unless `output` names another. `trainable` replaces the default choice of weights, and `frozen` takes some out of
+    it; both take names or shell patterns. An update follows every `accumulate` batches. The rest is as for `Session`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | onnx.ModelProto,
+        optimizer: Optimizer,
+        *,
+        loss: str = "cross_entropy",
+        output: str | None = None,
+        trainable: Iterable[str] | None = None,
+        frozen: Iterable[str] = (),
+        accumulate: int = 1,
+        loss_scale: float | Literal["dynamic"] = 1.0,
+        dims: Mapping[str, int] | None = None,
+        backend: str = "local",
+        actors: int | None = None,
+        address: str | None = None,
+        allow_oom: bool = False,
+        progress: Progress = silent,
+        **options: Unpack[Options],
+    ) -> None:
+        home, source = Home(backend, actors, address), open_source(model, given_options(options))
+        if not isinstance(source, OnnxSource):
+            raise Error("only an ONNX model can be trained; a tile graph makes its own updates, with ops.gradients")
+        self._model, outputs = source.model.model, source.model.outputs
+        if output is not None and output not in outputs:
+            raise Error(f"the model has no output called {output}; its outputs are: {', '.join(outputs)}")
+        names = trainable_names(self._model, trainable, frozen)
+        statistics = {name: newer for name, newer in running_statistics(self._model.proto).items() if name not in names}
+        self._method = Method(optimizer, loss, output or outputs[0], accumulate, loss_scale, names, statistics)
+        self._source = TrainingSource(source, self._method)
+        self._runner = Runner(self._source, home, dims, progress, allow_oom=allow_oom, keeps_state=True)
+
+    @property
+    def inputs(self) -> Mapping[str, Input]:
+        """The type and shape of each input."""
+        return self._source.inputs
+
+    @property
+    def trainable(self) -> tuple[str, ...]:
+        """The names of the weights that train."""
+        return self._method.trainable
+
+    @property
+    def profile(self) -> Profile:
+        """The profile of the last step, also if that was refused for not fitting."""
+        if self._runner.profile is None:
+            raise Error("there is no profile before the first step; the method estimate gives one without running")
+        return self._runner.profile
+
+    def estimate(self, inputs: Mapping[str, ArrayLike] | None = None) -> Profile:
+        """The profile of a step that updates the weights. Inputs are needed only where they decide a shape."""
+        return self._runner.compile(checked_feeds(self.inputs, inputs or {}, complete=False)).profile
+
+    def step(
+        self,
+        inputs: Mapping[str, ArrayLike],
+        labels: ArrayLike | None = None,
+        *,
+        learning_rate: float | None = None,
+        flush: bool = False,
+    ) -> StepResult:
+        """Trains on one batch, wholly or not at all.
+
+        `learning_rate` replaces the optimiser's for this step. `flush` ends an accumulation early.
+        """
+        rate = self._method.optimizer.learning_rate if learning_rate is None else learning_rate
+        check_number("the learning rate", rate, below=float(np.finfo(np.float32).max))
+        feeds = checked_feeds(self.inputs, inputs, complete=True)
+        compiled = self._runner.compile(feeds)
+        feeds |= {RATE: np.array(rate, np.float32), FLUSH: np.array(bool(flush))}
+        if (wanted := compiled.graph.inputs.get(LABELS)) is not None:
+            feeds[LABELS] = _checked_labels(labels, wanted, self._method.loss)
+        elif labels is not None:
+            raise Error("the model's output is the loss, so it takes no labels beside its inputs")
+        results = self._runner.run(compiled, feeds)
+        updated = bool(results["updated"])
+        skipped = bool(results["is_due"]) and not updated
+        return StepResult(float(results["loss"]), updated, skipped, float(results["loss_scale"]))
+
+    def weights(self) -> dict[str, Array]:
+        """Copies of the trainable weights and the running statistics as they are now, in the model's own types."""
+        names = set(self._source.changing)
+        state, found = self._runner.state({*names, *map(master_name, names)}), {}
+        for tensor in self._model.proto.graph.initializer:
+            if tensor.name in names:
+                value = state.get(master_name(tensor.name), state.get(tensor.name))
+                value = read_tensor(tensor, self._model.folder) if value is None else value
+                found[tensor.name] = value.astype(onnx_type(tensor.data_type))
+        return found
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model with its present weights as ONNX, whole or not at all."""
+        save_model(self._model, self.weights(), path)
+
+    def close(self) -> None:
+        """Frees the tiles, and stops a Ray that the session started. The state is kept, and a later step goes on."""
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _checked_labels(labels: ArrayLike | None, wanted: Variable, loss: str) -> Array:
+    """Axes of size 1 may be added or left out, but nothing is broadcast."""
+    takes = f"the loss {loss} takes {'numbers' if is_float(wanted.dtype) else 'integers'} of shape {list(wanted.shape)}"
+    if labels is None:
+        raise Error(f"no labels were given, but {takes}")
+    try:
+        array = np.asarray(labels)
+    except ValueError as error:
+        raise Error(f"the labels are not an array: {error}") from None
+    is_usable = array.dtype.kind in "biu" or (is_float(wanted.dtype) and is_float(array.dtype))
+    if not is_usable or array.squeeze().shape != tuple(size for size in wanted.shape if size != 1):
+        raise Error(f"the labels are {array.dtype}{list(array.shape)}, but {takes}")
+    return array.astype(wanted.dtype).reshape(wanted.shape)
