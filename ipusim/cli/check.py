@@ -65,6 +65,10 @@ def check_outputs(
     """Only a difference is a failure: ipusim runs models that onnxruntime cannot."""
     if model is None:
         return Verdict(False, "Check skipped: onnxruntime cannot run a tile graph.")
+    # onnxruntime knows nothing of the inputs and outputs that gradients add.
+    fed, computed = ({value.name for value in values} for values in (model.proto.graph.input, model.proto.graph.output))
+    inputs = {name: array for name, array in inputs.items() if name in fed}
+    outputs = {name: array for name, array in outputs.items() if name in computed}
     try:
         expected = _onnxruntime_outputs(model, inputs, list(outputs))
     except ImportError:

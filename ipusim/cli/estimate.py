@@ -1,9 +1,9 @@
 """`ipusim estimate`."""
 
-from ipusim.cli.options import ModelOptions, ShowOptions
+from ipusim.cli.options import Gradients, ModelOptions, ShowOptions
 
 
-def estimate(model: ModelOptions, showing: ShowOptions) -> None:
+def estimate(model: ModelOptions, showing: ShowOptions, grad: Gradients = None) -> None:
     """Print a run's cycles and memory without computing anything.
 
     Needs no weights, and inputs only where they decide a shape.
@@ -12,6 +12,6 @@ def estimate(model: ModelOptions, showing: ShowOptions) -> None:
     from ipusim.cli.showing import show
 
     inputs = given_inputs(model)
-    with open_session(model) as (session, _):
+    with open_session(model, grad) as (session, _):
         profile = session.estimate(inputs)
     show(profile, showing)

@@ -4,37 +4,67 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from ipusim.cli.options import BackendOptions, ModelOptions
 from ipusim.cli.progress_bar import progress_bar
 from ipusim.dtypes import Array
-from ipusim.errors import Error
+from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.tensor_files import read_array, read_arrays
+from ipusim.profiling.fit import why_not
 from ipusim.progress import Progress
 from ipusim.session import Session
 from ipusim.targets import load_target
 
 
 @contextlib.contextmanager
-def open_session(options: ModelOptions, backend: BackendOptions | None = None) -> Iterator[tuple[Session, Progress]]:
-    """Inside the block a progress bar shows, and what the user's own Python prints goes to standard error."""
+def opening(options: ModelOptions, backend: BackendOptions | None = None) -> Iterator[tuple[dict[str, Any], Progress]]:
+    """Gives the keywords that every kind of session takes.
+
+    Inside the block a progress bar shows, and what the user's own Python prints goes to standard error.
+    """
     dims = {name: _dimension(name, size) for name, size in _pairs("--dim", "NAME=N", options.dim).items()}
     overrides = {key: _number_or_text(value) for key, value in _pairs("--set", "KEY=VALUE", options.set).items()}
-    target = load_target(options.target, tiles=options.tiles, overrides=overrides)
+    switched_off = {
+        "fuse": options.no_fuse,
+        "in_place": options.no_in_place,
+        "fold_batch_norm": options.no_fold_batch_norm,
+    }
+    keywords = {
+        "dims": dims,
+        "target": load_target(options.target, tiles=options.tiles, overrides=overrides),
+        "precision": options.precision,
+        "partials": options.partials,
+        "spread": options.spread,
+        "seed": options.seed,
+        # Whether a pass runs by default depends on the kind of model.
+        **{name: False for name, is_off in switched_off.items() if is_off},
+        **dataclasses.asdict(backend or BackendOptions()),
+    }
     with progress_bar() as progress, contextlib.redirect_stdout(sys.stderr):
         progress("Reading the model", 0, 0)
-        with Session(
-            options.model,
-            dims=dims,
-            target=target,
-            precision=options.precision,
-            partials=options.partials,
-            spread=options.spread,
-            seed=options.seed,
-            progress=progress,
-            **dataclasses.asdict(backend or BackendOptions()),
-        ) as session:
-            yield session, progress
+        yield keywords | {"progress": progress}, progress
+
+
+@contextlib.contextmanager
+def open_session(
+    options: ModelOptions, gradients: list[str] | None, backend: BackendOptions | None = None
+) -> Iterator[tuple[Session, Progress]]:
+    with (
+        opening(options, backend) as (keywords, progress),
+        Session(options.model, gradients=gradients or (), **keywords) as session,
+    ):
+        yield session, progress
+
+
+def check_fit(session: Session) -> None:
+    """Refuses a model before its inputs are made: those of one that is far too large would not fit the host either."""
+    try:
+        profile = session.estimate()
+    except Error:  # A shape may depend on an input's value. Any other fault shows again in the run.
+        return
+    if not profile.memory.fits:
+        raise DoesNotFitError(why_not(profile))
 
 
 def given_inputs(options: ModelOptions) -> dict[str, Array] | None:

@@ -9,7 +9,12 @@ import typer
 _model = partial(typer.Option, rich_help_panel="Model and inputs")
 _machine = partial(typer.Option, rich_help_panel="Simulated machine")
 _backend = partial(typer.Option, rich_help_panel="Running")
+_compiler = partial(typer.Option, rich_help_panel="Compiler passes")
 result_option = partial(typer.Option, rich_help_panel="Results")
+
+Gradients = Annotated[
+    list[str] | None, _model(metavar="NAME", help="Add the output NAME.grad, for an input or a weight. Repeatable.")
+]
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,11 @@ class ModelOptions:
         str, _machine(metavar="float32|float16", help="The partial sums of float16 matmuls and convolutions.")
     ] = "float32"
     spread: Annotated[bool, _machine("--spread", help="Map even the smallest tensors over many tiles.")] = False
+    no_fuse: Annotated[bool, _compiler("--no-fuse", help="Do not join chains of elementwise operators.")] = False
+    no_in_place: Annotated[bool, _compiler("--no-in-place", help="Never write a result over an operand.")] = False
+    no_fold_batch_norm: Annotated[
+        bool, _compiler("--no-fold-batch-norm", help="Do not merge BatchNormalization into convolutions.")
+    ] = False
 
 
 @dataclass(frozen=True)

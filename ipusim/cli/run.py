@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ipusim.cli.options import BackendOptions, ModelOptions, ShowOptions, result_option
+from ipusim.cli.options import BackendOptions, Gradients, ModelOptions, ShowOptions, result_option
 from ipusim.cli.streams import say
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.files import check_writable
@@ -17,6 +17,7 @@ def run(
     model: ModelOptions,
     backend: BackendOptions,
     showing: ShowOptions,
+    grad: Gradients = None,
     outputs: Annotated[str | None, result_option(metavar="F.npz", help="Save the outputs.")] = None,
     check: Annotated[bool, result_option("--check", help="Compare the outputs with onnxruntime's.")] = False,
     rtol: Annotated[float | None, result_option(metavar="X", help=_RTOL_HELP, show_default="by precision")] = None,
@@ -27,7 +28,7 @@ def run(
     With no inputs given, it runs on seeded random ones.
     """
     from ipusim.cli.check import Tolerance, check_outputs
-    from ipusim.cli.opening import given_inputs, open_session
+    from ipusim.cli.opening import check_fit, given_inputs, open_session
     from ipusim.cli.showing import show
     from ipusim.frontend.tensor_files import write_arrays
 
@@ -38,7 +39,9 @@ def run(
         check_writable(outputs)
     given = given_inputs(model)
     try:
-        with open_session(model, backend) as (session, progress):
+        with open_session(model, grad, backend) as (session, progress):
+            if given is None and not backend.allow_oom:
+                check_fit(session)
             inputs = session.random_inputs() if given is None else given
             if inputs and given is None:
                 say(f"No inputs were given, so they are random (seed {model.seed}).")

@@ -16,12 +16,18 @@ _OUTPUTS_SHOWN = 12
 _VALUES_SHOWN = 4
 
 
-def show(profile: Profile, options: ShowOptions, outputs: Mapping[str, Array] | None = None) -> None:
+def show(
+    profile: Profile,
+    options: ShowOptions,
+    outputs: Mapping[str, Array] | None = None,
+    extras: Mapping[str, object] | None = None,
+) -> None:
+    """`extras` are further keys of the JSON."""
     console = Console(stderr=options.json)
     if options.show_schedule:
         console.out(*terminal.schedule_lines(profile), "", sep="\n", highlight=False)
     if options.json:
-        typer.echo(json.dumps(profile.summary(), indent=2))
+        typer.echo(json.dumps({**profile.summary(), **(extras or {})}, indent=2))
     else:
         console.print(terminal.summary(profile, None if outputs is None else _outputs_table(outputs)))
 

@@ -115,9 +115,37 @@ def test_names_stay_plain_text_in_results_and_errors(cli, save_model, name):
     shown = name.encode("unicode_escape").decode()
     for status, out, err in (
         cli("run model.onnx --tiles 2 --show-schedule"),
-        cli("run model.onnx --set tile_memory_bytes=1"),
+        cli("run model.onnx --set tile_memory_bytes=1 --no-in-place"),  # so that the peak is in the node
         cli("run", f"{name}.onnx"),
         cli("run model.onnx", name),
     ):
         assert shown in (err if status else out)
         assert (out + err).replace("\n", "").isprintable()
+
+
+@pytest.mark.usefixtures("model")
+def test_grad_adds_outputs_and_takes_the_gradients_of_outputs_as_inputs(cli):
+    x, z, dy = np.ones((2, 3), np.float32), np.float32([1, 2, 3]), np.float32([[1, 0, 2], [1, 1, 1]])
+    np.savez("in.npz", x=x, z=z, **{"y.grad": dy})
+    options = "model.onnx --inputs in.npz --grad x --grad w --json"
+    status, out, err = cli(f"run {options} --outputs out.npz --check")
+    assert (status, out) == (0, cli(f"estimate {options}").out)
+    assert "Check passed" in err
+    with np.load("out.npz") as outputs:
+        np.testing.assert_array_equal(outputs["x.grad"], dy)
+        np.testing.assert_array_equal(outputs["w.grad"], dy.sum(0) * z)
+
+
+@pytest.mark.parametrize("name", ["fuse", "in_place", "fold_batch_norm"])
+def test_each_pass_can_be_switched_off(cli, save_model, name):
+    model = save_model("""g (float[1, 2, 8] x) => (float[1, 2, 8] y)
+        <float[2, 2, 1] w = {1, 2, 3, 4}, float[2] p = {1, 2}> {
+        a = Conv(x, w) b = BatchNormalization(a, p, p, p, p) c = Exp(b) y = Atan(c) }""")
+    summary = json.loads(cli(f"estimate model.onnx --tiles 2 --json --no-{name.replace('_', '-')}").out)
+    assert summary == ipusim.estimate(model, tiles=2, **{name: False}).summary()
+    assert summary != ipusim.estimate(model, tiles=2).summary()
+
+
+def test_a_model_that_does_not_fit_is_refused_before_random_inputs_are_made(cli, monkeypatch):
+    monkeypatch.delattr(ipusim.Session, "random_inputs")
+    assert cli("run example:mlp --dim batch=100000000").status == 3

@@ -1,0 +1,51 @@
+"""Cuts a data set into batches."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ipusim.dtypes import Array
+from ipusim.errors import Error
+from ipusim.frontend.inputs import Input
+
+_DEFAULT_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Batches:
+    arrays: Mapping[str, Array]
+    samples: int
+    size: int
+    per_epoch: int
+
+    @staticmethod
+    def of(
+        arrays: Mapping[str, Array], inputs: Mapping[str, Input], dims: Mapping[str, int], size: int | None
+    ) -> "Batches":
+        """A model with a fixed batch size sets `size`, and gets no short last batch."""
+        lengths = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
+        if len(set(lengths.values())) != 1 or 0 in lengths.values():
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items()) or "there are none"
+            raise Error(f"the data set's arrays must have the same number of samples along their first axis: {shapes}")
+        samples = max(lengths.values())
+        firsts = (spec.shape[0] for name, spec in inputs.items() if name in arrays and spec.shape)
+        fixed = next(filter(None, (dims.get(first) if isinstance(first, str) else first for first in firsts)), None)
+        if fixed is None:
+            size = min(size or _DEFAULT_SIZE, samples)
+            return Batches(arrays, samples, size, -(-samples // size))
+        if size not in (None, fixed):
+            raise Error(f"--batch-size is {size}, but the model's batch size is fixed at {fixed}")
+        if samples < fixed:
+            raise Error(f"the model takes batches of {fixed}, but the data set has only {samples} sample(s)")
+        return Batches(arrays, samples, fixed, samples // fixed)
+
+    def endless(self, seed: int | None) -> Iterator[dict[str, Array]]:
+        """Epoch after epoch, each in a new order unless the seed is None. An order depends on no earlier one."""
+        for epoch in itertools.count():
+            order = np.arange(self.samples)
+            if seed is not None:
+                np.random.default_rng([seed, epoch]).shuffle(order)
+            for start in range(0, self.per_epoch * self.size, self.size):
+                yield {name: array[order[start : start + self.size]] for name, array in self.arrays.items()}

@@ -1,0 +1,194 @@
+"""The work of `ipusim train`."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ipusim.cli.batches import Batches
+from ipusim.cli.opening import given_inputs, opening
+from ipusim.cli.options import BackendOptions, ModelOptions, ShowOptions
+from ipusim.cli.showing import show
+from ipusim.cli.streams import say
+from ipusim.cli.train import DataOptions, MethodOptions
+from ipusim.dtypes import Array
+from ipusim.errors import DoesNotFitError, Error
+from ipusim.frontend.tensor_files import read_arrays
+from ipusim.profiling.profile import Profile
+from ipusim.progress import Progress
+from ipusim.training.optimizers import SGD, Adam, AdamW, Optimizer
+from ipusim.training.saving import check_destination
+from ipusim.training.session import StepResult, TrainingSession
+
+_LINES = 20
+_MAX_STEPS_PER_LINE = 100
+
+
+def run_training(
+    model: ModelOptions,
+    data: DataOptions,
+    method: MethodOptions,
+    backend: BackendOptions,
+    showing: ShowOptions,
+    save: str | None,
+    *,
+    only_estimate: bool,
+) -> None:
+    if data.epochs and data.steps:
+        raise Error("give --epochs or --steps, not both")
+    if data.data is None and not only_estimate:
+        raise Error("give a data set with --data F.npz; for a step's cycles and memory alone, pass --estimate")
+    if data.data is None and data.batch_size:
+        raise Error("--batch-size cuts up a data set; without one, give the batch's dimension, as in --dim batch=32")
+    if save is not None:
+        if only_estimate:
+            raise Error("--estimate trains nothing, so there is nothing for --save")
+        check_destination(save)
+    keywords, fixed = _keywords(method), given_inputs(model) or {}
+    arrays = None if data.data is None else read_arrays(data.data)
+    labels = None if method.loss == "output" else data.labels
+    results: list[StepResult] = []
+    try:
+        with opening(model, backend) as (shared, progress):
+            # Only the steps are counted in the bar, not the supersteps of each.
+            shared["progress"] = lambda task, *count: None if results else progress(task, *count)
+            with TrainingSession(model.model, **keywords, **shared) as session:
+                if arrays is None:
+                    profile = session.estimate(fixed)
+                else:
+                    batches = Batches.of(
+                        _used(arrays, session, fixed, labels), session.inputs, shared["dims"], data.batch_size
+                    )
+                    stream = batches.endless(None if data.no_shuffle else model.seed)
+                    feeds = (_split(fixed | batch, session, labels) for batch in stream)
+                    if only_estimate:
+                        profile = session.estimate(next(feeds)[0])
+                    else:
+                        steps = data.steps or (data.epochs or 1) * batches.per_epoch
+                        profile = _train(
+                            session, batches, itertools.islice(feeds, steps), steps, results, progress, save
+                        )
+    except DoesNotFitError:
+        show(session.profile, showing)
+        raise
+    show(profile, showing, extras={} if only_estimate else {"training": _record(results)})
+
+
+def _keywords(options: MethodOptions) -> dict[str, Any]:
+    try:
+        loss_scale: float | str = float(options.loss_scale)
+    except ValueError:
+        loss_scale = options.loss_scale
+    return {
+        "optimizer": _optimizer(options),
+        "loss": options.loss,
+        "output": options.loss_of,
+        "trainable": options.trainable or None,
+        "frozen": options.frozen or (),
+        "accumulate": options.accumulate,
+        "loss_scale": loss_scale,
+    }
+
+
+def _optimizer(options: MethodOptions) -> Optimizer:
+    optimizer: Optimizer
+    if options.optimizer == "sgd":
+        optimizer = SGD(options.learning_rate, momentum=options.momentum, nesterov=options.nesterov)
+    elif options.optimizer not in ("adam", "adamw"):
+        raise Error(f"the optimizer must be sgd, adam or adamw, not {options.optimizer!r}")
+    elif options.momentum or options.nesterov:
+        raise Error("--momentum and --nesterov are for --optimizer sgd")
+    else:
+        optimizer = (Adam if options.optimizer == "adam" else AdamW)(options.learning_rate)
+    decay = options.weight_decay
+    return optimizer if decay is None else dataclasses.replace(optimizer, weight_decay=decay)
+
+
+def _used(
+    arrays: dict[str, Array], session: TrainingSession, fixed: dict[str, Array], labels: str | None
+) -> dict[str, Array]:
+    """A data set may hold more than training needs, such as its test samples."""
+    required = [name for name, spec in session.inputs.items() if not spec.optional and name not in fixed]
+    held = ", ".join(arrays) or "nothing"
+    if missing := [name for name in required if name not in arrays]:
+        raise Error(f"the data set has no array for the input {missing[0]}; it holds {held}")
+    if labels is not None and labels not in arrays:
+        raise Error(f"the data set has no array called {labels}; it holds {held}. Name the labels with --labels")
+    if twice := [name for name in fixed if name in arrays]:
+        raise Error(f"{twice[0]} is both in the data set and among the inputs that are the same in every step")
+    return {name: array for name, array in arrays.items() if name in session.inputs or name == labels}
+
+
+def _split(
+    batch: dict[str, Array], session: TrainingSession, labels: str | None
+) -> tuple[dict[str, Array], Array | None]:
+    inputs = {name: array for name, array in batch.items() if name != labels or name in session.inputs}
+    return inputs, None if labels is None else batch[labels]
+
+
+def _train(
+    session: TrainingSession,
+    batches: Batches,
+    feeds: Iterator[tuple[dict[str, Array], Array | None]],
+    steps: int,
+    results: list[StepResult],
+    progress: Progress,
+    save: str | None,
+) -> Profile:
+    """Returns the profile of a whole batch with its update."""
+    say(
+        f"Training {len(session.trainable):,} weight tensor(s) on {batches.samples:,} samples, {batches.size:,} a step."
+    )
+    if (left_out := batches.samples - batches.per_epoch * batches.size) > 0:
+        say(f"The model's batch size is fixed, so each epoch leaves out {left_out:,} sample(s).")
+    every, shown, profile = min(math.ceil(steps / _LINES), _MAX_STEPS_PER_LINE), 0, None
+    try:
+        for done, (inputs, labels) in enumerate(feeds, 1):
+            profile = profile or session.estimate(inputs)
+            results.append(session.step(inputs, labels, flush=done == steps))
+            is_whole = (done - 1) % batches.per_epoch < batches.samples // batches.size
+            if is_whole and results[-1].updated:
+                profile = session.profile
+            progress("Training", done, steps)
+            if done in (1, steps) or done % every == 0:
+                say(_line(results[shown:], done, steps, math.ceil(done / batches.per_epoch)))
+                shown = done
+    except (KeyboardInterrupt, Error):
+        if save is not None and any(result.updated for result in results):
+            _save_partial(session, Path(save), len(results))
+        raise
+    if not any(result.updated for result in results):
+        say("No step updated the weights. Look for NaN in the data, or lower --loss-scale.")
+    if save is not None:
+        session.save(save)
+        say(f"Saved {save}.")
+    assert profile
+    return profile
+
+
+def _save_partial(session: TrainingSession, path: Path, steps: int) -> None:
+    """Under another name, so that half-trained weights never replace a finished model."""
+    path = path.with_stem(f"{path.stem}.partial")
+    with contextlib.suppress(Error):  # What stopped the training is the error to show.
+        session.save(path)
+        say(f"Stopped after {steps:,} step(s). Saved {path}.")
+
+
+def _line(results: list[StepResult], done: int, steps: int, epoch: int) -> str:
+    loss = sum(result.loss for result in results) / len(results)
+    line = f"Step {done:>{len(f'{steps:,}')},} of {steps:,}, epoch {epoch}: loss {loss:.4g}"
+    if skipped := sum(result.skipped for result in results):
+        line += f" ({skipped} skipped: gradients not finite at loss scale {results[-1].loss_scale:g})"
+    return line
+
+
+def _record(results: list[StepResult]) -> dict[str, Any]:
+    return {
+        "steps": len(results),
+        "updates": sum(result.updated for result in results),
+        "skipped": sum(result.skipped for result in results),
+        "losses": [result.loss if math.isfinite(result.loss) else None for result in results],
+    }
