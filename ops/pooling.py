@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ipusim.dtypes import INT64, Shape
+from ipusim.dtypes import INT64, Array, Shape
 from ipusim.errors import Error
 from ipusim.graph.tensor import Axes, Tensor
 from ipusim.kernels import expr
@@ -14,9 +14,9 @@ from ipusim.kernels.expr import Expr
 from ipusim.kernels.window import Sliding, count_taps
 from ipusim.layout.boxes import strides_of
 from ipusim.layout.mappings import ceil_div
-from ipusim.ops.constants import iota
-from ipusim.ops.elementwise import map
-from ipusim.ops.indexing import checked
+from ipusim.ops.constants import iota, table
+from ipusim.ops.elementwise import cast, map
+from ipusim.ops.indexing import checked, gather
 from ipusim.ops.primitive import composite
 from ipusim.ops.reductions import reduce, reduce_mean
 from ipusim.ops.registry import Node, operator
@@ -69,15 +69,19 @@ def _node_pooling(node: Node, x: Tensor) -> tuple[tuple[Sliding, ...], Padding, 
 def _indices(x: Tensor, y: Tensor, sliding: Sequence[Sliding], padding: Padding, steps: Shape) -> Tensor:
     """Where in the flattened x each maximum is, if a move along each axis is so many elements."""
 
-    def index(tap: Expr, *outputs: Expr) -> Expr:
-        tap, total = expr.cast(tap, INT64), expr.literal(0, INT64)
-        for axis, (window, output, (before, _)) in enumerate(zip(sliding, outputs, padding, strict=True)):
-            offset = tap / count_taps(sliding[axis + 1 :]) % window.taps * window.dilation if window.taps > 1 else 0
-            total += (output * window.stride + offset - before) * steps[axis]
+    def index(tap: Expr, total: Expr, *outputs: Expr) -> Expr:
+        for window, output, (before, _), step in zip(sliding, outputs, padding, steps, strict=True):
+            total += output * (window.stride * step) - before * step
         return expr.where(tap < 0, -1, total)
 
+    def offsets() -> Array:
+        along = (np.array(window.offsets) * step for window, step in zip(sliding, steps, strict=True))
+        return np.ravel(functools.reduce(np.add.outer, along))
+
+    # A table is far quicker on the tiles than dividing a tap's number by the window's sizes.
     taps = find_taps(x, y, tuple(sliding), padding)
-    return map(index, taps, *(iota(x.graph, y.shape, axis) for axis in range(y.ndim)))
+    within = gather(table(x.graph, (count_taps(sliding),), INT64, offsets), cast(taps, INT64))
+    return map(index, taps, within, *(iota(x.graph, y.shape, axis) for axis in range(y.ndim)))
 
 
 @operator("MaxPool")
@@ -145,8 +149,8 @@ def _average_pool(node: Node, x: Tensor) -> Tensor:
     if all(len(set(each.tolist())) == 1 for each in counts):
         divisor = x.graph.full((), math.prod(int(each[0]) for each in counts), total.dtype)
     else:
-        table = functools.partial(functools.reduce, np.multiply.outer, [each.astype(total.dtype) for each in counts])
-        divisor = x.graph.lazy_constant(total.shape[2:], total.dtype, table)
+        products = functools.partial(functools.reduce, np.multiply.outer, [each.astype(total.dtype) for each in counts])
+        divisor = x.graph.lazy_constant(total.shape[2:], total.dtype, products)
     return map(lambda total, count: expr.cast(total / count, x.dtype), total, divisor)
 
 

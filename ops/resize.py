@@ -179,4 +179,4 @@ def _resize_node(
     region = _numbers(node, roi) if transform == "tf_crop_and_resize" else []
     if region and (len(region) != 2 * len(axes) or not np.isfinite(region).all()):
         raise Error(f"roi must be {2 * len(axes)} finite numbers, not {region}")
-    return _resize(node, x, axes, transform, region or [0] * len(axes) + [1] * len(axes))
+    return _resize(node, x, axes, transform, region or [0.0] * len(axes) + [1.0] * len(axes))
