@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ipusim.graph.tensor import Tensor
     from ipusim.kernels import expr
     from ipusim.kernels.custom import Vertex
+    from ipusim.profiling.files import load_profile, save_profile
     from ipusim.profiling.profile import Profile
     from ipusim.session import Session, estimate
     from ipusim.targets import Target, load_target
@@ -44,8 +45,10 @@ __all__ = [
     "backend",
     "estimate",
     "expr",
+    "load_profile",
     "load_target",
     "ops",
+    "save_profile",
 ]
 
 # Names are imported when first used, so that `ipusim --help` and Ray's actors do not wait for onnx.
@@ -57,6 +60,7 @@ _HOMES = {
     **dict.fromkeys(("Copy", "Execute", "If", "Repeat", "RepeatWhile", "Sequence"), "graph.programs"),
     "Tensor": "graph.tensor",
     "Profile": "profiling.profile",
+    **dict.fromkeys(("load_profile", "save_profile"), "profiling.files"),
     **dict.fromkeys(("Session", "estimate"), "session"),
     **dict.fromkeys(("Target", "load_target"), "targets"),
     **dict.fromkeys(("SGD", "Adam", "AdamW"), "training.optimizers"),

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import zip_longest
 from typing import Any, TypedDict
 
 import numpy as np
@@ -16,9 +17,10 @@ from ipusim.frontend.inputs import bound_shapes, checked_dims, random_feeds
 from ipusim.graph.graph import Graph, Loader
 from ipusim.layout.memo import forget
 from ipusim.layout.views import Variable
-from ipusim.profiling.fit import why_not
+from ipusim.profiling.fit import Remedy, why_not
 from ipusim.profiling.profile import Profile
 from ipusim.progress import Progress
+from ipusim.remedies import find_remedies
 from ipusim.runtime.backend import Backend
 from ipusim.runtime.engine import Engine
 from ipusim.runtime.local import LocalBackend
@@ -42,6 +44,7 @@ class Options(TypedDict, total=False):
     precision: str | None
     partials: str
     spread: bool
+    memory_proportion: float
     seed: int
     fuse: bool
     in_place: bool
@@ -164,10 +167,29 @@ class Runner:
             self._programs, self.profile = [compiled, *self._programs[:1]], compiled.profile
         return compiled
 
+    def remedies(self, compiled: Compiled) -> tuple[Remedy, ...]:
+        if compiled.profile.memory.fits:
+            return ()
+        symbols = {name: self._source.inputs[name].shape or () for name in compiled.shapes}
+
+        def estimate(options: Mapping[str, Any]) -> Profile:
+            changes = dict(options)
+            dims = changes.pop("dims", {})
+            shapes = {
+                name: tuple(dims.get(symbol, size) for symbol, size in zip_longest(symbols[name], shape))
+                for name, shape in compiled.shapes.items()
+            }
+            return price(build_schedule(self._source.graph(shapes, compiled.deciding, self._progress, **changes)))
+
+        leading = ((axes[0], compiled.shapes[name][0]) for name, axes in symbols.items() if axes)
+        batch = next(((symbol, size) for symbol, size in leading if isinstance(symbol, str)), None)
+        with _planning():
+            return find_remedies(estimate, compiled.graph, batch)
+
     def load(self, compiled: Compiled) -> Engine:
         if self._loaded is None or self._loaded[0] is not compiled:
             if not compiled.profile.memory.fits and not self._allow_oom:
-                raise DoesNotFitError(why_not(compiled.profile))
+                raise DoesNotFitError(why_not(compiled.profile, self.remedies(compiled)))
             with _planning():
                 self._bring_state_home()
                 self._loaded = None

@@ -9,6 +9,7 @@ from ipusim.dtypes import Array
 from ipusim.errors import Error
 from ipusim.frontend.inputs import Input, checked_feeds
 from ipusim.frontend.load import Model
+from ipusim.profiling.fit import Remedy
 from ipusim.profiling.profile import Profile
 from ipusim.progress import Progress, silent
 from ipusim.runner import Home, Options, Runner, given_options
@@ -63,6 +64,10 @@ class Session:
     def estimate(self, inputs: Mapping[str, ArrayLike] | None = None) -> Profile:
         """The profile that a run would have. Inputs are needed only where they decide a shape."""
         return self._runner.compile(checked_feeds(self.inputs, inputs or {}, complete=False)).profile
+
+    def remedies(self, inputs: Mapping[str, ArrayLike] | None = None) -> tuple[Remedy, ...]:
+        """If the model does not fit: changes of options with which it was estimated again, and does."""
+        return self._runner.remedies(self._runner.compile(checked_feeds(self.inputs, inputs or {}, complete=False)))
 
     def load(self, inputs: Mapping[str, ArrayLike] | None = None) -> None:
         """Compiles, and puts the weights on the tiles. The first run does this by itself."""

@@ -1,9 +1,10 @@
 """The things that can be simulated, and how each becomes a tile graph."""
 
+import contextlib
 import os
 import runpy
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -35,7 +36,10 @@ class Source(Protocol):
     #: None for a tile graph.
     onnx_model: Model | None
 
-    def graph(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress) -> Graph: ...
+    def graph(
+        self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
+    ) -> Graph:
+        """`changes` are options of `Graph` that replace the source's own."""
 
 
 def open_source(model: ModelLike, options: Mapping[str, Any], gradients: Sequence[str] = ()) -> Source:
@@ -94,8 +98,10 @@ class OnnxSource:
         self.seed = like.seed
         self.onnx_model: Model | None = self.model.model
 
-    def graph(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress) -> Graph:
-        graph, model = self.like.empty_copy(), self.model
+    def graph(
+        self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
+    ) -> Graph:
+        graph, model = self.like.empty_copy(**changes), self.model
         tensors = model.lower(graph, shapes, feeds, progress, set(self._gradients))
         for name in model.outputs:
             graph.output(name, tensors[name])
@@ -117,7 +123,11 @@ class _GraphSource:
         self.seed = graph.seed
         self.onnx_model: Model | None = None
 
-    def graph(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress) -> Graph:
+    def graph(
+        self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
+    ) -> Graph:
+        if changes:
+            raise Error("a tile graph is planned as it is built, so its options are fixed")
         return self._graph
 
 
@@ -128,20 +138,24 @@ def _built(build: Builder, graph: Graph, gradients: Sequence[str]) -> Source:
     return _GraphSource(graph, gradients)
 
 
-def _function_in(path: Path, name: str) -> Builder:
-    """The file is the user's own program, so whatever goes wrong in it is bad input."""
+@contextlib.contextmanager
+def users_file(path: Path) -> Iterator[dict[str, Any]]:
+    """Runs a user's own program and gives its names. Whatever goes wrong in it, also in the block, is bad input."""
     if not path.is_file():
         raise Error(f"{path} does not exist")
+    try:
+        yield runpy.run_path(str(path))
+    except Exception as error:
+        cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        raise Error(f"{path}{_line_in(path, error)}: {cause}") from error
 
+
+def _function_in(path: Path, name: str) -> Builder:
     def build(graph: Graph) -> None:
-        try:
-            function = runpy.run_path(str(path)).get(name)
-            if not callable(function):
+        with users_file(path) as names:
+            if not callable(function := names.get(name)):
                 raise Error(f"there is no function called {name}")
             function(graph)
-        except Exception as error:
-            cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-            raise Error(f"{path}{_line_in(path, error)}: {cause}") from error
 
     return build
 

@@ -12,7 +12,6 @@ class Entry(NamedTuple):
     opsets: str
     #: How it runs, or why it does not.
     status: str
-    is_supported: bool
 
 
 def catalog() -> list[Entry]:
@@ -22,7 +21,7 @@ def catalog() -> list[Entry]:
             schemas.setdefault(schema.name, []).append(schema)
     entries = [_standard(name, versions) for name, versions in schemas.items()]
     entries += [
-        Entry(".".join(filter(None, (domain, name))), "any", "lowered", True)
+        Entry(".".join(filter(None, (domain, name))), "any", "lowered")
         for domain, name in OPERATORS
         if domain != OWN_DOMAIN and (domain or name not in schemas)
     ]
@@ -34,10 +33,10 @@ def _standard(name: str, versions: list[Any]) -> Entry:
     first = max(versions[0].since_version, operator.since if operator else OLDEST_OPSET)
     opsets = f"{first} on"
     if operator:
-        return Entry(name, opsets, operator.note or "lowered", True)
+        return Entry(name, opsets, operator.note or "lowered")
     if name not in REFUSALS and (newest.has_function or newest.has_context_dependent_function):
-        return Entry(name, opsets, "ONNX's function body", True)
-    return Entry(name, "", f"refused: {REFUSALS.get(name, 'not written yet')}", False)
+        return Entry(name, opsets, "ONNX's function body")
+    return Entry(name, "", f"refused: {REFUSALS.get(name, 'not written yet')}")
 
 
 def markdown() -> str:

@@ -24,11 +24,15 @@ def _resident_bytes(schedule: Schedule) -> Ints:
 
 
 def code_bytes(schedule: Schedule) -> Ints:
-    """An estimate of each tile's code and vertex state. Steps that use the same kind of vertex share its code."""
+    """An estimate of each tile's code and vertex state.
+
+    Steps that use the same kind of vertex share its code, and an operator's repeated steps are a loop over one.
+    """
     sizes, tiles = schedule.target.code, schedule.target.tiles
     total = np.full(tiles, sizes.base_bytes)
     users: dict[object, Array] = defaultdict(lambda: np.zeros(tiles, bool))
-    for step in schedule.steps:
+    distinct = {(step.origin, step.name, step.vertices[0].kernel): step for step in schedule.steps}
+    for step in distinct.values():
         total += sizes.exchange_bytes * (step.exchange.received_bytes + step.exchange.sent_bytes > 0)
         for each in step.vertices:
             is_busy = _count(each.boxes, tiles) > 0
@@ -60,7 +64,8 @@ def memory_use(schedule: Schedule, live: list[Ints]) -> Memory:
         np.maximum(peak_bytes, moment, out=peak_bytes)
     code = code_bytes(schedule)
     tile = int((peak_bytes + code).argmax())
-    step = next(step for step, moment in enumerate(live, -1) if moment[tile] == peak_bytes[tile])
+    # A step says more about the cause than the host's writing does, so it wins a tie.
+    step = next((step for step, moment in enumerate(live[1:]) if moment[tile] == peak_bytes[tile]), -1)
     is_step = 0 <= step < len(schedule.steps)
     temporary = [variable for variable, (first, last) in schedule.lifetimes.items() if first <= step <= last]
     inputs, sizes = set(schedule.inputs.values()), Counter[tuple[str, str]]()

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -111,6 +112,16 @@ def compile_time(work: Workload) -> Result:
     return race(compile_and_load, lambda: reference.run(None, work.inputs), rounds=2)
 
 
+def estimate_time(work: Workload) -> Result:
+    reference = ReferenceEvaluator(onnx.load(work.path))
+    return race(lambda: ipusim.estimate(work.path, work.inputs), lambda: reference.run(None, work.inputs), rounds=2)
+
+
+def estimate_at_batch_32(work: Workload) -> Result:
+    large, small = (partial(ipusim.estimate, work.path, dims={"batch": batch}) for batch in (32, 1))
+    return race(large, small, rounds=3)
+
+
 ROWS = {
     "run/resnet50": Row(resnet50, warm_run, "onnxruntime", 6),
     "run/minilm": Row(minilm_8x128, warm_run, "onnxruntime", 6),
@@ -118,6 +129,8 @@ ROWS = {
     "memory/minilm": Row(minilm_8x128, peak_memory, "4 x weights + 500 MB", 1),
     "compile/resnet50": Row(resnet50, compile_time, "onnx.reference run", 2),
     "compile/minilm": Row(minilm_8x128, compile_time, "onnx.reference run", 2),
+    "estimate/resnet50": Row(resnet50, estimate_time, "onnx.reference run", 1),
+    "estimate/batch32": Row(resnet50, estimate_at_batch_32, "estimate at batch 1", 1.5),
 }
 
 
@@ -129,7 +142,7 @@ def hardware() -> str:
 
 
 def line(name: str, ours: str, theirs: str, peer: str, ratio: str, limit: str, verdict: str = "") -> None:
-    print(f"{name:<17}{ours:>10}{theirs:>10} {peer:<21}{ratio:>7}{limit:>7}  {verdict}".rstrip(), flush=True)
+    print(f"{name:<18}{ours:>10}{theirs:>10} {peer:<21}{ratio:>7}{limit:>7}  {verdict}".rstrip(), flush=True)
 
 
 def main() -> int:

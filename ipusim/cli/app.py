@@ -6,13 +6,14 @@ import typer
 
 from ipusim.cli.estimate import estimate
 from ipusim.cli.groups import Debug, as_command
-from ipusim.cli.lists import examples, targets
+from ipusim.cli.lists import examples, ops, targets
+from ipusim.cli.report import report
 from ipusim.cli.run import run
 from ipusim.cli.train import train
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
-for _function in (run, estimate, train, targets, examples):
+for _function in (run, estimate, train, report, ops, targets, examples):
     app.command()(as_command(_function))
 
 

@@ -1,6 +1,7 @@
 """`ipusim estimate`."""
 
 from ipusim.cli.options import Gradients, ModelOptions, ShowOptions
+from ipusim.cli.streams import say
 
 
 def estimate(model: ModelOptions, showing: ShowOptions, grad: Gradients = None) -> None:
@@ -10,8 +11,12 @@ def estimate(model: ModelOptions, showing: ShowOptions, grad: Gradients = None) 
     """
     from ipusim.cli.opening import given_inputs, open_session
     from ipusim.cli.showing import show
+    from ipusim.profiling.fit import why_not
 
     inputs = given_inputs(model)
     with open_session(model, grad) as (session, _):
         profile = session.estimate(inputs)
+        remedies = session.remedies(inputs)
     show(profile, showing)
+    if not profile.memory.fits:
+        say(f"Note: {why_not(profile, remedies)}")

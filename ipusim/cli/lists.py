@@ -1,9 +1,26 @@
-"""`ipusim targets` and `ipusim examples`."""
+"""`ipusim ops`, `ipusim targets` and `ipusim examples`."""
 
 from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import typer
+
+from ipusim.cli.options import Plugins
+
+
+def ops(
+    plugin: Plugins = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print the table for the manual.")] = False,
+) -> None:
+    """List ONNX's operators, with how each runs or why it does not."""
+    from ipusim.cli.opening import load_plugins
+    from ipusim.ops import catalog
+
+    load_plugins(plugin)
+    if markdown:
+        typer.echo(catalog.markdown(), nl=False)
+    else:
+        _print_list(["Operator", "Opsets", "How"], catalog.catalog(), text_columns=3)
 
 
 def targets(
@@ -29,9 +46,9 @@ def examples() -> None:
     _print_list(["Model", "Description"], [(f"example:{name}", each.description) for name, each in EXAMPLES.items()])
 
 
-def _print_list(headings: list[str], rows: Iterable[Sequence[str]]) -> None:
+def _print_list(headings: list[str], rows: Iterable[Sequence[str]], text_columns: int = 2) -> None:
     from rich.console import Console
 
     from ipusim.profiling.terminal import table
 
-    Console().print(table(headings, rows, text_columns=2))
+    Console().print(table(headings, rows, text_columns=text_columns))

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ipusim.cli.options import BackendOptions, ModelOptions
@@ -14,6 +15,7 @@ from ipusim.frontend.tensor_files import read_array, read_arrays
 from ipusim.profiling.fit import why_not
 from ipusim.progress import Progress
 from ipusim.session import Session
+from ipusim.sources import users_file
 from ipusim.targets import load_target
 
 
@@ -36,6 +38,7 @@ def opening(options: ModelOptions, backend: BackendOptions | None = None) -> Ite
         "precision": options.precision,
         "partials": options.partials,
         "spread": options.spread,
+        "memory_proportion": options.memory_proportion,
         "seed": options.seed,
         # Whether a pass runs by default depends on the kind of model.
         **{name: False for name, is_off in switched_off.items() if is_off},
@@ -43,6 +46,7 @@ def opening(options: ModelOptions, backend: BackendOptions | None = None) -> Ite
     }
     with progress_bar() as progress, contextlib.redirect_stdout(sys.stderr):
         progress("Reading the model", 0, 0)
+        load_plugins(options.plugin)
         yield keywords | {"progress": progress}, progress
 
 
@@ -57,6 +61,12 @@ def open_session(
         yield session, progress
 
 
+def load_plugins(paths: list[str] | None) -> None:
+    for path in paths or ():
+        with users_file(Path(path)):
+            pass
+
+
 def check_fit(session: Session) -> None:
     """Refuses a model before its inputs are made: those of one that is far too large would not fit the host either."""
     try:
@@ -64,7 +74,7 @@ def check_fit(session: Session) -> None:
     except Error:  # A shape may depend on an input's value. Any other fault shows again in the run.
         return
     if not profile.memory.fits:
-        raise DoesNotFitError(why_not(profile))
+        raise DoesNotFitError(why_not(profile, session.remedies()))
 
 
 def given_inputs(options: ModelOptions) -> dict[str, Array] | None:

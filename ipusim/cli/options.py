@@ -6,14 +6,19 @@ from typing import Annotated
 
 import typer
 
+from ipusim.files import check_writable
+
 _model = partial(typer.Option, rich_help_panel="Model and inputs")
 _machine = partial(typer.Option, rich_help_panel="Simulated machine")
 _backend = partial(typer.Option, rich_help_panel="Running")
-_compiler = partial(typer.Option, rich_help_panel="Compiler passes")
+_compiler = partial(typer.Option, rich_help_panel="Compiler")
 result_option = partial(typer.Option, rich_help_panel="Results")
 
 Gradients = Annotated[
     list[str] | None, _model(metavar="NAME", help="Add the output NAME.grad, for an input or a weight. Repeatable.")
+]
+Plugins = Annotated[
+    list[str] | None, _model(metavar="F.py", help="Run this file first, so that it can add operators. Repeatable.")
 ]
 
 
@@ -32,6 +37,7 @@ class ModelOptions:
         list[str] | None, _model(metavar="NAME=F.npy", help="One input, from a .npy or .pb file. Repeatable.")
     ] = None
     dim: Annotated[list[str] | None, _model(metavar="NAME=N", help="Bind a symbolic dimension. Repeatable.")] = None
+    plugin: Plugins = None
     seed: Annotated[int, _model(metavar="N", help="The seed of all randomness.")] = 0
     target: Annotated[str, _machine(metavar="NAME|F.toml", help="The chip; see `ipusim targets`.")] = "gc200"
     set: Annotated[
@@ -44,6 +50,9 @@ class ModelOptions:
     partials: Annotated[
         str, _machine(metavar="float32|float16", help="The partial sums of float16 matmuls and convolutions.")
     ] = "float32"
+    memory_proportion: Annotated[
+        float, _compiler(metavar="X", help="The share of a tile's free memory for one matmul or convolution.")
+    ] = 0.6
     spread: Annotated[bool, _machine("--spread", help="Map even the smallest tensors over many tiles.")] = False
     no_fuse: Annotated[bool, _compiler("--no-fuse", help="Do not join chains of elementwise operators.")] = False
     no_in_place: Annotated[bool, _compiler("--no-in-place", help="Never write a result over an operand.")] = False
@@ -72,3 +81,8 @@ class ShowOptions:
     show_schedule: Annotated[
         bool, result_option("--show-schedule", help="Print the supersteps, with what each tile holds and exchanges.")
     ] = False
+    profile: Annotated[str | None, result_option(metavar="F", help="Save the profile, also if it does not fit.")] = None
+
+    def __post_init__(self) -> None:
+        if self.profile is not None:
+            check_writable(self.profile)

@@ -10,6 +10,7 @@ from rich.console import Console, RenderableType
 from ipusim.cli.options import ShowOptions
 from ipusim.dtypes import Array, is_float
 from ipusim.profiling import terminal
+from ipusim.profiling.files import save_profile
 from ipusim.profiling.profile import Profile
 
 _OUTPUTS_SHOWN = 12
@@ -23,6 +24,8 @@ def show(
     extras: Mapping[str, object] | None = None,
 ) -> None:
     """`extras` are further keys of the JSON."""
+    if options.profile is not None:
+        save_profile(profile, options.profile)
     console = Console(stderr=options.json)
     if options.show_schedule:
         console.out(*terminal.schedule_lines(profile), "", sep="\n", highlight=False)

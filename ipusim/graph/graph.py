@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -87,19 +88,11 @@ class Graph:
         self._origin: Origin | None = None
         self._numbers = itertools.count()
 
-    def empty_copy(self) -> Graph:
-        """A new graph with the same target and options."""
-        return Graph(
-            self.target,
-            precision=self.precision.name,
-            partials=self.partials.name,
-            spread=self.spread,
-            memory_proportion=self.memory_proportion,
-            seed=self.seed,
-            fuse=self.fuse,
-            in_place=self.in_place,
-            fold_batch_norm=self.fold_batch_norm,
-        )
+    def empty_copy(self, **changes: Any) -> Graph:
+        """A new graph with the same target and, but for `changes`, the same options."""
+        names = ("spread", "memory_proportion", "seed", "fuse", "in_place", "fold_batch_norm")
+        options: dict[str, Any] = {"precision": self.precision.name, "partials": self.partials.name}
+        return Graph(self.target, **options | {name: getattr(self, name) for name in names} | changes)
 
     def extended(self, extend: Callable[[], None]) -> Graph:
         """A graph with the work, inputs and outputs that `extend` adds. This one keeps its own."""

@@ -1,8 +1,26 @@
-"""Says why a program does not fit."""
+"""Says why a program does not fit, and what would."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from ipusim.profiling.profile import Profile
 
 _TENSORS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Keywords of a session with which the model was estimated again, and fits."""
+
+    options: Mapping[str, Any]
+    max_tile_bytes: int
+    cycles: int
+
+    def __str__(self) -> str:
+        flags = [f"--dim {name}={size}" for name, size in self.options.get("dims", {}).items()]
+        flags += [f"--{name.replace('_', '-')} {value}" for name, value in self.options.items() if name != "dims"]
+        return f"{' '.join(flags)} (fullest tile {self.max_tile_bytes:,} bytes, {self.cycles:,} cycles)"
 
 
 def peak_moment(profile: Profile) -> str:
@@ -13,14 +31,18 @@ def peak_moment(profile: Profile) -> str:
     return f"in step {profile.memory.fullest_step} ({operator.type} {operator.name})"
 
 
-def why_not(profile: Profile) -> str:
+def why_not(profile: Profile, remedies: Sequence[Remedy]) -> str:
     memory = profile.memory
     over = int((memory.peak_bytes > memory.capacity_bytes).sum())
     largest = ", ".join(f"{item.name} {item.size_bytes:,}" for item in memory.fullest_tensors[:_TENSORS_SHOWN])
+    advice = "\n  ".join(["It fits with any of:", *map(str, remedies)])
+    if not remedies:
+        advice = "No other precision, batch or memory proportion was found that fits."
     return (
         f"the program does not fit: tile {memory.fullest_tile} needs {memory.max_tile_bytes:,} bytes "
         f"{peak_moment(profile)} and has {memory.capacity_bytes:,}.\n"
         f"{over:,} of {profile.chip.tiles:,} tiles are over. On this one, weights take "
         f"{int(memory.resident_bytes[memory.fullest_tile]):,} bytes; the largest items are {largest}.\n"
+        f"{advice}\n"
         "To run it all the same, pass --allow-oom (in Python, allow_oom=True)."
     )

@@ -16,8 +16,13 @@ _TYPES_SHOWN = 8
 _TENSORS_SHOWN = 5
 _MAX_TILES_LISTED = 16
 _MAX_CELL_CHARACTERS = 160
-_KINDS = {"resident": "stays on the tile", "temporary": "temporary", "exchange": "from other tiles"}
-_CAVEAT = "Cycles are estimates from an uncalibrated model, not measurements of a chip."
+_KINDS = {
+    "resident": "stays on the tile",
+    "temporary": "temporary",
+    "exchange": "from other tiles",
+    "code": "estimated",
+}
+_CAVEAT = "Cycles and memory are estimates, calibrated on published figures."
 
 
 def printable(text: str) -> str:

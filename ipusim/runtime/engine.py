@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ipusim.dtypes import Array, saturate
+from ipusim.dtypes import Array, is_float, saturate
 from ipusim.graph.graph import Loader
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import Variable
@@ -49,7 +49,7 @@ class Engine:
             outputs, self.trips = self._backend.run(messages, progress)
             buffers = from_messages(dict(enumerate(outputs)))
             return {
-                name: access.gather(buffers).astype(self._schedule.outputs[name].dtype, copy=False)
+                name: _with_one_nan(access.gather(buffers).astype(self._schedule.outputs[name].dtype, copy=False))
                 for name, access in self._outputs.items()
             }
 
@@ -75,3 +75,10 @@ class Engine:
         for rank, copies in cuts.items():
             copies.write(flat, shards[rank])
         return shards
+
+
+def _with_one_nan(values: Array) -> Array:
+    """Which NaN an operation passes on differs between vector and scalar instructions, and so with the grouping."""
+    if is_float(values.dtype):
+        values[np.isnan(values)] = np.nan
+    return values

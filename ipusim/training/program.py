@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ipusim import ops
 from ipusim.dtypes import BOOL, FLOAT32, Array, Shape, device_bytes, is_float
@@ -68,8 +69,10 @@ class TrainingSource:
         self.default_dims, self.seed = source.default_dims, source.seed
         self.onnx_model: Model | None = source.onnx_model
 
-    def graph(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress) -> Graph:
-        graph, method, model = self._source.like.empty_copy(), self._method, self._source.model
+    def graph(
+        self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
+    ) -> Graph:
+        graph, method, model = self._source.like.empty_copy(**changes), self._method, self._source.model
         elements = sum(math.prod(model.initializers[name].dims) for name in method.trainable)
         # The gradients are all alive at once, since none is applied before all are known to be finite.
         copies = 1 + slots(method.optimizer) + (method.accumulate > 1) + (graph.precision != FLOAT32)

@@ -56,9 +56,12 @@ def random_program(random, graph):
 
     def extend(count):
         for _ in range(count):
-            kind = random.choice(["unary", "unary", "binary", "binary", "reduce", "overwrite", "loop", "branch"])
+            kind = random.choice(["joined", "unary", "unary", "binary", "binary", "reduce", "overwrite", "loop", "branch"])
             if kind == "unary":
                 result = ops.map(random.choice([expr.sin, abs, lambda x: x * 0.5 + 1]), operand())
+            elif kind == "joined":
+                halves = [ops.map(expr.sin, operand().broadcast_to((6, 6))[rows]) for rows in (slice(3), slice(3, 6))]
+                result = ops.map(expr.cos, ops.concatenate(halves))
             elif kind == "binary":
                 result = ops.map(lambda x, y: expr.tanh(x - y), operand(), operand())
             elif kind == "reduce":

@@ -1,0 +1,44 @@
+"""A model that does not fit is told why, and is offered only what fits."""
+
+import numpy as np
+import pytest
+
+import ipusim
+from support.nodes import Constant, one_node
+
+
+def layer(inner, columns):
+    model, _ = one_node("MatMul", np.ones((1, inner), np.float32), Constant(np.ones((inner, columns), np.float32)))
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "batch", "offered"),
+    [
+        (layer(64, 64), 30_000, [{"precision"}, {"dims"}]),
+        (layer(64, 64), 10**7, [{"dims"}]),
+        (layer(2000, 2000), 1, [{"precision"}]),
+        (layer(2000, 2000), 5000, [{"precision", "dims"}]),
+        (layer(500, 500), 1800, [{"precision"}, {"dims"}, {"memory_proportion"}]),
+        (layer(4000, 4000), 8, []),
+    ],
+)
+def test_each_remedy_fits_as_it_says(model, batch, offered):
+    options = {"tiles": 16, "dims": {"n": batch}}
+    session = ipusim.Session(model, **options)
+    remedies = session.remedies()
+
+    assert not session.estimate().memory.fits
+    assert [set(remedy.options) for remedy in remedies] == offered
+    for remedy in remedies:
+        profile = ipusim.estimate(model, **options | remedy.options)
+        assert profile.memory.fits
+        assert (profile.memory.max_tile_bytes, profile.cycles.total) == (remedy.max_tile_bytes, remedy.cycles)
+
+
+def test_the_error_names_the_tile_the_step_the_bytes_the_tensors_and_the_remedy():
+    with pytest.raises(ipusim.DoesNotFitError) as caught:
+        ipusim.Session(layer(2000, 2000), tiles=16).run({"x0": np.ones((1, 2000), np.float32)})
+    for part in ("tile 0 needs 1,0", "in step 0 (MatMul node)", "has 638,976", "x1 1,0", "--precision float16"):
+        assert part in str(caught.value)
