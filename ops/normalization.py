@@ -22,9 +22,12 @@ def softmax(x: Tensor, axes: Axes = -1) -> Tensor:
 
 @gradient_of(softmax)
 def _softmax_gradient(dy: Tensor, y: Tensor, x: Tensor, axes: Axes = -1) -> Gradients:
+    def change(dy: Expr, y: Expr, mean: Expr) -> Expr:
+        # A row that is all masked is NaN. PyTorch's attention replaces it with zeros, and then it passes nothing back.
+        return expr.cast(expr.where(expr.isnan(y) & (dy == 0), 0, y * (dy - mean)), x.dtype)
+
     def gradient() -> Tensor:
-        mean = reduce(map(lambda dy, y: dy * y, dy, y), "sum", axes, keepdims=True, wide=True)
-        return map(lambda dy, y, mean: expr.cast(y * (dy - mean), x.dtype), dy, y, mean)
+        return map(change, dy, y, reduce(map(lambda dy, y: dy * y, dy, y), "sum", axes, keepdims=True, wide=True))
 
     return [gradient]
 

@@ -80,6 +80,13 @@ def test_the_norm_of_zeros_has_a_gradient_of_zero(op_type):
     assert not any(y.any() for y in ipusim.Session(model, gradients=["x0"], tiles=2).run(feeds).values())
 
 
+def test_a_masked_softmax_row_passes_back_nan_only_if_it_is_used():
+    model, feeds = one_node("Softmax", np.array([[0, 0], [-np.inf, -np.inf], [-np.inf, -np.inf]], np.float32))
+    dy = np.array([[1, 0], [0, 0], [1, 2]], np.float32)
+    gradient = run_model(model, feeds | {"y.grad": dy}, gradients=["x0"])["x0.grad"]
+    np.testing.assert_array_equal(gradient, [[0.25, -0.25], [0, 0], [np.nan, np.nan]])
+
+
 def test_a_mean_loss_over_many_float16_samples_does_not_overflow():
     model, feeds = one_node("SoftmaxCrossEntropyLoss", np.zeros((70_000, 4), np.float16), np.zeros(70_000, np.int32))
     assert run_model(model, feeds)["y"] == np.float16(np.log(4))
