@@ -42,11 +42,18 @@ def test_a_light_network_as_it_ships(name):
     assert session.profile.summary()["flops"] > 2e8
 
 
-def test_resnet50_keeps_its_bits_in_three_groups_and_in_place_where_it_needs_less_memory():
+def test_resnet50_keeps_its_bits_in_three_groups_and_in_place():
     model = load_example("resnet50")
     copying, in_place = (ipusim.Session(model, dims={"batch": 1}, in_place=choice) for choice in (False, True))
     feeds = copying.random_inputs()
     outputs = copying.run(feeds)
     assert_same_bits(in_place.run(feeds), outputs)
     assert_same_bits(run_in_groups(graph_of(model, feeds), feeds, 3)[0], outputs)
-    assert in_place.profile.memory.max_tile_bytes < copying.profile.memory.max_tile_bytes
+    assert in_place.profile.summary() == ipusim.estimate(model, dims={"batch": 1}).summary()
+
+
+def test_in_placing_lowers_resnet50s_peak_where_activations_make_it():
+    """With room to spare, a convolution's buffers make the peak, and no map can change that."""
+    options = {"dims": {"batch": 64}, "memory_proportion": 0.2}
+    copying, in_place = (ipusim.estimate("example:resnet50", in_place=choice, **options) for choice in (False, True))
+    assert in_place.memory.max_tile_bytes < 0.95 * copying.memory.max_tile_bytes

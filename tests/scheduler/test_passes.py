@@ -56,7 +56,9 @@ def random_program(random, graph):
 
     def extend(count):
         for _ in range(count):
-            kind = random.choice(["joined", "unary", "unary", "binary", "binary", "reduce", "overwrite", "loop", "branch"])
+            kind = random.choice(
+                ["joined", "unary", "unary", "binary", "binary", "reduce", "overwrite", "loop", "branch"]
+            )
             if kind == "unary":
                 result = ops.map(random.choice([expr.sin, abs, lambda x: x * 0.5 + 1]), operand())
             elif kind == "joined":
