@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, Self, Unpack
+from typing import Literal, Unpack
 
 import numpy as np
 import onnx
@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 
 from ipusim.dtypes import Array, is_float
 from ipusim.errors import Error
-from ipusim.frontend.inputs import Input, checked_feeds
+from ipusim.frontend.inputs import checked_feeds
 from ipusim.frontend.tensors import read_tensor
 from ipusim.layout.views import Variable
 from ipusim.ops.registry import onnx_type
-from ipusim.profiling.profile import Profile
 from ipusim.progress import Progress, silent
 from ipusim.runner import Home, Options, Runner, given_options
+from ipusim.session import BaseSession
 from ipusim.sources import OnnxSource, open_source
 from ipusim.training.losses import LABELS
 from ipusim.training.optimizers import Optimizer, check_number
@@ -40,12 +40,14 @@ class StepResult:
     loss_scale: float
 
 
-class TrainingSession:
+class TrainingSession(BaseSession):
     """Trains an ONNX model on simulated tiles, where the weights and the optimiser's state stay.
 
     `loss` is "cross_entropy", "binary_cross_entropy", "mse", "l1" or "output", and is taken of the model's first output
     unless `output` names another. `trainable` replaces the default choice of weights, and `frozen` takes some out of
     it; both take names or shell patterns. An update follows every `accumulate` batches. The rest is as for `Session`.
+
+    `estimate` is of a step that updates the weights. `close` keeps the state, so a later step goes on.
     """
 
     def __init__(
@@ -76,29 +78,14 @@ class TrainingSession:
         names = trainable_names(self._model, trainable, frozen)
         statistics = {name: newer for name, newer in running_statistics(self._model.proto).items() if name not in names}
         self._method = Method(optimizer, loss, output or outputs[0], accumulate, loss_scale, names, statistics)
-        self._source = TrainingSource(source, self._method)
-        self._runner = Runner(self._source, home, dims, progress, allow_oom=allow_oom, keeps_state=True)
-
-    @property
-    def inputs(self) -> Mapping[str, Input]:
-        """The type and shape of each input."""
-        return self._source.inputs
+        training = TrainingSource(source, self._method)
+        self._changing = training.changing
+        super().__init__(training, Runner(training, home, dims, progress, allow_oom=allow_oom, keeps_state=True))
 
     @property
     def trainable(self) -> tuple[str, ...]:
         """The names of the weights that train."""
         return self._method.trainable
-
-    @property
-    def profile(self) -> Profile:
-        """The profile of the last step, also if that was refused for not fitting."""
-        if self._runner.profile is None:
-            raise Error("there is no profile before the first step; the method estimate gives one without running")
-        return self._runner.profile
-
-    def estimate(self, inputs: Mapping[str, ArrayLike] | None = None) -> Profile:
-        """The profile of a step that updates the weights. Inputs are needed only where they decide a shape."""
-        return self._runner.compile(checked_feeds(self.inputs, inputs or {}, complete=False)).profile
 
     def step(
         self,
@@ -128,7 +115,7 @@ class TrainingSession:
 
     def weights(self) -> dict[str, Array]:
         """Copies of the trainable weights and the running statistics as they are now, in the model's own types."""
-        names = set(self._source.changing)
+        names = set(self._changing)
         state, found = self._runner.state({*names, *map(master_name, names)}), {}
         for tensor in self._model.proto.graph.initializer:
             if tensor.name in names:
@@ -140,16 +127,6 @@ class TrainingSession:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model with its present weights as ONNX, whole or not at all."""
         save_model(self._model, self.weights(), path)
-
-    def close(self) -> None:
-        """Frees the tiles, and stops a Ray that the session started. The state is kept, and a later step goes on."""
-        self._runner.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _checked_labels(labels: ArrayLike | None, wanted: Variable, loss: str) -> Array:
