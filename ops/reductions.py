@@ -92,7 +92,7 @@ def _real(x: Tensor) -> Tensor:
 def _of_sum(finish: ExprFunction, terms: Tensor, like: Tensor, axes: Axes | None, keepdims: bool) -> Tensor:
     """A function of a sum, rounded (or truncated) to a tensor's type only at the end."""
     total = reduce(terms, "sum", axes, keepdims=keepdims, wide=True)
-    return map(lambda total: expr.cast(finish(total), like.dtype), total)
+    return map(lambda total: expr.cast(finish(total), like.dtype), total, wide=is_wide(like))
 
 
 @composite

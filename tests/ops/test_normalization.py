@@ -2,9 +2,17 @@
 
 import numpy as np
 import pytest
+from onnx.helper import make_node
 
 import ipusim
-from support.nodes import Constant, assert_gradients_match_differences, assert_matches_onnxruntime, one_node, run_model
+from support.nodes import (
+    Constant,
+    assert_gradients_match_differences,
+    assert_matches_onnxruntime,
+    model_of,
+    one_node,
+    run_model,
+)
 
 LABELS = np.array([[0, 3, 1, 1, 2], [3, 3, 0, 1, 2], [2, 1, 0, 0, 3]])
 
@@ -85,6 +93,22 @@ def test_a_masked_softmax_row_passes_back_nan_only_if_it_is_used():
     dy = np.array([[1, 0], [0, 0], [1, 2]], np.float32)
     gradient = run_model(model, feeds | {"y.grad": dy}, gradients=["x0"])["x0.grad"]
     np.testing.assert_array_equal(gradient, [[0.25, -0.25], [0, 0], [np.nan, np.nan]])
+
+
+@pytest.mark.parametrize("options", [{}, {"fuse": False}, {"gradients": ["x"]}], ids=str)
+def test_a_spelled_out_rms_norm_does_not_overflow_in_half_precision(options):
+    nodes = [
+        make_node("Pow", ["x", "two"], ["squares"]),
+        make_node("ReduceMean", ["squares"], ["mean"]),
+        make_node("Add", ["mean", "epsilon"], ["sum"]),
+        make_node("Sqrt", ["sum"], ["root"]),
+        make_node("Div", ["x", "root"], ["y"]),
+    ]
+    feeds = {"x": np.array([3000, 1, 200, -5], np.float32), "y.grad": np.ones(4, np.float32)}
+    model = model_of(nodes, {"x": feeds["x"]}, constants={"two": np.float32(2), "epsilon": np.float32(1e-5)})
+    outputs = run_model(model, feeds, precision="float16", **options)
+    for name, expected in run_model(model, feeds, **options).items():
+        np.testing.assert_allclose(outputs[name], expected, atol=3e-3 * np.abs(expected).max(), err_msg=name)
 
 
 def test_a_mean_loss_over_many_float16_samples_does_not_overflow():
