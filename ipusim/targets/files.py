@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import json
 import numbers
 import os
@@ -67,6 +68,10 @@ def _toml(value: object) -> str:
 
 
 def _read(name: str) -> dict[str, Any]:
+    return dict(_built_in(name)) if name in BUILT_IN else _parse(name)
+
+
+def _parse(name: str) -> dict[str, Any]:
     file = resources.files(__package__) / f"{name}.toml" if name in BUILT_IN else Path(name)
     try:
         given = _flatten(tomllib.loads(file.read_text(encoding="utf-8-sig")))
@@ -90,6 +95,9 @@ def _read(name: str) -> dict[str, Any]:
     values = _read(base) | {"name": Path(name).stem, "description": f"A variant of {base}"}
     _apply(values, given, f"target {name}")
     return values
+
+
+_built_in = functools.cache(_parse)
 
 
 def _apply(values: dict[str, Any], changes: Mapping[str, object], source: str) -> None:
