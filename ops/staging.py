@@ -59,8 +59,7 @@ def reduce_into(result: Tensor, x: Tensor, operation: str, axes: Shape) -> None:
     cells = _cells(table.permute(order), len(reduced))
     if not cells.is_regular or any(isinstance(step, Broadcast) for part in x.view.parts for step in part.steps):
         x, reduced = x.reshape(-1, result.size), [0]
-        rows = graph.mappings.linear(x.shape[::-1], x.view.storage)
-        cells = _cells(_transposed(rows, x.shape[::-1]), 1)
+        cells = _cells(_by_rows(x), 1)
     slots = math.prod(cells.counts)
     if slots * result.size < x.size:
         partials = result if slots == 1 else _partials(x, (slots, result.size))
@@ -78,6 +77,9 @@ def combine_into(result: Tensor, partials: Tensor, operation: str) -> None:
     partials = partials.reshape(-1, result.size)
     while (slots := partials.shape[0]) > 1:
         holders = graph.mappings.of_view(partials.view)
+        if holders.volumes.sum() < partials.size:
+            # Padding is on no tile, but the outputs that it goes into must be.
+            holders = _by_rows(partials)
         fan_in = fan_in_of(graph.target, slots, int(holders.volumes.max()))
         chunks = ceil_div(slots, fan_in)
         grain = 1 if graph.spread else lanes(graph.target, partials.view.storage)
@@ -107,9 +109,10 @@ def _refined(table: Boxes, cuts: Shape) -> Boxes:
     return table.simplify().refine(cuts)
 
 
-def _transposed(table: Boxes, shape: Shape) -> Boxes:
-    label, start, stop = table.corners(shape)
-    return Boxes.of(shape[::-1], label, start[::-1], stop[::-1])
+def _by_rows(x: Tensor) -> Boxes:
+    """A regular mapping of (terms, outputs), in which an output's terms are neighbours."""
+    label, start, stop = x.graph.mappings.linear(x.shape[::-1], x.view.storage).corners(x.shape[::-1])
+    return Boxes.of(x.shape, label, start[::-1], stop[::-1])
 
 
 @memo

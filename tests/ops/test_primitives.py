@@ -124,6 +124,15 @@ def test_every_reduction_through_a_deep_tree(operation, reference, values):
     np.testing.assert_array_equal(y, reference(x, axis=1), strict=True)
 
 
+def test_outputs_of_a_reduction_whose_first_term_is_padding_are_on_tiles():
+    def total(x):
+        y = ops.reduce(x.pad([(1, 0), (0, 1)], 1), "sum", 0)
+        assert y.tile_mapping().min() >= 0
+        return y
+
+    assert run_function(total, np.float32([[2, 3]]), tiles=7, spread=True).tolist() == [3, 4, 2]
+
+
 def test_the_planner_gives_up_cycles_to_use_less_memory():
     def profile(tile_memory_bytes):
         graph = ipusim.Graph(ipusim.load_target(tiles=64, overrides={"tile_memory_bytes": tile_memory_bytes}))
