@@ -93,7 +93,7 @@ def _if(node: Node, condition: Tensor) -> list[Value]:
         with graph.record() as otherwise:
             those = bodies[1]()
         pairs = _alike(these, those, "the results of its branches")
-        results = [_variable_like(a) for a, _ in pairs]
+        results = [_variable_like(b if is_wide(b) else a) for a, b in pairs]
         for (a, b), result in zip(pairs, results, strict=True):
             then.add(Copy(a, result))
             otherwise.add(Copy(b, result))

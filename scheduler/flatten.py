@@ -33,10 +33,14 @@ class Stage:
     writes: dict[Variable, bool]
 
     @property
+    def flags(self) -> list[Variable]:
+        """The predicates that steer the program here."""
+        return [block.nest.flag for block in self.blocks if not isinstance(block.nest, Loop)]
+
+    @property
     def reads(self) -> list[Variable]:
-        """With a variable once for each view of it, and with the flags that steer the program here."""
-        flags = [block.nest.flag for block in self.blocks if not isinstance(block.nest, Loop)]
-        return [variable for each in self.vertices for view in each.inputs for variable in view.variables] + flags
+        """With a variable once for each view of it, and with the flags."""
+        return [variable for each in self.vertices for view in each.inputs for variable in view.variables] + self.flags
 
 
 def flatten(program: Program, blocks: tuple[Block, ...] = (), depth: int = 0) -> Iterator[Stage]:

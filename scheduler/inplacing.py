@@ -17,11 +17,13 @@ def aliases(
 ) -> dict[Variable, View]:
     """For each result that can be computed in place, the operand whose memory it takes over."""
     writes = Counter(variable for stage in stages for variable in stage.writes)
+    # The program names its flags, so they keep their own memory.
+    fixed = {*resident, *(flag for stage in stages for flag in stage.flags)}
     found: dict[Variable, View] = {}
     for step, stage in enumerate(stages):
         vertices, *others = stage.vertices
         result = vertices.outputs[0].whole
-        if others or not isinstance(vertices.kernel, Map) or result is None or result in resident:
+        if others or not isinstance(vertices.kernel, Map) or result is None or result in fixed:
             continue
         if writes[result] > 1 or not lives[result].defined or lives[result].first != step:
             continue

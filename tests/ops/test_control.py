@@ -32,6 +32,21 @@ def test_an_if_takes_the_branch_that_the_data_chooses(sign):
     assert_gradients_match_differences(parse(IF.replace("float", "double")), feeds)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_if_on_one_tile_where_its_flag_could_overwrite_the_condition(sign):
+    assert_matches_onnxruntime(parse(IF), {"x": sign * X, "w": X}, tiles=1, fuse=False)
+
+
+def test_an_if_does_not_round_a_result_that_either_branch_keeps_in_float32():
+    model = parse("""
+    g (bool c, float[2] x, int64[2] n) => (float[2] y) {
+        y = If(c) <then_branch = t () => (float[2] a) { a = Neg(x) },
+            else_branch = e () => (float[2] b) { b = Cast <to = 1> (n) }>
+    }""")
+    feeds = {"c": np.array(False), "x": X[:2], "n": np.array([2049, 100_001])}
+    assert_matches_onnxruntime(model, feeds, precision="float16")
+
+
 def test_an_estimate_takes_the_costlier_branch_and_says_so():
     session, estimate = ipusim.Session(parse(IF)), ipusim.estimate(parse(IF)).summary()
     session.run({"x": X, "w": X})
