@@ -135,8 +135,11 @@ def _arithmetic(node: Node, a: Tensor, b: Tensor) -> Tensor:
 def _power(base: Expr, exponent: Expr) -> Expr:
     """The result has the base's type."""
     if is_float(base.dtype) or not is_float(exponent.dtype):
-        known = exponent.constant
-        return base ** (expr.cast(exponent, base.dtype) if known is None else known.item())
+        if (known := exponent.constant) is not None:
+            return expr.power(base, known.item())
+        # A narrow float could not tell a large odd exponent from an even one.
+        dtype = base.dtype if exponent.dtype == base.dtype else compute_type(base.dtype)
+        return expr.cast(base ** expr.cast(exponent, dtype), base.dtype)
     return expr.cast(expr.cast(base, FLOAT64) ** exponent, base.dtype)
 
 

@@ -63,7 +63,8 @@ def composite(function: Callable[P, R]) -> Callable[P, R]:
 def primitive(function: Callable[P, R]) -> Callable[P, R]:
     """Marks an operation that is folded, replayed and differentiated as a unit.
 
-    It takes its tensors by position, and returns a tensor or a tuple of two or more.
+    It takes its tensors by position, and returns a tensor or a tuple of two or more. A keyword `wide` says that the
+    result is not rounded to half precision, also when it is folded.
     """
 
     @functools.wraps(function)
@@ -135,15 +136,15 @@ def _fold(graph: Graph, recipe: Recipe, sources: set[Variable]) -> Tensor | tupl
     scratch = _Scratch(graph)
     result = scratch.replay(recipe)
     drafts = _as_tuple(result)
+    folded = tuple(_deferred(graph, draft, wide=recipe.keywords.get("wide", False)) for draft in drafts)
     if sources <= graph.recipes.known.keys() and all(is_small(draft.view) for draft in drafts):
-        folded = tuple(graph.constant(value) for value in scratch.run(drafts))
-    else:
-        folded = tuple(_deferred(graph, draft) for draft in drafts)
+        for tensor, value in zip(folded, scratch.run(drafts), strict=True):
+            graph.recipes.note_known(tensor.view, value)
     return folded if isinstance(result, tuple) else folded[0]
 
 
-def _deferred(graph: Graph, like: Tensor) -> Tensor:
-    tensor: Tensor = graph.lazy_constant(like.shape, like.dtype, lambda: evaluate(tensor))
+def _deferred(graph: Graph, like: Tensor, *, wide: bool) -> Tensor:
+    tensor: Tensor = graph.lazy_constant(like.shape, like.dtype, lambda: evaluate(tensor), full_precision=wide)
     return tensor
 
 

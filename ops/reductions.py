@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ipusim.dtypes import BOOL, FLOAT64, Shape, compute_type, is_float
+from ipusim.dtypes import BOOL, FLOAT64, INT64, Shape, compute_type, is_float
 from ipusim.errors import Error
 from ipusim.graph.tensor import Axes, Tensor, normal_axes
 from ipusim.kernels import expr
@@ -98,7 +98,9 @@ def _of_sum(finish: ExprFunction, terms: Tensor, like: Tensor, axes: Axes | None
 @composite
 def reduce_mean(x: Tensor, axes: Axes | None = None, *, keepdims: bool = False) -> Tensor:
     count = math.prod(x.shape[axis] for axis in reduced_axes(x, axes))
-    return _of_sum(lambda total: total / count, x, x, axes, keepdims)
+    # The mean of integers fits their type even if their sum does not.
+    terms = cast(x, INT64) if x.dtype.kind in "iu" and x.dtype.itemsize < INT64.itemsize else x
+    return _of_sum(lambda total: total / count, terms, x, axes, keepdims)
 
 
 @composite

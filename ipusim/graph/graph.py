@@ -143,15 +143,19 @@ class Graph:
         self.recipes.note_known(tensor.view, array)
         return tensor
 
-    def lazy_constant(self, shape: Axes, dtype: DTypeLike, load: Loader, name: str | None = None) -> Tensor:
+    def lazy_constant(
+        self, shape: Axes, dtype: DTypeLike, load: Loader, name: str | None = None, *, full_precision: bool = False
+    ) -> Tensor:
         """Adds a constant whose value is read only when it is put on the tiles, so never by an estimate."""
-        tensor = self.lazy_variable(shape, dtype, load, name)
+        tensor = self.lazy_variable(shape, dtype, load, name, full_precision=full_precision)
         self.constants.update(tensor.view.variables)
         return tensor
 
-    def lazy_variable(self, shape: Axes, dtype: DTypeLike, load: Loader, name: str | None = None) -> Tensor:
+    def lazy_variable(
+        self, shape: Axes, dtype: DTypeLike, load: Loader, name: str | None = None, *, full_precision: bool = False
+    ) -> Tensor:
         """Adds a variable that stays on the tiles, whose initial value is read only when it is put there."""
-        tensor = self.variable(shape, dtype, name)
+        tensor = self.variable(shape, dtype, name, full_precision=full_precision)
         self.loaders.update(dict.fromkeys(tensor.view.variables, load))
         return tensor
 

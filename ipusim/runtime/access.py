@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.dtypes import Array, DType, Shape
+from ipusim.dtypes import Array, DType, Shape, saturate
 from ipusim.layout.boxes import Address, Boxes
 from ipusim.layout.views import Fill, Variable, View
 from ipusim.runtime.copies import Copies, plan_copies
@@ -36,7 +36,7 @@ class Access:
         `layouts` says which elements of a variable are at hand, and where.
         """
         pieces = tuple(
-            (source, holder, copies)
+            (_as_stored(source, view.storage), holder, copies)
             for source, wanted in view.pull(window)
             for layout in (layouts(source) if isinstance(source, Variable) else [_everywhere(wanted.dims)])
             for holder, copies in plan_copies(wanted, layout).items()
@@ -69,6 +69,11 @@ class Access:
     def scatter(self, window: Array, buffers: Buffers) -> None:
         for source, holder, copies in self.pieces:
             copies.write(window.reshape(-1), _buffer(buffers, source, holder))
+
+
+def _as_stored(source: Variable | Fill, storage: DType) -> Variable | Fill:
+    """Padding is a constant, and is rounded like one, whether or not a window has other elements beside it."""
+    return source if isinstance(source, Variable) else Fill(saturate(source.value, storage).tobytes(), storage)
 
 
 def _buffer(buffers: Buffers, source: Variable | Fill, holder: int) -> Array:

@@ -9,7 +9,7 @@ from onnx import helper
 
 import ipusim
 from ipusim import ops
-from support.nodes import Constant, model_of, one_node
+from support.nodes import Constant, model_of, one_node, run_model
 
 INF, NAN = np.inf, np.nan
 half = functools.partial(np.array, dtype=np.float16)
@@ -72,6 +72,35 @@ def test_half_precision_keeps_a_maps_scalars_in_float32(options):
     assert run(model, feeds, precision="float16", **options)["y"] == np.float16(1e-12 * 2**24)
     model, feeds = one_node("LayerNormalization", single([[3, 3]]), single([1, 1]), epsilon=1e-12)
     assert_is(run(model, feeds, precision="float16", **options)["y"], [[0, 0]], np.float32)
+
+
+@pytest.mark.parametrize(("value", "stored"), [(0.1, np.float16(0.1)), (-1e9, -65504), (-INF, -INF)])
+def test_half_precision_rounds_padding_like_a_constant_in_any_grouping(value, stored):
+    nodes = [
+        helper.make_node("Pad", ["x", "pads", "value"], ["padded"]),
+        helper.make_node("Sub", ["padded", "c"], ["y"]),
+    ]
+    feeds, c = {"x": single([1, 2, 3])}, np.float32(0.1)
+    model = model_of(nodes, feeds, constants={"pads": [0, 6], "value": single(value), "c": c})
+    assert_is(run_model(model, feeds, precision="float16")["y"][3:], half([stored - c] * 6), np.float32)
+
+
+@pytest.mark.parametrize("size", [3, 30], ids=["while compiling", "when loading"])
+def test_half_precision_keeps_a_folded_cast_from_integers_in_float32(size):
+    nodes = [helper.make_node("Cast", ["counts"], ["real"], to=1), helper.make_node("Div", ["x", "real"], ["y"])]
+    feeds = {"x": single([1000] * size)}
+    model = model_of(nodes, feeds, constants={"counts": [128_000] * size})
+    assert_is(run(model, feeds, precision="float16", tiles=3)["y"], [1 / 128] * size, np.float32)
+
+
+@pytest.mark.parametrize("exponent", [np.array([2049, 70001]), single([2049, 70001])])
+def test_an_exponent_is_not_rounded_to_the_type_of_the_base(exponent):
+    assert_is(run(*one_node("Pow", half([-1, -1]), exponent), tiles=1)["y"], [-1, -1], np.float16)
+
+
+@pytest.mark.parametrize("x", [np.int32(-(2**30)), np.uint32(2**31)])
+def test_a_mean_of_integers_whose_sum_overflows(x):
+    assert_is(run_model(*one_node("ReduceMean", np.full(5, x)))["y"], [x], x.dtype)
 
 
 def test_overflow_gives_infinity(options):
