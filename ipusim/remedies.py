@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ipusim.dtypes import FLOAT16
+from ipusim.dtypes import FLOAT16, Shape
 from ipusim.errors import Error
+from ipusim.frontend.inputs import Input
 from ipusim.graph.graph import Graph
 from ipusim.profiling.fit import Remedy
 from ipusim.profiling.profile import Profile
@@ -17,8 +18,23 @@ _PROPORTIONS = (0.3, 0.1, 0.03)
 _BATCH_RESOLUTION = 1.25
 
 
-def find_remedies(estimate: Estimator, graph: Graph, batch: tuple[str, int] | None) -> tuple[Remedy, ...]:
-    """`graph` is the one that does not fit, and `batch` the name and size of its batch dimension."""
+def batch_dims(inputs: Mapping[str, Input], shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """The symbolic dimensions that count the batch, and their one size. Each input may have its own name for it."""
+    found = [
+        (symbol, size, axis)
+        for name, shape in shapes.items()
+        for axis, (symbol, size) in enumerate(zip(inputs[name].shape or (), shape, strict=False))
+        if isinstance(symbol, str) and size > 1
+    ]
+    if not found:
+        return {}
+    # Recurrent models have the batch second. Where nothing is named for it, the outermost that can shrink stands in.
+    _, *place = min(found, key=lambda each: ("batch" not in each[0].lower(), each[2]))
+    return {symbol: size for symbol, size, axis in found if [size, axis] == place}
+
+
+def find_remedies(estimate: Estimator, graph: Graph, batch: Mapping[str, int]) -> tuple[Remedy, ...]:
+    """`graph` is the one that does not fit, and `batch` its `batch_dims`."""
 
     def attempt(options: Mapping[str, Any]) -> Remedy | None:
         try:
@@ -28,10 +44,10 @@ def find_remedies(estimate: Estimator, graph: Graph, batch: tuple[str, int] | No
         return Remedy(options, profile.memory.max_tile_bytes, profile.cycles.total) if profile.memory.fits else None
 
     def smaller_batch(options: Mapping[str, Any]) -> Remedy | None:
-        name, too_large = batch or ("", 0)
+        too_large = max(batch.values(), default=0)
         size, fitting, found = 1, 0, None
         while fitting < size < too_large and fitting * _BATCH_RESOLUTION < too_large:
-            if remedy := attempt({**options, "dims": {name: size}}):
+            if remedy := attempt({**options, "dims": dict.fromkeys(batch, size)}):
                 fitting, found = size, remedy
             else:
                 too_large = size

@@ -20,7 +20,7 @@ from ipusim.layout.views import Variable
 from ipusim.profiling.fit import Remedy, why_not
 from ipusim.profiling.profile import Profile
 from ipusim.progress import Progress
-from ipusim.remedies import find_remedies
+from ipusim.remedies import batch_dims, find_remedies
 from ipusim.runtime.backend import Backend
 from ipusim.runtime.engine import Engine
 from ipusim.runtime.local import LocalBackend
@@ -181,10 +181,8 @@ class Runner:
             }
             return price(build_schedule(self._source.graph(shapes, compiled.deciding, self._progress, **changes)))
 
-        leading = ((axes[0], compiled.shapes[name][0]) for name, axes in symbols.items() if axes)
-        batch = next(((symbol, size) for symbol, size in leading if isinstance(symbol, str)), None)
         with _planning():
-            return find_remedies(estimate, compiled.graph, batch)
+            return find_remedies(estimate, compiled.graph, batch_dims(self._source.inputs, compiled.shapes))
 
     def load(self, compiled: Compiled) -> Engine:
         if self._loaded is None or self._loaded[0] is not compiled:

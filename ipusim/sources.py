@@ -112,7 +112,10 @@ class OnnxSource:
 
 
 class _GraphSource:
-    def __init__(self, graph: Graph, gradients: Sequence[str]) -> None:
+    """`build` is the function that filled the graph, if one did."""
+
+    def __init__(self, graph: Graph, gradients: Sequence[str], build: Builder | None = None) -> None:
+        self._gradients, self._build = gradients, build
         leaves = {v.name: Tensor(graph, View.of(v)) for v in (*graph.loaders, *graph.inputs.values())}
         self._graph = graph.extended(lambda: _add_gradients(graph, leaves, gradients)) if gradients else graph
         self.inputs: Mapping[str, Input] = {
@@ -126,16 +129,18 @@ class _GraphSource:
     def graph(
         self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
     ) -> Graph:
-        if changes:
+        if not changes:
+            return self._graph
+        if self._build is None:
             raise Error("a tile graph is planned as it is built, so its options are fixed")
-        return self._graph
+        return _built(self._build, self._graph.empty_copy(**changes), self._gradients).graph(shapes, feeds, progress)
 
 
 def _built(build: Builder, graph: Graph, gradients: Sequence[str]) -> Source:
     build(graph)
     if not graph.outputs:
         raise Error("the function must add to the graph that it is given, and name a result with graph.output")
-    return _GraphSource(graph, gradients)
+    return _GraphSource(graph, gradients, build)
 
 
 @contextlib.contextmanager

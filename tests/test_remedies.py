@@ -1,6 +1,9 @@
 """A model that does not fit is told why, and is offered only what fits."""
 
+import re
+
 import numpy as np
+import onnx
 import pytest
 
 import ipusim
@@ -42,3 +45,27 @@ def test_the_error_names_the_tile_the_step_the_bytes_the_tensors_and_the_remedy(
         ipusim.Session(layer(2000, 2000), tiles=16).run({"x0": np.ones((1, 2000), np.float32)})
     for part in ("tile 0 needs 1,0", "in step 0 (MatMul node)", "has 638,976", "x1 1,0", "--precision float16"):
         assert part in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("x", "z", "dims", "flags"),
+    [
+        ("?, 64", "?, 64", {"x:0": 8000, "z:0": 8000}, r"--dim x:0=(\d+) --dim z:0=\1 "),
+        ("time, batch, 64", "64", {"time": 4, "batch": 4000}, r"--dim batch=\d+ "),
+        ("n, length, 64", "64", {"n": 1, "length": 16000}, r"--dim length=\d+ "),
+        ('"batch size", 64', "64", {"batch size": 16000}, r"--dim 'batch size=\d+' "),
+    ],
+)
+def test_the_batch_is_found_under_any_name(x, z, dims, flags):
+    text = f'<ir_version: 9, opset_import: ["": 18]> g (float[{x}] x, float[{z}] z) => (float[] y) {{ y = Add(x, z) }}'
+    model = onnx.parser.parse_model(text)
+    (remedy,) = ipusim.Session(model, tiles=2, dims=dims).remedies()
+    assert re.match(flags, str(remedy))
+    assert ipusim.estimate(model, tiles=2, dims=dims | remedy.options["dims"]).memory.fits
+
+
+def test_a_function_that_builds_a_tile_graph_is_offered_remedies():
+    def build(graph):
+        graph.output("y", ipusim.ops.atan(graph.input("x", (400, 500))))
+
+    assert [remedy.options for remedy in ipusim.Session(build, tiles=2).remedies()] == [{"precision": "float16"}]

@@ -17,6 +17,7 @@ from ipusim.cli.train import DataOptions, MethodOptions
 from ipusim.dtypes import Array
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.tensor_files import read_arrays
+from ipusim.profiling.fit import why_not
 from ipusim.profiling.profile import Profile
 from ipusim.progress import Progress
 from ipusim.training.optimizers import SGD, Adam, AdamW, Optimizer
@@ -51,30 +52,35 @@ def run_training(
     arrays = None if data.data is None else read_arrays(data.data)
     labels = None if method.loss == "output" else data.labels
     results: list[StepResult] = []
+    misfit = None
     try:
         with opening(model, backend) as (shared, progress):
             # Only the steps are counted in the bar, not the supersteps of each.
             shared["progress"] = lambda task, *count: None if results else progress(task, *count)
             with TrainingSession(model.model, **keywords, **shared) as session:
-                if arrays is None:
-                    profile = session.estimate(fixed)
-                else:
-                    batches = Batches.of(
-                        _used(arrays, session, fixed, labels), session.inputs, shared["dims"], data.batch_size
-                    )
+                first, sample_dims = fixed, set[str]()
+                if arrays is not None:
+                    arrays = _used(arrays, session, fixed, labels)
+                    batches = Batches.of(arrays, session.inputs, shared["dims"], data.batch_size)
+                    first, _ = _split(fixed | next(batches.endless(None)), session, labels)
+                    leading = (spec.shape[0] for name, spec in session.inputs.items() if name in arrays and spec.shape)
+                    sample_dims = {size for size in leading if isinstance(size, str) and size not in shared["dims"]}
+                profile = session.estimate(first)
+                if not profile.memory.fits and (only_estimate or not backend.allow_oom):
+                    misfit = why_not(profile, session.remedies(first), sample_dims)
+                if not only_estimate:
+                    if misfit:
+                        raise DoesNotFitError(misfit)
                     stream = batches.endless(None if data.no_shuffle else model.seed)
                     feeds = (_split(fixed | batch, session, labels) for batch in stream)
-                    if only_estimate:
-                        profile = session.estimate(next(feeds)[0])
-                    else:
-                        steps = data.steps or (data.epochs or 1) * batches.per_epoch
-                        profile = _train(
-                            session, batches, itertools.islice(feeds, steps), steps, results, progress, save
-                        )
+                    steps = data.steps or (data.epochs or 1) * batches.per_epoch
+                    profile = _train(session, batches, itertools.islice(feeds, steps), steps, results, progress, save)
     except DoesNotFitError:
         show(session.profile, showing)
         raise
     show(profile, showing, extras={} if only_estimate else {"training": _record(results)})
+    if misfit:
+        say(f"Note: {misfit}")
 
 
 def _keywords(options: MethodOptions) -> dict[str, Any]:

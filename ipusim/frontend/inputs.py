@@ -1,6 +1,7 @@
 """What a model's inputs must look like, and the checks of what a user gives."""
 
 import numbers
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -93,7 +94,7 @@ def bound_shapes(
             shapes[name] = tuple(known.get(size, 0) if isinstance(size, str) else size for size in spec.shape)
     if unbound:
         which = ", ".join(f"{size} (of {name})" for size, name in unbound.items())
-        flags = " ".join(f"--dim {size}=N" for size in unbound)
+        flags = " ".join(f"--dim {shlex.quote(f'{size}=N')}" for size in unbound)
         raise Error(f"unbound dimension{'s' * (len(unbound) > 1)}: {which}; give inputs, or {flags} (in Python, dims=)")
     return shapes
 

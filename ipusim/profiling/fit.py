@@ -1,6 +1,7 @@
 """Says why a program does not fit, and what would."""
 
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,13 @@ class Remedy:
     cycles: int
 
     def __str__(self) -> str:
-        flags = [f"--dim {name}={size}" for name, size in self.options.get("dims", {}).items()]
+        return self.described()
+
+    def described(self, sample_dims: Collection[str] = ()) -> str:
+        """As options of the command line, where `--batch-size` sets `sample_dims`."""
+        dims = self.options.get("dims", {}).items()
+        flags = list({f"--batch-size {size}" for name, size in dims if name in sample_dims})
+        flags += [f"--dim {shlex.quote(f'{name}={size}')}" for name, size in dims if name not in sample_dims]
         flags += [f"--{name.replace('_', '-')} {value}" for name, value in self.options.items() if name != "dims"]
         return f"{' '.join(flags)} (fullest tile {self.max_tile_bytes:,} bytes, {self.cycles:,} cycles)"
 
@@ -31,11 +38,13 @@ def peak_moment(profile: Profile) -> str:
     return f"in step {profile.memory.fullest_step} ({operator.type} {operator.name})"
 
 
-def why_not(profile: Profile, remedies: Sequence[Remedy]) -> str:
+def why_not(profile: Profile, remedies: Sequence[Remedy], sample_dims: Collection[str] = ()) -> str:
     memory = profile.memory
     over = int((memory.peak_bytes > memory.capacity_bytes).sum())
     largest = ", ".join(f"{item.name} {item.size_bytes:,}" for item in memory.fullest_tensors[:_TENSORS_SHOWN])
-    advice = "\n  ".join(["It fits with any of:", *map(str, remedies)])
+    advice = "\n  ".join(["It fits with any of:", *(remedy.described(sample_dims) for remedy in remedies)])
+    if any(name not in sample_dims for remedy in remedies for name in remedy.options.get("dims", ())):
+        advice += "\nWith --dim, any inputs that you give must have that size too."
     if not remedies:
         advice = "No other precision, batch or memory proportion was found that fits."
     return (

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -65,6 +66,15 @@ def test_a_model_that_does_not_fit_exits_3_and_its_estimate_0(cli):
     assert (status, json.loads(out)["memory"]["fits"], Path("out.onnx").exists()) == (3, False, False)
     status, out, _ = cli("train example:mlp --estimate --dim batch=8 --tiles 2 --json")
     assert (status, json.loads(out)["memory"]["fits"]) == (0, False)
+
+
+@pytest.mark.parametrize(("given", "more"), [("--batch-size ", ""), ("--dim n=", "--estimate")])
+def test_the_smaller_batch_that_is_offered_can_be_passed(cli, given, more):
+    np.savez("data.npz", x=np.ones((100_000, 2), np.float32), labels=np.zeros(100_000, int))
+    command = f"{TRAIN} --steps 1 --json {more} {given}"
+    size = re.search(rf"  {given}(\d+) ", cli(f"{command}100000").err)[1]
+    status, out, _ = cli(f"{command}{size}")
+    assert (status, json.loads(out)["memory"]["fits"]) == (0, True)
 
 
 def test_ctrl_c_saves_the_weights_so_far_under_another_name(start):
