@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ipusim.dtypes import Array, DType, Shape, is_float
+from ipusim.dtypes import FLOAT32, Array, DType, Shape, is_float
 from ipusim.errors import Error
 
 
@@ -43,7 +43,10 @@ def checked_dims(inputs: Mapping[str, Input], dims: Mapping[str, int]) -> dict[s
 
 
 def checked_feeds(inputs: Mapping[str, Input], given: Mapping[str, ArrayLike], *, complete: bool) -> dict[str, Array]:
-    """The given values as arrays of the declared types. Only Python numbers and lists are converted."""
+    """The given values as arrays of the declared types.
+
+    Only Python numbers and lists are converted, and float32 to bfloat16 and FP8, which NumPy's files cannot hold.
+    """
     if not isinstance(given, Mapping):
         raise Error(f"inputs are a mapping from names to arrays, not a {type(given).__name__}")
     required = {name: spec for name, spec in inputs.items() if not spec.optional}
@@ -58,7 +61,8 @@ def _array(name: str, spec: Input, value: ArrayLike) -> Array:
     try:
         array = np.asarray(value)
         is_python = not hasattr(value, "dtype") and array.dtype.kind in ("biuf" if is_float(spec.dtype) else "biu")
-        if is_python or array.dtype.newbyteorder("=") == spec.dtype:
+        stands_in = array.dtype == FLOAT32 and spec.dtype.type.__module__ == "ml_dtypes"
+        if is_python or stands_in or array.dtype.newbyteorder("=") == spec.dtype:
             return np.asarray(value, spec.dtype)
     except (ValueError, OverflowError) as error:
         raise Error(f"the input {name} is not an array of {spec.dtype}: {error}") from None

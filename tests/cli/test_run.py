@@ -149,3 +149,11 @@ def test_each_pass_can_be_switched_off(cli, save_model, name):
 def test_a_model_that_does_not_fit_is_refused_before_random_inputs_are_made(cli, monkeypatch):
     monkeypatch.delattr(ipusim.Session, "random_inputs")
     assert cli("run example:mlp --dim batch=100000000").status == 3
+
+
+def test_float32_stands_in_for_a_type_that_numpy_cannot_save(cli, save_model):
+    save_model("g (bfloat16[2] x) => (bfloat16[2] y) { y = Neg(x) }")
+    np.savez("in.npz", x=np.array([1.001, -3], np.float32))
+    assert cli("run model.onnx --inputs in.npz --outputs out.npz").status == 0
+    with np.load("out.npz") as outputs:
+        assert outputs["y"].tolist() == [-1, 3]
