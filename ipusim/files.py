@@ -5,7 +5,7 @@ import secrets
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -55,6 +55,14 @@ def check_writable(path: str | os.PathLike[str]) -> None:
     """Raises now, before any long work, what `write_whole` would raise on opening `path`. Changes nothing."""
     with _write_errors(path):
         tempfile.TemporaryFile(dir=_destination(path).parent).close()
+
+
+def check_apart(written: Mapping[str, str | None], kept: Mapping[str, str | None]) -> None:
+    """Refuses to write two things to one file, or over a file in `kept`. The keys say what each file is."""
+    taken = {os.path.realpath(path): role for role, path in kept.items() if path and Path(path).is_file()}
+    for role, path in written.items():
+        if path and (other := taken.setdefault(os.path.realpath(path), role)) != role:
+            raise Error(f"{role} and {other} are the same file, {path}; name another for {role}")
 
 
 def _destination(path: str | os.PathLike[str]) -> Path:

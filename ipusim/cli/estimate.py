@@ -2,6 +2,7 @@
 
 from ipusim.cli.options import Gradients, ModelOptions, ShowOptions
 from ipusim.cli.streams import say
+from ipusim.files import check_apart
 
 
 def estimate(model: ModelOptions, showing: ShowOptions, grad: Gradients = None) -> None:
@@ -13,6 +14,7 @@ def estimate(model: ModelOptions, showing: ShowOptions, grad: Gradients = None) 
     from ipusim.cli.showing import show
     from ipusim.profiling.fit import why_not
 
+    check_apart({"--profile": showing.profile}, model.files())
     inputs = given_inputs(model)
     with open_session(model, grad) as (session, _):
         profile = session.estimate(inputs)

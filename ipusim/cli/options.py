@@ -60,6 +60,10 @@ class ModelOptions:
         bool, _compiler("--no-fold-batch-norm", help="Do not merge BatchNormalization into convolutions.")
     ] = False
 
+    def files(self) -> dict[str, str | None]:
+        """What may name a file that is read."""
+        return {"the model": self.model, "--inputs": self.inputs, "--target": self.target}
+
 
 @dataclass(frozen=True)
 class BackendOptions:

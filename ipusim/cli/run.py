@@ -7,7 +7,7 @@ import typer
 from ipusim.cli.options import BackendOptions, Gradients, ModelOptions, ShowOptions, result_option
 from ipusim.cli.streams import say
 from ipusim.errors import DoesNotFitError, Error
-from ipusim.files import check_writable
+from ipusim.files import check_apart, check_writable
 
 _RTOL_HELP = "For --check: the error allowed, as a share of each value."
 _ATOL_HELP = "For --check: the error allowed on top of that."
@@ -37,6 +37,7 @@ def run(
         raise Error("--rtol and --atol are the tolerances of --check; pass that too")
     if outputs is not None:
         check_writable(outputs)
+    check_apart({"--outputs": outputs, "--profile": showing.profile}, model.files())
     given = given_inputs(model)
     try:
         with open_session(model, grad, backend) as (session, progress):

@@ -16,6 +16,7 @@ from ipusim.cli.streams import say
 from ipusim.cli.train import DataOptions, MethodOptions
 from ipusim.dtypes import Array
 from ipusim.errors import DoesNotFitError, Error
+from ipusim.files import check_apart
 from ipusim.frontend.tensor_files import read_arrays
 from ipusim.profiling.fit import why_not
 from ipusim.profiling.profile import Profile
@@ -48,6 +49,9 @@ def run_training(
         if only_estimate:
             raise Error("--estimate trains nothing, so there is nothing for --save")
         check_destination(save)
+    read = model.files() | {"--data": data.data}
+    check_apart({"--profile": showing.profile}, read)
+    check_apart({"--save": save, "--profile": showing.profile}, read | {"the model": None})  # It may replace that.
     keywords, fixed = _keywords(method), given_inputs(model) or {}
     arrays = None if data.data is None else read_arrays(data.data)
     labels = None if method.loss == "output" else data.labels

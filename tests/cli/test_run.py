@@ -157,3 +157,18 @@ def test_float32_stands_in_for_a_type_that_numpy_cannot_save(cli, save_model):
     assert cli("run model.onnx --inputs in.npz --outputs out.npz").status == 0
     with np.load("out.npz") as outputs:
         assert outputs["y"].tolist() == [-1, 3]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run model.onnx --outputs ./model.onnx",
+        "run model.onnx --outputs out --profile out",
+        "estimate model.onnx --profile model.onnx",
+        "train model.onnx --data data.npz --save data.npz",
+    ],
+)
+def test_a_result_never_replaces_another_file_of_the_command(cli, model, command):
+    np.savez("data.npz", x=np.ones(3))
+    status, _, err = cli(command)
+    assert (status, "are the same file" in err) == (2, True)
