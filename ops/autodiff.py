@@ -20,6 +20,8 @@ def gradients(y: Tensor, xs: Sequence[Tensor], dy: Tensor | None = None) -> list
 
     Each of `xs` is a whole float variable or input. `dy` is ones unless given.
     """
+    if isinstance(xs, Tensor):
+        raise Error("gradients takes a list of tensors, as in gradients(y, [x])")
     dy = y.graph.full(y.shape, 1, y.dtype) if dy is None else dy
     y.graph.check(dy, *xs)
     if (dy.shape, dy.dtype) != (y.shape, y.dtype) or not is_float(y.dtype):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ipusim.dtypes import Shape
 from ipusim.errors import Error
-from ipusim.graph.tensor import Axes, Tensor
+from ipusim.graph.tensor import Axes, Tensor, check_tensors
 from ipusim.kernels.convolution import Convolution, WeightsGradient
 from ipusim.kernels.window import Sliding
 from ipusim.layout.mappings import ceil_div
@@ -162,6 +162,7 @@ def conv(
     x: Tensor, w: Tensor, *, strides: Axes = 1, dilations: Axes = 1, padding: int | Padding = 0, groups: int = 1
 ) -> Tensor:
     """Convolves x (batch, channel, *field) with w (filter, channel of a group, *taps), as ONNX and PyTorch do."""
+    check_tensors(x, w)
     rank = x.ndim - 2
     if rank < 1 or w.ndim != x.ndim or groups < 1 or x.shape[1] != w.shape[1] * groups or w.shape[0] % groups:
         raise Error(f"weights of shape {w.shape} in {groups} group(s) do not suit an input of shape {x.shape}")

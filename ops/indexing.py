@@ -6,7 +6,7 @@ import numpy as np
 
 from ipusim.dtypes import INT64, Shape
 from ipusim.errors import Error
-from ipusim.graph.tensor import Tensor, normal_axis
+from ipusim.graph.tensor import Tensor, check_tensors, normal_axis
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.gather import Check, Lookup, checked_indices
@@ -41,6 +41,7 @@ def lookup(table: Tensor, indices: Tensor) -> Tensor:
 @composite
 def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     """NumPy's `take`. An index outside the axis is an error when the program runs."""
+    check_tensors(x, indices)
     axis = normal_axis(axis, x.ndim)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     table = x.reshape(math.prod(before), x.shape[axis], math.prod(after))

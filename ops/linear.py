@@ -6,7 +6,7 @@ import numpy as np
 
 from ipusim.dtypes import BOOL, FLOAT16, FLOAT64, DType, compute_type, is_float
 from ipusim.errors import Error
-from ipusim.graph.tensor import Tensor, broadcast_shape
+from ipusim.graph.tensor import Tensor, broadcast_shape, check_tensors
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.matrix import MatMul
@@ -63,6 +63,7 @@ def _matmul_gradient(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
 @composite
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """NumPy's matmul, split over tiles by the planner. An operand with no mapping yet is laid out for it."""
+    check_tensors(a, b)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         raise Error(f"cannot multiply shapes {a.shape} and {b.shape}: their inner sizes must agree")
     batch, inner = broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-1]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ipusim.dtypes import INT64, Array, Shape
 from ipusim.errors import Error
-from ipusim.graph.tensor import Axes, Tensor
+from ipusim.graph.tensor import Axes, Tensor, integers
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.window import Sliding, count_taps
@@ -44,6 +44,7 @@ def pool(
     x: Tensor, operation: str, window: Shape, *, strides: Axes = 1, dilations: Axes = 1, padding: int | Padding = 0
 ) -> Tensor:
     """The "sum", "max" or "min" of each window over the last axes. Padding counts for nothing."""
+    window = integers(window, "a window's sizes")
     if operation not in ("sum", "max", "min") or not 0 < len(window) <= x.ndim:
         raise Error(f"cannot take the {operation!r} of {window} windows of {x.shape}; pool takes a sum, max or min")
     sliding = sliding_windows(window, strides, dilations, len(window))

@@ -1,6 +1,6 @@
 """The geometry that convolutions and pooling share: windows, strides, dilation and padding."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 
 from ipusim.dtypes import Shape
 from ipusim.errors import Error
@@ -29,7 +29,7 @@ def sliding_windows(taps: Axes, strides: Axes, dilations: Axes, rank: int) -> tu
 
 def padding_widths(padding: int | Padding, rank: int) -> list[tuple[int, int]]:
     widths = [(padding, padding)] * rank if isinstance(padding, int) else list(padding)
-    if len(widths) != rank:
+    if len(widths) != rank or not all(isinstance(sides, Sized) for sides in widths):
         raise Error(f"padding must be one width, or a pair for each of {rank} axes, not {padding}")
     return widths
 

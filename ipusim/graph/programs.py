@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ipusim.dtypes import BOOL
 from ipusim.errors import Error
 from ipusim.graph.compute_set import ComputeSet
-from ipusim.graph.tensor import Tensor
+from ipusim.graph.tensor import Tensor, check_tensors
 
 MAX_TRIPS = 10_000_000
 
@@ -18,13 +18,17 @@ class Execute:
 
     compute_set: ComputeSet
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.compute_set, ComputeSet):
+            raise Error(f"Execute takes a compute set, not a {type(self.compute_set).__name__}")
+
 
 class Copy(Execute):
     """Copies one tensor into another of the same shape and type, across tiles where their mappings differ."""
 
     def __init__(self, source: Tensor, destination: Tensor) -> None:
+        check_tensors(destination, source)
         graph = destination.graph
-        graph.check(source)
         if (source.shape, source.dtype) != (destination.shape, destination.dtype):
             raise Error(f"cannot copy {source} to {destination}: their shapes and types must be the same")
         compute_set = graph.compute_set("copy", type="Copy")

@@ -31,6 +31,14 @@ def integers(values: Axes, what: str) -> Shape:
         raise Error(f"{what} must be whole numbers, not {values!r}") from None
 
 
+def check_tensors(*tensors: Tensor) -> None:
+    """Refuses arrays, lists and numbers among an operation's operands, and tensors of several graphs."""
+    graph = next((tensor.graph for tensor in tensors if isinstance(tensor, Tensor)), None)
+    if graph is None:
+        raise Error("expected tensors; Graph.constant makes one from an array")
+    graph.check(*tensors)
+
+
 def normal_axes(axes: Axes, rank: int) -> Shape:
     """Counts negative axes from the end, and refuses axes that are out of range or named twice."""
     given = integers(axes, "axes")
@@ -167,7 +175,7 @@ class Tensor:
 
     def pad(self, widths: Sequence[tuple[int, int]], value: object = 0) -> Tensor:
         """Adds a constant before and after each axis. Padding takes no memory."""
-        if len(widths) != self.ndim or any(len(sides) != 2 or min(sides) < 0 for sides in widths):
+        if len(widths) != self.ndim or any(np.shape(sides) != (2,) or min(sides) < 0 for sides in widths):
             raise Error(f"padding {self.shape} takes a pair of widths, neither negative, for each axis, not {widths}")
         return Tensor(self.graph, self.view.pad(widths, value))
 
