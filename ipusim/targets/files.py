@@ -84,7 +84,8 @@ def _parse(name: str) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise Error(f"target {name} is not valid TOML: {error}") from None
     if (version := given.pop("format", FORMAT)) != FORMAT:
-        raise Error(f"target {name} has format {version!r}, but this ipusim reads format {FORMAT}; upgrade ipusim")
+        advice = "upgrade ipusim" if isinstance(version, int) and version > FORMAT else f"write format = {FORMAT}"
+        raise Error(f"target {name} has format {version!r}, but this ipusim reads format {FORMAT}; {advice}")
     if name == _ROOT:
         return given
     if (base := given.pop("base", None)) not in BUILT_IN:

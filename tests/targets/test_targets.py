@@ -45,6 +45,7 @@ def test_a_file_needs_only_what_differs_from_its_base(tmp_path):
         ('base = "bow"\nsync_cycles = 1', "did you mean exchange.sync_cycles"),
         ('base = "bow"\nexchange.send_bytes_per_cycle = 0', "must be a number from 0.001"),
         ('format = 99\nbase = "bow"', "has format 99"),
+        ('format = "1"\nbase = "bow"', "write format = 1"),
         ("tiles = = 4", "not valid TOML"),
     ],
 )
