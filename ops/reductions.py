@@ -33,6 +33,8 @@ def reduce(
         raise Error(f"a reduction is one of {', '.join(COMBINE)}, not {operation!r}")
     if operation not in ("max", "min") and (x.dtype == BOOL) != (operation in ("and", "or")):
         raise Error(f"the {operation} reduction does not take {x.dtype} elements; cast them first")
+    # An extreme must equal one of the elements, or neither its gradient nor a softmax's shift would find it.
+    wide = wide or (operation in ("max", "min") and is_wide(x))
     axes = reduced_axes(x, axes)
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]
     if x.size == 0:
@@ -112,7 +114,8 @@ def reduce_log_sum(x: Tensor, axes: Axes | None = None, *, keepdims: bool = Fals
 def log_sum_exp(x: Tensor, axes: Axes | None) -> tuple[Tensor, Tensor, Tensor]:
     """The result with its axes kept and, for the gradient, the shifted exponentials and their sum."""
     # An infinite shift would turn a whole row into NaN.
-    top = map(lambda top: expr.where(expr.isfinite(top), top, 0), reduce(x, "max", axes, keepdims=True))
+    top = reduce(x, "max", axes, keepdims=True)
+    top = map(lambda top: expr.where(expr.isfinite(top), top, 0), top, wide=is_wide(top))
     powers = map(lambda x, top: expr.exp(x - top), x, top, wide=True)
     total = reduce(powers, "sum", axes, keepdims=True, wide=True)
     return map(lambda total, top: expr.cast(expr.log(total) + top, x.dtype), total, top), powers, total

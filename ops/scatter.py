@@ -40,6 +40,8 @@ def scatter_rows(table: Tensor, indices: Tensor, updates: Tensor, operation: str
         last = _last_updates(indices, rows)
         found = lookup(updates, last)
         return map(lambda old, new, last: expr.where(last < 0, old, new), table, found, last[..., None], wide=wide)
+    # The gradient finds an extreme by its value, so that must not be rounded.
+    wide = wide or (operation in ("max", "min") and (is_wide(table) or is_wide(updates)))
     result = graph.variable(table.shape, compute_type(table.dtype) if wide else table.dtype, full_precision=wide)
     boxes = blocked(shape, (1, *block), (1, 2, 3, 0))
     if shape[0] == 1:

@@ -103,6 +103,32 @@ def test_a_mean_of_integers_whose_sum_overflows(x):
     assert_is(run_model(*one_node("ReduceMean", np.full(5, x)))["y"], [x], x.dtype)
 
 
+@pytest.mark.parametrize(("operation", "expected"), [("max", [0, 0, 6.6]), ("min", [2.2, 0, 0])])
+def test_half_precision_finds_the_extreme_of_a_float32_tensor_for_its_gradient(operation, expected):
+    graph = ipusim.Graph(precision="float16", tiles=3, spread=True)
+    x = graph.input("x", 3)
+    y = ops.reduce(ops.map(lambda x: x * x, x, wide=True), operation)
+    graph.output("dx", ops.gradients(y, [x])[0])
+    np.testing.assert_allclose(run(graph, {"x": single([1.1, 2.2, 3.3])})["dx"], expected, rtol=2e-3)
+
+
+def test_half_precision_finds_a_scattered_float32_maximum_for_its_gradient():
+    nodes = [
+        helper.make_node("Pow", ["x", "two"], ["squares"]),
+        helper.make_node("ScatterElements", ["table", "at", "squares"], ["y"], reduction="max"),
+    ]
+    feeds = {"x": single([1.1, 3.3])}
+    model = model_of(nodes, feeds, constants={"two": single(2), "table": single([0, 0]), "at": [1, 1]})
+    dx = run(model, feeds, gradients=["x"], precision="float16", tiles=3)["x.grad"]
+    np.testing.assert_allclose(dx, [0, 6.6], rtol=2e-3)
+
+
+def test_half_precision_shifts_a_softmax_of_float32_values_by_their_exact_maximum():
+    nodes = [helper.make_node("Cast", ["n"], ["x"], to=1), helper.make_node("Softmax", ["x"], ["y"])]
+    feeds = {"n": np.array([1, 100_001, 100_001])}
+    assert_is(run(model_of(nodes, feeds), feeds, precision="float16", tiles=3)["y"], [0, 0.5, 0.5], np.float32)
+
+
 def test_overflow_gives_infinity(options):
     x = [6e4, -6e4]
     assert_is(run(*one_node("Add", half(x), half(x)), **options)["y"], [INF, -INF], np.float16)
