@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from ipusim.dtypes import Shape
 from ipusim.errors import Error
@@ -21,6 +22,7 @@ from ipusim.ops.products import (
     INNER,
     Cut,
     Product,
+    block_for,
     in_slices,
     plan_product,
     plan_weights_gradient,
@@ -53,17 +55,17 @@ def grouped_conv(x: Tensor, w: Tensor, sliding: tuple[Sliding, ...], padding: Pa
     """(batch, group, channel, *field) by (group, filter, channel, *taps). No gradient is computed for the padding."""
     product = _product(x, w, _output_shape(padded(x, padding), w, sliding), sliding)
     ways = {GROUPS: Cut(1, 0, 1), COLUMNS: Cut(None, 1, 2), FIELD: Cut(0, None, 0)}
-    return in_slices(lambda x, w: _parallel_conv(x, w, sliding, padding), x, w, product, plan_product, ways)
+    return in_slices(partial(_parallel_conv, sliding=sliding, padding=padding), x, w, product, plan_product, ways)
 
 
 @primitive
-def _parallel_conv(x: Tensor, w: Tensor, sliding: tuple[Sliding, ...], padding: Padding) -> Tensor:
+def _parallel_conv(x: Tensor, w: Tensor, planned: Product, sliding: tuple[Sliding, ...], padding: Padding) -> Tensor:
     x = padded(x, padding)
     shape = _output_shape(x, w, sliding)
     product = _product(x, w, shape, sliding)
     if not x.size or not w.size:
         return zeros(x, shape)
-    groups, channels, filters, batch, *field = plan_product(product, Limits.of(x.graph)).block
+    groups, channels, filters, batch, *field = block_for(product.sizes, planned, plan_product, Limits.of(x.graph))
     kernel = Convolution(batch, channels, filters, tuple(field), sliding)
     shape, block = (ceil_div(x.shape[2], channels), *shape), (1, batch, groups, filters, *field)
     return launch_blocks("convolution", kernel, rearranged(x, w), shape, block, product.partials)
@@ -73,16 +75,19 @@ def weights_gradient(x: Tensor, dy: Tensor, sliding: tuple[Sliding, ...]) -> Ten
     """The gradient of `grouped_conv` for its weights, given the padded input."""
     ways = {GROUPS: Cut(1, 1, 0), COLUMNS: Cut(None, 2, 1), INNER: Cut(2, None, 2)}
     product = _product(x, dy, dy.shape, sliding)
-    return in_slices(lambda x, dy: _parallel_gradient(x, dy, sliding), x, dy, product, plan_weights_gradient, ways)
+    return in_slices(partial(_parallel_gradient, sliding=sliding), x, dy, product, plan_weights_gradient, ways)
 
 
 @primitive
-def _parallel_gradient(x: Tensor, dy: Tensor, sliding: tuple[Sliding, ...]) -> Tensor:
-    product, taps = _product(x, dy, dy.shape, sliding), tuple(axis.taps for axis in sliding)
+def _parallel_gradient(x: Tensor, dy: Tensor, planned: Product, sliding: tuple[Sliding, ...]) -> Tensor:
+    product = _product(x, dy, dy.shape, sliding)
+    taps = tuple(axis.taps for axis in sliding)
     shape = (*dy.shape[1:3], x.shape[2], *taps)
     if not x.size or not dy.size:
         return zeros(x, shape)
-    groups, channels, filters, batch, *field = plan_weights_gradient(product, Limits.of(x.graph)).block
+    groups, channels, filters, batch, *field = block_for(
+        product.sizes, planned, plan_weights_gradient, Limits.of(x.graph)
+    )
     kernel = WeightsGradient(batch, channels, filters, tuple(field), sliding)
     parts = tuple(map(ceil_div, product.sizes[FIELD:], (batch, *field)))
     block = (*[1] * len(parts), groups, filters, channels, *taps)
@@ -93,7 +98,7 @@ def _parallel_gradient(x: Tensor, dy: Tensor, sliding: tuple[Sliding, ...]) -> T
 
 @gradient_of(_parallel_conv)
 def _conv_gradient(
-    dy: Tensor, y: Tensor, x: Tensor, w: Tensor, sliding: tuple[Sliding, ...], padding: Padding
+    dy: Tensor, y: Tensor, x: Tensor, w: Tensor, _: Product, sliding: tuple[Sliding, ...], padding: Padding
 ) -> Gradients:
     return [
         lambda: _transposed(dy, w, sliding, [before for before, _ in padding], x.shape[3:]),

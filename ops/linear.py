@@ -15,7 +15,7 @@ from ipusim.ops.blocks import launch_blocks, rearranged
 from ipusim.ops.elementwise import map
 from ipusim.ops.planning import Limits
 from ipusim.ops.primitive import Gradients, composite, gradient_of, primitive
-from ipusim.ops.products import COLUMNS, FIELD, GROUPS, Cut, Product, in_slices, plan_product
+from ipusim.ops.products import COLUMNS, FIELD, GROUPS, Cut, Product, block_for, in_slices, plan_product
 from ipusim.ops.registry import Node, operator
 
 
@@ -44,19 +44,18 @@ def grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 @primitive
-def _parallel_matmul(a: Tensor, b: Tensor) -> Tensor:
-    product = _product(a, b)
-    groups, inner, columns, rows = product.sizes
+def _parallel_matmul(a: Tensor, b: Tensor, planned: Product) -> Tensor:
+    groups, inner, columns, rows = sizes = _product(a, b).sizes
     if not a.size or not b.size:
         return zeros(a, (groups, rows, columns))
-    tile_groups, tile_inner, tile_columns, tile_rows = plan_product(product, Limits.of(a.graph)).block
+    tile_groups, tile_inner, tile_columns, tile_rows = block_for(sizes, planned, plan_product, Limits.of(a.graph))
     shape, block = (ceil_div(inner, tile_inner), groups, rows, columns), (1, tile_groups, tile_rows, tile_columns)
     kernel = MatMul(tile_rows, tile_inner, tile_columns)
-    return launch_blocks("matmul", kernel, rearranged(a, b), shape, block, product.partials)
+    return launch_blocks("matmul", kernel, rearranged(a, b), shape, block, partials_type(a, b))
 
 
 @gradient_of(_parallel_matmul)
-def _matmul_gradient(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+def _matmul_gradient(dy: Tensor, y: Tensor, a: Tensor, b: Tensor, _: Product) -> Gradients:
     return [lambda: grouped_matmul(dy, b.transpose(0, 2, 1)), lambda: grouped_matmul(a.transpose(0, 2, 1), dy)]
 
 

@@ -39,6 +39,9 @@ class Product:
         is_mapped = a.graph.mappings.is_mapped(a.view), a.graph.mappings.is_mapped(b.view)
         return Product(sizes, sliding, a.view.storage, partials, is_mapped)
 
+    def sliced(self, axis: int, length: int) -> "Product":
+        return replace(self, sizes=(*self.sizes[:axis], length, *self.sizes[axis + 1 :]))
+
 
 Planner = Callable[[Product, Limits], Plan]
 
@@ -94,6 +97,15 @@ def plan_weights_gradient(product: Product, limits: Limits) -> Plan:
     return best_plan(limits, lengths, parts, cycles, memory_bytes)
 
 
+def block_for(sizes: Shape, planned: Product, planner: Planner, limits: Limits) -> Shape:
+    """A tile's block. A short last slice is cut into as many parts as the full ones that were planned."""
+    block = planner(planned, limits).block
+    return tuple(
+        length if size == full else ceil_div(size, ceil_div(full, length))
+        for size, full, length in zip(sizes, planned.sizes, block, strict=True)
+    )
+
+
 class Cut(NamedTuple):
     """The axes of the two operands and of the result along which a size of a product runs."""
 
@@ -116,7 +128,7 @@ def _serial_split(product: Product, limits: Limits, planner: Planner, axes: Shap
         for length in dict.fromkeys(ceil_div(size, count) for count in _SLICES if count <= size):
             if not plan.is_cramped:
                 break
-            plan = planner(replace(product, sizes=(*product.sizes[:axis], length, *product.sizes[axis + 1 :])), limits)
+            plan = planner(product.sliced(axis, length), limits)
             if plan.tiles < _LEAST_SHARE_OF_TILES * whole.tiles:
                 break
             options.append((rank(plan, ceil_div(size, length)), axis, length))
@@ -124,17 +136,21 @@ def _serial_split(product: Product, limits: Limits, planner: Planner, axes: Shap
 
 
 def in_slices(
-    run: Callable[[Tensor, Tensor], Tensor],
+    run: Callable[[Tensor, Tensor, Product], Tensor],
     a: Tensor,
     b: Tensor,
     product: Product,
     planner: Planner,
     ways: Mapping[int, Cut],
 ) -> Tensor:
-    """Runs a product whole or, if that is quicker within the memory allowed, one slice of its result after another."""
+    """Runs a product whole or, if that is quicker within the memory allowed, one slice of its result after another.
+
+    The first slice lays out an operand that all share. That layout suits the others if they are split alike, so
+    `run` is told what was planned.
+    """
     graph = a.graph
     if 0 in product.sizes or (graph.recipes.folds and {*a.view.variables, *b.view.variables} <= graph.constants):
-        return run(a, b)
+        return run(a, b, product)
     axis, length = _serial_split(product, Limits.of(graph), planner, tuple(ways))
     cut = ways[axis]
 
@@ -142,4 +158,5 @@ def in_slices(
         return x if along is None else x.slice(along, start, start + length)
 
     starts = range(0, product.sizes[axis], length)
-    return concatenate([run(sliced(a, cut.first, at), sliced(b, cut.second, at)) for at in starts], cut.result)
+    operands = ((sliced(a, cut.first, start), sliced(b, cut.second, start)) for start in starts)
+    return concatenate([run(*pair, product.sliced(axis, length)) for pair in operands], cut.result)

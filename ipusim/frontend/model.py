@@ -81,6 +81,12 @@ class OnnxModel:
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
         if others := [name for name in self.outputs if name not in tensors]:
             raise Error(f"the output {others[0]} is a sequence or an empty optional; outputs must be tensors")
+        for output in self.model.proto.graph.output:
+            declared, found = output.type.tensor_type.elem_type, tensors[output.name].dtype
+            if declared and onnx_type(declared) != found:
+                raise Error(
+                    f"the output {output.name} is declared as {onnx_type(declared)}, but its node gives {found}"
+                )
         return tensors
 
 

@@ -17,9 +17,10 @@ from ipusim.dtypes import FLOAT16, FLOAT32, Array, DType, Shape, element_type
 from ipusim.errors import Error
 from ipusim.graph.compute_set import ComputeSet, Origin
 from ipusim.graph.placement import Mappings
-from ipusim.graph.programs import Program, Sequence
+from ipusim.graph.programs import Execute, Program, Sequence
 from ipusim.graph.recipes import Recipes
 from ipusim.graph.tensor import Axes, Tensor, integers
+from ipusim.kernels.expr import literal
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.mappings import blocked, ceil_div, from_owners
 from ipusim.layout.views import Fill, Variable, View
@@ -161,7 +162,9 @@ class Graph:
 
     def full(self, shape: Axes, value: object, dtype: DTypeLike = "float32") -> Tensor:
         """A read-only tensor of one value. Like padding, it takes no memory."""
-        return Tensor(self, View.full(_checked_shape(shape), value, element_type(dtype)))
+        element = element_type(dtype)
+        literal(value, element)  # refuses what is no such number
+        return Tensor(self, View.full(_checked_shape(shape), value, element))
 
     def input(self, name: str, shape: Axes, dtype: DTypeLike = "float32", *, default: float | None = None) -> Tensor:
         """Adds a variable that the host fills before each run: with `default` throughout, if it is not fed."""
@@ -212,6 +215,9 @@ class Graph:
 
     def add(self, *programs: Program) -> None:
         """Appends to the graph's program, or to the one being recorded."""
+        for program in programs:
+            if isinstance(program, Execute) and program.compute_set.graph is not self:
+                raise Error(f"the compute set {program.compute_set.name} belongs to another graph")
         self._current.add(*programs)
 
     @contextlib.contextmanager

@@ -156,7 +156,7 @@ class Tensor:
                     result.slice(axis, item.start, item.stop, 1 if item.step is None else item.step),
                     axis + 1,
                 )
-            elif not isinstance(item, int | np.integer):
+            elif isinstance(item, bool) or not isinstance(item, int | np.integer):
                 raise Error(f"a tensor is indexed by integers and slices, not {item!r}; for arrays use ops.gather")
             elif -result.shape[axis] <= item < result.shape[axis]:
                 result = result.slice(axis, item, item + 1 or None).squeeze(axis)

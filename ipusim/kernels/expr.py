@@ -83,7 +83,7 @@ def literal(value: object, dtype: DTypeLike) -> Expr:
         with np.errstate(over="ignore"):
             return Expr("literal", dtype, payload=np.array(value, compute_type(dtype)).reshape(()).tobytes())
     except (OverflowError, TypeError, ValueError):
-        raise Error(f"{value!r} is not a {dtype} number; a tensor must be an operand of the map") from None
+        raise Error(f"{value!r} is not a number of type {dtype}; a tensor must be an operand of the map") from None
 
 
 def cast(x: Expr | float, dtype: DTypeLike) -> Expr:

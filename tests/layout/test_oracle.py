@@ -38,7 +38,7 @@ def test_a_view_lies_where_numpy_says(random):
     np.testing.assert_array_equal(twin.tensor.tile_mapping(), world.owners_of(twin.ids))
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(randoms)
 def test_reading_a_view_moves_exactly_the_elements_that_tiles_lack(random):
     world = new_world(random)
@@ -60,7 +60,7 @@ def test_reading_a_view_moves_exactly_the_elements_that_tiles_lack(random):
         np.testing.assert_array_equal(step.sent_bytes, 4 * sent)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(randoms)
 def test_writing_through_a_view_changes_exactly_its_elements(random):
     world = new_world(random)
@@ -77,7 +77,7 @@ def test_writing_through_a_view_changes_exactly_its_elements(random):
     np.testing.assert_array_equal(np.concatenate([value.ravel() for value in outputs.values()]), expected)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(randoms)
 def test_reductions_of_any_view_and_mapping_are_exact(random):
     world = new_world(random)

@@ -48,6 +48,13 @@ def test_a_lower_memory_proportion_trades_cycles_for_memory(shapes):
     assert tight.cycles.total > roomy.cycles.total
 
 
+@pytest.mark.parametrize("rows", [1500, 1600, 1800])
+def test_later_slices_use_the_layout_that_the_first_one_chose(rows):
+    graph = ipusim.Graph(tiles=16, memory_proportion=0.1)
+    graph.output("y", ops.matmul(graph.input("x", (rows, 500)), graph.input("w", (500, 500))))
+    assert max(step.received_bytes.max() for step in ipusim.estimate(graph).steps) < 0.1 * 638_976
+
+
 def test_a_product_that_fits_only_in_slices_is_sliced_and_its_weights_stay_balanced():
     graph = ipusim.Graph("gc2")
     weights = graph.lazy_constant((512, 20_000), "float16", None)

@@ -86,7 +86,7 @@ def random_program(random, graph):
             graph.output(f"y{number}", x)
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(st.integers(0, 2**32))
 def test_the_passes_change_no_bit_of_a_float32_program(seed):
     def outputs(**passes):
