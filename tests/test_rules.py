@@ -81,6 +81,13 @@ def test_each_tile_is_delivered_what_the_profile_counts(tiles):
     np.testing.assert_allclose(outputs["bent"], onnxruntime_outputs(model, feeds)["bent"], atol=1e-5)
 
 
+def test_nans_of_either_sign_give_the_same_bits_in_any_grouping():
+    signs = np.random.default_rng(0).choice([-1, 1], (2, 67))
+    model, feeds = one_node("Add", *np.copysign(np.nan, signs).astype(np.float32))
+    (y,) = run_by_the_rules(graph_of(model, feeds, tiles=7, spread=True), feeds)[0].values()
+    assert y.tobytes() == np.full(67, np.nan, np.float32).tobytes()
+
+
 def test_a_tile_that_is_denied_its_messages_cannot_compute(monkeypatch):
     model, feeds = network()
     monkeypatch.setattr("ipusim.runtime.group.TileGroup.send", lambda *_: {})

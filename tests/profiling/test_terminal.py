@@ -14,11 +14,22 @@ def profile_of(operators=(("first", "Conv"), ("second", "Relu")), tiles=2, capac
     """Each operator is one step, costlier than the last, in which the last tile receives from the first."""
     first, last = np.eye(tiles, dtype=np.int64)[[0, -1]]
     steps = tuple(
-        Step("work", row, trips, 100, 300 * last, (600 + 2000 * row) * last, 40 * last, 40 * first, 2048 * last, 1000)
+        Step(
+            "work",
+            ((row, 1.0),),
+            trips,
+            100,
+            300 * last,
+            (600 + 2000 * row) * last,
+            40 * last,
+            40 * first,
+            2048 * last,
+            1000,
+        )
         for row in range(len(operators))
     )
     held = (LiveTensor(operators[0][0], "resident", 1024), *[LiveTensor("scratch", "temporary", 128)] * 8)
-    memory = Memory(capacity_bytes, 2048 * last, 1024 * last, tiles - 1, 0, held)
+    memory = Memory(capacity_bytes, 2048 * last, 1024 * last, 0 * last, tiles - 1, 0, held)
     return Profile(Chip("chip", tiles, 1, 1e9), tuple(Operator(*each) for each in operators), steps, memory, 77)
 
 
@@ -50,7 +61,7 @@ def test_the_summary_gives_cycles_operators_and_memory():
         "Mind the gap.",
     ]
     assert [line for line in lines if line in expected] == expected
-    assert "uncalibrated" in lines[-1]
+    assert "are estimates" in lines[-1]
 
 
 def test_a_tile_that_is_barely_over_says_by_how_much():
