@@ -12,12 +12,12 @@ import numpy as np
 
 # The median and 90th percentile of each kind's error may not pass these: today's figures, rounded up.
 LIMITS = {
-    "gemm": (0.050, 0.12),
+    "gemm": (0.047, 0.12),
     "fc": (0.040, 0.16),
-    "conv": (0.050, 0.16),
-    "reduce": (0.135, 0.30),
+    "conv": (0.048, 0.16),
+    "reduce": (0.130, 0.16),
     "pool": (0.045, 0.27),
-    "memory": (0.150, 0.60),
+    "memory": (0.145, 0.43),
 }
 HARDWARE_LIMIT = 0.07
 

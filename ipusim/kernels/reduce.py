@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, compute_type, device_bytes, extremes, is_float
-from ipusim.kernels.elementwise import chunks, is_half, whole_rounds
+from ipusim.kernels.elementwise import chunks, is_half, lanes, whole_rounds
 from ipusim.kernels.formula import Formula
 from ipusim.kernels.vertices import Cycles, Kernel, Work
 from ipusim.targets import Target
@@ -33,17 +33,21 @@ def identity(operation: str, dtype: DType) -> float:
 
 
 def fold_cycles(target: Target, dtype: DType, outputs: Ints, terms: Ints | int, *, along_rows: bool = False) -> Cycles:
-    """A worker takes whole outputs, so with few outputs the other workers are idle. Only a long row is shared."""
+    """A worker takes whole outputs, so with few outputs the others are idle, unless there are many terms to share."""
     rates, workers = target.reduce, target.tile.workers
+    element_cycles = device_bytes(dtype) / rates.bytes_per_cycle
     cycles: Cycles
     if along_rows:
-        cycles = outputs * terms * device_bytes(dtype) / rates.bytes_per_cycle
-        cycles += -(-outputs // workers) * workers * rates.output_cycles
-    else:
-        cycles = terms * (
-            rates.term_cycles + whole_rounds(outputs, target, dtype) * device_bytes(dtype) / rates.bytes_per_cycle
-        )
-    return cycles + rates.vertex_cycles
+        cycles = outputs * terms * element_cycles + -(-outputs // workers) * workers * rates.output_cycles
+        cycles += rates.vertex_cycles
+        return cycles
+    term_cycles = rates.term_cycles + whole_rounds(outputs, target, dtype) * element_cycles
+    # Each worker then reduces its share of the terms for all the outputs, and a second vertex combines theirs.
+    shared = terms * (rates.term_cycles / workers + np.maximum(outputs, lanes(target, dtype)) * element_cycles)
+    shared += target.tile.compute_set_cycles + rates.vertex_cycles + workers * term_cycles
+    cycles = np.where(terms > rates.final_partials, np.minimum(terms * term_cycles, shared), terms * term_cycles)
+    cycles += rates.vertex_cycles
+    return cycles
 
 
 def fan_in_of(target: Target, slots: int, outputs: int) -> int:

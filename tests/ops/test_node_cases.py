@@ -56,3 +56,22 @@ def test_where_the_expected_values_are_inexact_ours_are_as_near_the_exact_ones(n
     (ours,) = ipusim.backend.run_model(case.model, inputs)
     unit = np.finfo(ours.dtype).eps * np.abs(exact).max()
     assert np.abs(ours - exact).max() <= max(np.abs(expected - exact).max(), unit)
+
+
+@pytest.mark.parametrize("prefix", ["test_rotary_embedding", "test_linear_attention_decode_step", "test_causal_conv"])
+def test_gradients_through_bodies_that_take_no_float64(prefix):
+    case = next(case for name, case in node_cases().items() if name.startswith(prefix) and is_plain(case))
+    feeds = {info.name: value for info, value in zip(case.model.graph.input, case.data_sets[0][0], strict=True)}
+    floats = [name for name, value in feeds.items() if value.dtype == np.float32]
+    session, random = ipusim.Session(case.model, tiles=3, spread=True, gradients=floats), np.random.default_rng(0)
+    gradients = session.run(feeds)
+
+    def total(values):
+        outputs = session.run(values)
+        return sum(outputs[info.name].sum(dtype=float) for info in case.model.graph.output)
+
+    assert floats
+    for name in floats:
+        step = np.float32(0.01) * random.standard_normal(feeds[name].shape, np.float32)
+        change = (total(feeds | {name: feeds[name] + step}) - total(feeds | {name: feeds[name] - step})) / 2
+        assert (gradients[f"{name}.grad"] * step).sum() == pytest.approx(change, rel=5e-3, abs=1e-4)
