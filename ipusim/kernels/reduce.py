@@ -36,17 +36,15 @@ def fold_cycles(target: Target, dtype: DType, outputs: Ints, terms: Ints | int, 
     """A worker takes whole outputs, so with few outputs the others are idle, unless there are many terms to share."""
     rates, workers = target.reduce, target.tile.workers
     element_cycles = device_bytes(dtype) / rates.bytes_per_cycle
-    cycles: Cycles
     if along_rows:
-        cycles = outputs * terms * element_cycles + -(-outputs // workers) * workers * rates.output_cycles
-        cycles += rates.vertex_cycles
-        return cycles
-    term_cycles = rates.term_cycles + whole_rounds(outputs, target, dtype) * element_cycles
-    # Each worker then reduces its share of the terms for all the outputs, and a second vertex combines theirs.
-    shared = terms * (rates.term_cycles / workers + np.maximum(outputs, lanes(target, dtype)) * element_cycles)
-    shared += target.tile.compute_set_cycles + rates.vertex_cycles + workers * term_cycles
-    cycles = np.where(terms > rates.final_partials, np.minimum(terms * term_cycles, shared), terms * term_cycles)
-    cycles += rates.vertex_cycles
+        busy = outputs * terms * element_cycles + -(-outputs // workers) * workers * rates.output_cycles
+    else:
+        term_cycles = rates.term_cycles + whole_rounds(outputs, target, dtype) * element_cycles
+        # Each worker then reduces its share of the terms for all the outputs, and a second vertex combines theirs.
+        shared = terms * (rates.term_cycles / workers + np.maximum(outputs, lanes(target, dtype)) * element_cycles)
+        shared += target.tile.compute_set_cycles + rates.vertex_cycles + workers * term_cycles
+        busy = np.where(terms > rates.final_partials, np.minimum(terms * term_cycles, shared), terms * term_cycles)
+    cycles: Cycles = busy + rates.vertex_cycles
     return cycles
 
 
