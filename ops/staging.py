@@ -11,6 +11,7 @@ from ipusim.dtypes import Ints, Shape, compute_type
 from ipusim.graph.graph import Graph
 from ipusim.graph.tensor import Tensor
 from ipusim.kernels.elementwise import lanes
+from ipusim.kernels.matrix import Run
 from ipusim.kernels.reduce import Fold, fan_in_of, identity
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes, strides_of
@@ -24,20 +25,11 @@ from ipusim.ops.primitive import launch
 _MAX_KINDS = 32
 
 
-class _Run(NamedTuple):
-    """`number` neighbouring cells of equal `length` along a reduced axis, from cell `first` and element `start`."""
-
-    first: int
-    start: int
-    number: int
-    length: int
-
-
 class _Cells(NamedTuple):
     """How a mapping cuts the reduced axes. `partials` maps one partial for each cell and output."""
 
     counts: Shape
-    runs: tuple[tuple[_Run, ...], ...]
+    runs: tuple[tuple[Run, ...], ...]
     partials: Boxes
     is_regular: bool
 
@@ -136,11 +128,11 @@ def _cells(table: Boxes, reduced: int) -> _Cells:
     return _Cells(tuple(counts), tuple(runs), partials, bool(is_regular))
 
 
-def _equal_runs(edges: Ints) -> Iterator[_Run]:
+def _equal_runs(edges: Ints) -> Iterator[Run]:
     lengths = np.diff(edges)
     firsts = [*np.flatnonzero(np.diff(lengths, prepend=0)).tolist(), len(lengths)]
     for first, after in itertools.pairwise(firsts[: _MAX_KINDS + 2]):
-        yield _Run(first, int(edges[first]), after - first, int(lengths[first]))
+        yield Run(first, int(edges[first]), after - first, int(lengths[first]))
 
 
 def _on_tile(x: Tensor, partials: Tensor, cells: _Cells, kernel: Fold) -> Iterator[Vertices]:
@@ -148,9 +140,9 @@ def _on_tile(x: Tensor, partials: Tensor, cells: _Cells, kernel: Fold) -> Iterat
     reduced = len(cells.counts)
     order = [*range(1, 2 * reduced, 2), *range(0, 2 * reduced, 2), *range(2 * reduced, x.ndim + reduced)]
     for runs in itertools.product(*cells.runs):
-        terms = x[tuple(slice(run.start, run.start + run.number * run.length) for run in runs)]
-        terms = terms.reshape([size for run in runs for size in (run.number, run.length)] + list(x.shape[reduced:]))
-        out = partials[tuple(slice(run.first, run.first + run.number) for run in runs)]
+        terms = x[tuple(run.span for run in runs)]
+        terms = terms.reshape([size for run in runs for size in run.shape] + list(x.shape[reduced:]))
+        out = partials[tuple(run.blocks for run in runs)]
         yield Vertices(kernel, out.shape, graph.mappings.of_view(out.view), (terms.transpose(order).view,), (out.view,))
 
 

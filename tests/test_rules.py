@@ -15,8 +15,6 @@ from support.models import onnxruntime_outputs
 from support.nodes import Constant, model_of, one_node
 from support.running import assert_same_bits, graph_of, run_by_the_rules, run_in_groups
 
-pytestmark = pytest.mark.xdist_group("rules")
-
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
