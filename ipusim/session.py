@@ -9,10 +9,12 @@ from ipusim.dtypes import Array
 from ipusim.errors import Error
 from ipusim.frontend.inputs import Input, checked_feeds
 from ipusim.frontend.load import Model
+from ipusim.options import Options, given_options
 from ipusim.profiling.fit import Remedy
 from ipusim.profiling.profile import Profile
 from ipusim.progress import Progress, silent
-from ipusim.runner import Home, Options, Runner, given_options
+from ipusim.runner import Runner
+from ipusim.runtime.home import Home
 from ipusim.sources import ModelLike, Source, open_source
 
 
@@ -40,7 +42,8 @@ class BaseSession:
 
     def remedies(self, inputs: Mapping[str, ArrayLike] | None = None) -> tuple[Remedy, ...]:
         """If the model does not fit: changes of options with which it was estimated again, and does."""
-        return self._runner.remedies(self._runner.compile(checked_feeds(self.inputs, inputs or {}, complete=False)))
+        compiled = self._runner.compile(checked_feeds(self.inputs, inputs or {}, complete=False))
+        return self._runner.compiler.remedies(compiled)
 
     def close(self) -> None:
         """Frees the tiles, and stops a Ray that the session started. A later run loads it all again."""
@@ -84,7 +87,7 @@ class Session(BaseSession):
 
     def random_inputs(self) -> dict[str, Array]:
         """Seeded inputs: standard normal floats, and integers that are 0 or 1."""
-        return self._runner.random_inputs()
+        return self._runner.compiler.random_inputs()
 
     def load(self, inputs: Mapping[str, ArrayLike] | None = None) -> None:
         """Compiles, and puts the weights on the tiles. The first run does this by itself."""

@@ -45,6 +45,7 @@ def build_schedule(graph: Graph, progress: Progress = silent) -> Schedule:
         resident=tuple(variable for variable in lives if variable not in temporary),
         lifetimes={variable: (life.first, life.last) for variable, life in temporary.items()},
         zeroed=frozenset(variable for variable, life in temporary.items() if not life.defined),
+        rounding=graph.rounding,
     )
 
 

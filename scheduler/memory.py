@@ -9,7 +9,7 @@ from ipusim.dtypes import Array, Ints, device_bytes
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.memo import memo
 from ipusim.layout.views import Variable
-from ipusim.profiling.profile import LiveTensor, Memory
+from ipusim.profiling.profile import Lifetime, LiveTensor, Memory
 from ipusim.scheduler.schedule import Schedule
 
 _count = memo(Boxes.count)
@@ -84,4 +84,14 @@ def memory_use(schedule: Schedule, live: list[Ints]) -> Memory:
         fullest_tile=tile,
         fullest_step=step if is_step else None,
         fullest_tensors=tuple(sorted((item for item in held if item.size_bytes), key=lambda item: -item.size_bytes)),
+        lifetimes=tuple(_lifetimes(schedule, tile)),
     )
+
+
+def _lifetimes(schedule: Schedule, tile: int) -> Iterator[Lifetime]:
+    inputs = set(schedule.inputs.values())
+    for variable in schedule.mappings:
+        kind = "resident" if variable not in schedule.lifetimes else "input" if variable in inputs else "temporary"
+        first, last = schedule.lifetimes.get(variable, (-1, len(schedule.steps)))
+        sizes = _tile_bytes(schedule, variable)
+        yield Lifetime(variable.name, kind, 0, first, last, int(sizes.sum()), int(sizes[tile]))

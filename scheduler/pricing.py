@@ -1,17 +1,18 @@
 """The cycle model: prices a schedule on its target."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
-from ipusim.dtypes import Ints, device_bytes
+from ipusim.dtypes import FLOAT16, Ints, device_bytes
 from ipusim.graph.compute_set import Origin
 from ipusim.kernels.vertices import kernel_cycles
 from ipusim.profiling.profile import Chip, Operator, Profile, Step
 from ipusim.scheduler.loop import depends_on_data, expected_trips
 from ipusim.scheduler.memory import live_bytes, memory_use
 from ipusim.scheduler.schedule import Exchange, Schedule, Superstep
+from ipusim.scheduler.splits import describe_split
 from ipusim.targets import Target
 
 
@@ -36,11 +37,12 @@ def price(schedule: Schedule) -> Profile:
             sent_bytes=step.exchange.sent_bytes,
             live_bytes=live[number + 1],
             flops=sum(each.kernel.flops(each.work) for each in step.vertices),
+            split=describe_split(step.vertices, target.tiles),
         )
         for number, step in enumerate(schedule.steps)
     )
     profile = Profile(
-        chip=Chip(target.name, target.tiles, 1, target.clock_hz),
+        chip=_chip(schedule),
         operators=tuple(_operator(origin, own) for origin, own in places.items()),
         steps=steps,
         memory=memory_use(schedule, live),
@@ -49,6 +51,26 @@ def price(schedule: Schedule) -> Profile:
     )
     trips = expected_trips(schedule.program, lambda step: steps[step].cycles.total)
     return profile.with_trips(trips, exact=not depends_on_data(schedule.program))
+
+
+def _chip(schedule: Schedule) -> Chip:
+    target, flops = schedule.target, Counter({schedule.target.matrix.float32: 0})
+    for each in (each for step in schedule.steps for each in step.vertices if each.inputs):
+        mode = target.matrix.float32
+        if each.inputs[0].storage.itemsize <= FLOAT16.itemsize:
+            has_half_partials = each.kernel.axis_names and each.outputs[0].storage == FLOAT16
+            mode = target.matrix.float16_half_partials if has_half_partials else target.matrix.float16
+        flops[mode] += each.kernel.flops(each.work)
+    ((mode, _),) = flops.most_common(1)
+    tile_cycles_per_second = target.tiles * target.clock_hz
+    return Chip(
+        name=target.name,
+        tiles=target.tiles,
+        ipus=1,
+        clock_hz=target.clock_hz,
+        peak_flops_per_second=2 * mode.inputs * mode.outputs / mode.cycles_per_row * tile_cycles_per_second,
+        exchange_bytes_per_second=target.exchange.receive_bytes_per_cycle * tile_cycles_per_second,
+    )
 
 
 def _operator(origin: Origin, steps: list[Superstep]) -> Operator:

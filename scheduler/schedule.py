@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ipusim.dtypes import Ints
 from ipusim.graph.compute_set import Origin
 from ipusim.kernels.elementwise import Map
+from ipusim.kernels.rounding import Rounding
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import Variable, View
@@ -101,3 +102,6 @@ class Schedule:
     lifetimes: Mapping[Variable, tuple[int, int]]
     #: Variables that may be read before all of their elements are written, and so start as zeros.
     zeroed: frozenset[Variable]
+    rounding: Rounding
+    #: How many chips `target.tiles` are the tiles of, one chip after another.
+    chips: int = 1

@@ -1,6 +1,7 @@
 """`ipusim estimate`."""
 
-from ipusim.cli.options import Gradients, ModelOptions, ShowOptions
+from ipusim.cli.options import Gradients, ModelOptions
+from ipusim.cli.show_options import ShowOptions
 from ipusim.cli.streams import say
 from ipusim.files import check_apart
 
@@ -14,7 +15,7 @@ def estimate(model: ModelOptions, showing: ShowOptions, grad: Gradients = None) 
     from ipusim.cli.showing import show
     from ipusim.profiling.fit import why_not
 
-    check_apart({"--profile": showing.profile}, model.files())
+    check_apart(showing.files(), model.files())
     inputs = given_inputs(model)
     with open_session(model, grad) as (session, _):
         profile = session.estimate(inputs)

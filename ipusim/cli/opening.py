@@ -19,31 +19,42 @@ from ipusim.sources import users_file
 from ipusim.targets import load_target
 
 
+def model_keywords(options: ModelOptions) -> dict[str, Any]:
+    """The keywords of `ipusim.estimate`."""
+    dims = {name: _dimension(name, size) for name, size in pairs("--dim", "NAME=N", options.dim).items()}
+    overrides = {key: number_or_text(value) for key, value in pairs("--set", "KEY=VALUE", options.set).items()}
+    switched_off = {
+        "fuse": options.no_fuse,
+        "in_place": options.no_in_place,
+        "fold_batch_norm": options.no_fold_batch_norm,
+    }
+    return {
+        "dims": dims,
+        "target": load_target(options.target, tiles=options.tiles, overrides=overrides),
+        "precision": options.precision,
+        "partials": options.partials,
+        "half_overflow": options.half_overflow,
+        "stochastic_rounding": options.stochastic_rounding,
+        "ipus": number_or_text(options.ipus),
+        "pins": {name: number_or_text(chip) for name, chip in pairs("--pin", "NODE=CHIP", options.pin).items()},
+        "micro_batches": options.micro_batches,
+        "replicas": options.replicas,
+        "recompute": options.recompute,
+        "spread": options.spread,
+        "memory_proportion": options.memory_proportion,
+        "seed": options.seed,
+        # Whether a pass runs by default depends on the kind of model.
+        **{name: False for name, is_off in switched_off.items() if is_off},
+    }
+
+
 @contextlib.contextmanager
 def opening(options: ModelOptions, backend: BackendOptions | None = None) -> Iterator[tuple[dict[str, Any], Progress]]:
     """Gives the keywords that every kind of session takes.
 
     Inside the block a progress bar shows, and what the user's own Python prints goes to standard error.
     """
-    dims = {name: _dimension(name, size) for name, size in _pairs("--dim", "NAME=N", options.dim).items()}
-    overrides = {key: _number_or_text(value) for key, value in _pairs("--set", "KEY=VALUE", options.set).items()}
-    switched_off = {
-        "fuse": options.no_fuse,
-        "in_place": options.no_in_place,
-        "fold_batch_norm": options.no_fold_batch_norm,
-    }
-    keywords = {
-        "dims": dims,
-        "target": load_target(options.target, tiles=options.tiles, overrides=overrides),
-        "precision": options.precision,
-        "partials": options.partials,
-        "spread": options.spread,
-        "memory_proportion": options.memory_proportion,
-        "seed": options.seed,
-        # Whether a pass runs by default depends on the kind of model.
-        **{name: False for name, is_off in switched_off.items() if is_off},
-        **dataclasses.asdict(backend or BackendOptions()),
-    }
+    keywords = model_keywords(options) | dataclasses.asdict(backend or BackendOptions())
     with progress_bar() as progress, contextlib.redirect_stdout(sys.stderr):
         progress("Reading the model", 0, 0)
         load_plugins(options.plugin)
@@ -81,20 +92,20 @@ def given_inputs(options: ModelOptions) -> dict[str, Array] | None:
     """None if no option names any."""
     if options.inputs is None and not options.input:
         return None
-    single = {name: read_array(path) for name, path in _pairs("--input", "NAME=F.npy", options.input).items()}
+    single = {name: read_array(path) for name, path in pairs("--input", "NAME=F.npy", options.input).items()}
     return single if options.inputs is None else read_arrays(options.inputs) | single
 
 
-def _pairs(flag: str, form: str, items: list[str] | None) -> dict[str, str]:
-    pairs = {}
+def pairs(flag: str, form: str, items: list[str] | None) -> dict[str, str]:
+    found = {}
     for item in items or ():
         name, _, value = item.partition("=")
         if not name or not value:
             raise Error(f"{flag} takes {form}, not {item!r}")
-        if name in pairs:
+        if name in found:
             raise Error(f"{flag} gives {name} twice")
-        pairs[name] = value
-    return pairs
+        found[name] = value
+    return found
 
 
 def _dimension(name: str, text: str) -> int:
@@ -104,7 +115,7 @@ def _dimension(name: str, text: str) -> int:
         raise Error(f"the dimension {name} must be a whole number, not {text!r}") from None
 
 
-def _number_or_text(text: str) -> object:
+def number_or_text(text: str) -> object:
     for kind in (int, float):
         with contextlib.suppress(ValueError):
             return kind(text)

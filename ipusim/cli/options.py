@@ -6,12 +6,11 @@ from typing import Annotated
 
 import typer
 
-from ipusim.files import check_writable
-
 _model = partial(typer.Option, rich_help_panel="Model and inputs")
 _machine = partial(typer.Option, rich_help_panel="Simulated machine")
 _backend = partial(typer.Option, rich_help_panel="Running")
 _compiler = partial(typer.Option, rich_help_panel="Compiler")
+_chips = partial(typer.Option, rich_help_panel="Several chips")
 result_option = partial(typer.Option, rich_help_panel="Results")
 
 Gradients = Annotated[
@@ -50,10 +49,25 @@ class ModelOptions:
     partials: Annotated[
         str, _machine(metavar="float32|float16", help="The partial sums of float16 matmuls and convolutions.")
     ] = "float32"
+    half_overflow: Annotated[
+        str, _machine(metavar="inf|clip|nan", help="What a result beyond the range of float16 becomes.")
+    ] = "inf"
+    stochastic_rounding: Annotated[
+        bool, _machine("--stochastic-rounding", help="Round to float16 up or down at random, without bias.")
+    ] = False
+    ipus: Annotated[str, _chips(metavar="N|auto", help="The chips of a replica; auto is the fewest that fit.")] = "1"
+    pin: Annotated[
+        list[str] | None, _chips(metavar="NODE=CHIP", help="Put nodes on a chip; * is a wildcard. Repeatable.")
+    ] = None
+    micro_batches: Annotated[int, _chips(metavar="N", help="Pass the batch through the chips in N parts.")] = 1
+    replicas: Annotated[int, _chips(metavar="N", help="Share the batch among N copies of the model.")] = 1
     memory_proportion: Annotated[
         float, _compiler(metavar="X", help="The share of a tile's free memory for one matmul or convolution.")
     ] = 0.6
     spread: Annotated[bool, _machine("--spread", help="Map even the smallest tensors over many tiles.")] = False
+    recompute: Annotated[
+        bool, _compiler("--recompute", help="Compute activations again for the gradients, instead of keeping them.")
+    ] = False
     no_fuse: Annotated[bool, _compiler("--no-fuse", help="Do not join chains of elementwise operators.")] = False
     no_in_place: Annotated[bool, _compiler("--no-in-place", help="Never write a result over an operand.")] = False
     no_fold_batch_norm: Annotated[
@@ -75,18 +89,3 @@ class BackendOptions:
         str | None, _backend(metavar="HOST:PORT", help="Join this Ray cluster instead of starting a private one.")
     ] = None
     allow_oom: Annotated[bool, _backend("--allow-oom", help="Run although a tile is over its memory.")] = False
-
-
-@dataclass(frozen=True)
-class ShowOptions:
-    """What to do with a profile."""
-
-    json: Annotated[bool, result_option("--json", help="Print the summary as JSON, alone on standard output.")] = False
-    show_schedule: Annotated[
-        bool, result_option("--show-schedule", help="Print the supersteps, with what each tile holds and exchanges.")
-    ] = False
-    profile: Annotated[str | None, result_option(metavar="F", help="Save the profile, also if it does not fit.")] = None
-
-    def __post_init__(self) -> None:
-        if self.profile is not None:
-            check_writable(self.profile)

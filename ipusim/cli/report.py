@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ipusim.cli.options import ShowOptions
+from ipusim.cli.show_options import ShowOptions
 
 
 def report(

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ipusim.cli.options import BackendOptions, Gradients, ModelOptions, ShowOptions, result_option
+from ipusim.cli.options import BackendOptions, Gradients, ModelOptions, result_option
+from ipusim.cli.show_options import ShowOptions
 from ipusim.cli.streams import say
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.files import check_apart, check_writable
@@ -37,7 +38,7 @@ def run(
         raise Error("--rtol and --atol are the tolerances of --check; pass that too")
     if outputs is not None:
         check_writable(outputs)
-    check_apart({"--outputs": outputs, "--profile": showing.profile}, model.files())
+    check_apart({"--outputs": outputs, **showing.files()}, model.files())
     given = given_inputs(model)
     try:
         with open_session(model, grad, backend) as (session, progress):

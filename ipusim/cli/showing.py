@@ -7,7 +7,7 @@ import numpy as np
 import typer
 from rich.console import Console, RenderableType
 
-from ipusim.cli.options import ShowOptions
+from ipusim.cli.show_options import ShowOptions
 from ipusim.dtypes import Array, is_float
 from ipusim.profiling import terminal
 from ipusim.profiling.files import save_profile

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from ipusim.cli.options import BackendOptions, ModelOptions, ShowOptions, result_option
+from ipusim.cli.options import BackendOptions, ModelOptions, result_option
+from ipusim.cli.show_options import ShowOptions
 
 _data = partial(typer.Option, rich_help_panel="Data set")
 _method = partial(typer.Option, rich_help_panel="Training")

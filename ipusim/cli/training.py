@@ -10,7 +10,8 @@ from typing import Any
 
 from ipusim.cli.batches import Batches
 from ipusim.cli.opening import given_inputs, opening
-from ipusim.cli.options import BackendOptions, ModelOptions, ShowOptions
+from ipusim.cli.options import BackendOptions, ModelOptions
+from ipusim.cli.show_options import ShowOptions
 from ipusim.cli.showing import show
 from ipusim.cli.streams import say
 from ipusim.cli.train import DataOptions, MethodOptions
@@ -50,8 +51,8 @@ def run_training(
             raise Error("--estimate trains nothing, so there is nothing for --save")
         check_destination(save)
     read = model.files() | {"--data": data.data}
-    check_apart({"--profile": showing.profile}, read)
-    check_apart({"--save": save, "--profile": showing.profile}, read | {"the model": None})  # It may replace that.
+    check_apart(showing.files(), read)
+    check_apart({"--save": save, **showing.files()}, read | {"the model": None})  # It may replace that.
     keywords, fixed = _keywords(method), given_inputs(model) or {}
     arrays = None if data.data is None else read_arrays(data.data)
     labels = None if method.loss == "output" else data.labels

@@ -7,8 +7,8 @@ import copy
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -16,11 +16,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from ipusim.dtypes import FLOAT16, FLOAT32, Array, DType, Shape, element_type
 from ipusim.errors import Error
 from ipusim.graph.compute_set import ComputeSet, Origin
+from ipusim.graph.deployment import Deployment
 from ipusim.graph.placement import Mappings
 from ipusim.graph.programs import Execute, Program, Sequence
 from ipusim.graph.recipes import Recipes
 from ipusim.graph.tensor import Axes, Tensor, integers
 from ipusim.kernels.expr import literal
+from ipusim.kernels.rounding import Rounding
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.mappings import blocked, ceil_div, from_owners
 from ipusim.layout.views import Fill, Variable, View
@@ -47,6 +49,10 @@ class Graph:
     A matmul or convolution may use `memory_proportion` of the tile memory that the weights leave.
     `fuse` joins chains of maps, and `in_place` lets a map overwrite an operand that nothing needs afterwards.
     `fold_batch_norm` merges an ONNX model's BatchNormalization into the weights of the convolution before it.
+    `half_overflow` and `stochastic_rounding` say how results are rounded to float16.
+
+    A graph is written for the tiles of one chip. `ipus`, `pins`, `micro_batches`, `replicas` and `recompute` tell the
+    scheduler how to spread it over several.
     """
 
     def __init__(
@@ -62,6 +68,13 @@ class Graph:
         fuse: bool = False,
         in_place: bool = False,
         fold_batch_norm: bool = True,
+        half_overflow: str = "inf",
+        stochastic_rounding: bool = False,
+        ipus: int | Literal["auto"] = 1,
+        pins: Mapping[str, int] | None = None,
+        micro_batches: int = 1,
+        replicas: int = 1,
+        recompute: bool = False,
     ) -> None:
         self.target = target if isinstance(target, Target) and tiles is None else load_target(target, tiles=tiles)
         self.precision = _float_option("precision", precision or "float32")
@@ -74,6 +87,8 @@ class Graph:
         self.spread = spread
         self.seed = seed
         self.fuse, self.in_place, self.fold_batch_norm = fuse, in_place, fold_batch_norm
+        self.rounding = Rounding(half_overflow, bool(stochastic_rounding), int(seed))
+        self.deployment = Deployment(ipus, {} if pins is None else pins, micro_batches, replicas, bool(recompute))
         self.program = Sequence()
         self.inputs: dict[str, Variable] = {}
         self.defaults: dict[str, float] = {}
@@ -93,6 +108,8 @@ class Graph:
         """A new graph with the same target and, but for `changes`, the same options."""
         names = ("spread", "memory_proportion", "seed", "fuse", "in_place", "fold_batch_norm")
         options: dict[str, Any] = {"precision": self.precision.name, "partials": self.partials.name}
+        options |= {"half_overflow": self.rounding.overflow, "stochastic_rounding": self.rounding.is_stochastic}
+        options |= vars(self.deployment)
         return Graph(self.target, **options | {name: getattr(self, name) for name in names} | changes)
 
     def extended(self, extend: Callable[[], None]) -> Graph:

@@ -93,6 +93,8 @@ class Convolution(_Blocked):
     These are (channel's part, batch, group, filter, *field).
     """
 
+    axis_names = ("input channels", "batch", "groups", "output channels")
+
     def reaches(self) -> tuple[Reaches, ...]:
         channels = Reach(0, self.channels, self.channels)
         field = [sliding.reach(4 + axis) for axis, sliding in enumerate(self.sliding)]

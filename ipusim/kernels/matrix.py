@@ -131,6 +131,7 @@ class MatMul(Kernel):
     columns: int
 
     pointwise = False
+    axis_names = ("inner", "groups", "rows", "columns")
 
     def reaches(self) -> tuple[Reaches, ...]:
         inner = Reach(0, self.inner, self.inner)

@@ -70,6 +70,8 @@ class Kernel(ABC):
     #: Every operand is some leading axes, read whole, and then the work's own axes; and position does not matter.
     #: A group may then present its boxes in any shape. Other kernels get the work's axes, and say what they read.
     pointwise: ClassVar[bool] = True
+    #: What the first axes of the work are called, where a planner splits them.
+    axis_names: ClassVar[tuple[str, ...]] = ()
 
     @property
     def code(self) -> object:

@@ -1,4 +1,4 @@
-"""The profile file: a `Profile`'s fields as msgpack. docs/cli.md describes the format."""
+"""The profile file: a `Profile`'s fields as msgpack. docs/reports.md describes the format."""
 
 import dataclasses
 import functools
@@ -15,11 +15,12 @@ import numpy as np
 from ipusim.dtypes import Ints
 from ipusim.errors import Error
 from ipusim.files import open_input, write_whole
-from ipusim.profiling.profile import Profile
+from ipusim.profiling.profile import Profile, Step
 
-FORMAT, VERSION = "ipusim profile", 1
+FORMAT, VERSION = "ipusim profile", 2
 
 _ELEMENT = np.dtype("<i8")
+_MAX_TILES = 1 << 24
 
 
 def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
@@ -42,11 +43,10 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
         raise Error(f"{path} is not an ipusim profile; write one with --profile")
     try:
         document = msgpack.unpackb(data)
-        if document["version"] != VERSION:
-            raise Error(
-                f"{path} is a profile of version {document['version']!r}; this ipusim reads {VERSION}, so upgrade it"
-            )
-        profile: Profile = _decoded(Profile, document["profile"], document["profile"]["chip"]["tiles"])
+        if (version := document["version"]) not in range(1, VERSION + 1):
+            raise Error(f"{path} is a profile of version {version!r}; this ipusim reads up to {VERSION}, so upgrade it")
+        chip = document["profile"]["chip"]
+        profile: Profile = _decoded(Profile, document["profile"], min(chip["tiles"] * chip["ipus"], _MAX_TILES))
         _check(profile)
     except (ValueError, KeyError, TypeError, OverflowError, zlib.error, msgpack.UnpackException) as error:
         raise Error(f"{path} is a truncated or damaged profile; write it again") from error
@@ -54,14 +54,18 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
 
 
 def _decoded(kind: Any, value: Any, tiles: int) -> Any:
-    """Builds a value of an annotated type, and raises ValueError if the data is of another."""
+    """Builds a value of an annotated type, and raises ValueError if the data is of another.
+
+    Version 2 only added fields. Their defaults say what a file of version 1 meant.
+    """
     arguments = typing.get_args(kind)
     if kind == Ints:
         # The limit keeps a small file from unpacking into a huge array.
-        array = np.frombuffer(zlib.decompressobj().decompress(value, max(tiles, 0) * _ELEMENT.itemsize + 1), _ELEMENT)
-        return array.reshape(tiles)
+        return np.frombuffer(zlib.decompressobj().decompress(value, max(tiles, 0) * _ELEMENT.itemsize + 1), _ELEMENT)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return kind(**{name: _decoded(hint, value[name], tiles) for name, hint in _hints(kind).items()})
+        return kind(
+            **{name: _decoded(hint, value[name], tiles) for name, hint in _hints(kind).items() if name in value}
+        )
     if typing.get_origin(kind) is tuple:
         kinds = arguments[:1] * len(value) if arguments[-1] is ... else arguments
         return tuple(_decoded(each, item, tiles) for each, item in zip(kinds, value, strict=True))
@@ -74,16 +78,36 @@ _hints = functools.cache(typing.get_type_hints)
 
 
 def _check(profile: Profile) -> None:
-    """Positions must point at something, and what is divided by must be positive."""
-    memory, rows = profile.memory, range(len(profile.operators))
-    is_sound = (
-        0 <= memory.fullest_tile < profile.chip.tiles
-        and memory.fullest_step in (None, *range(len(profile.steps)))
-        and min(memory.capacity_bytes, profile.chip.clock_hz) > 0
-        and all(
-            step.shares and all(row in rows and 0 < weight < np.inf for row, weight in step.shares)
-            for step in profile.steps
+    """Positions must point at something, arrays must have their lengths, and what is divided by must be positive."""
+    chip, memory, steps = profile.chip, profile.memory, range(len(profile.steps))
+    if min(chip.tiles, chip.ipus, chip.replicas, memory.capacity_bytes, profile.micro_batches) < 1:
+        raise ValueError("not positive")
+    chips, rows = range(chip.replica_ipus), range(len(profile.operators))
+    rates = chip.peak_flops_per_second, chip.exchange_bytes_per_second, chip.link_bytes_per_second
+
+    def has_arrays(owner: object, count: int) -> bool:
+        arrays = (value for value in vars(owner).values() if isinstance(value, np.ndarray))
+        return count > 0 and all(len(array) == count * chip.tiles and array.min() >= 0 for array in arrays)
+
+    def is_sound(step: Step) -> bool:
+        return (
+            has_arrays(step, len(step.chips))
+            and all(each in chips for each in step.chips)
+            and min(step.hidden_trips, step.trips - step.hidden_trips, step.sync_cycles, step.flops) >= 0
+            and bool(step.shares)
+            and all(row in rows and 0 < weight < np.inf for row, weight in step.shares)
         )
-    )
-    if not is_sound:
+
+    if not (
+        0 < chip.clock_hz < np.inf
+        and all(0 <= rate < np.inf for rate in rates)
+        and has_arrays(memory, len(chips))
+        and 0 <= memory.fullest_tile < len(memory.peak_bytes)
+        and (memory.fullest_step is None or memory.fullest_step in steps)
+        and all(map(is_sound, profile.steps))
+        and all(0 <= span.first_step <= span.stop_step <= len(steps) for span in profile.spans)
+        and all(
+            life.chip in chips and -1 <= life.first_step <= life.last_step <= len(steps) for life in memory.lifetimes
+        )
+    ):
         raise ValueError("inconsistent")

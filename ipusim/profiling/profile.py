@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,10 +12,25 @@ from ipusim.dtypes import Ints
 
 @dataclass(frozen=True)
 class Chip:
+    """`tiles` and the rates are those of one chip; a rate of 0 is unknown. `ipus` counts the chips of all replicas.
+
+    Replicas do the same work, so a profile's steps and memory describe the first.
+    """
+
     name: str
     tiles: int
     ipus: int
     clock_hz: float
+    replicas: int = 1
+    #: Of the matrix units, at the precision of most of the program's products.
+    peak_flops_per_second: float = 0.0
+    #: What all tiles together can receive.
+    exchange_bytes_per_second: float = 0.0
+    link_bytes_per_second: float = 0.0
+
+    @property
+    def replica_ipus(self) -> int:
+        return self.ipus // self.replicas
 
 
 @dataclass(frozen=True)
@@ -38,9 +53,10 @@ class Phases(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A superstep, which runs `trips` times. The other figures are for one trip, and the arrays have one for each tile.
+    """A superstep, which runs `trips` times. The other figures are for one trip.
 
-    `shares` divides its cycles among positions in `Profile.operators`, by weight. A fused step has several.
+    The arrays have a figure for each tile of each of `chips`. A copy between chips has two: the sender, then the
+    receiver. `shares` divides the cycles among positions in `Profile.operators`, by weight. A fused step has several.
     """
 
     name: str
@@ -53,6 +69,13 @@ class Step:
     sent_bytes: Ints
     live_bytes: Ints
     flops: int
+    #: How the work is divided among the tiles, in words.
+    split: str = ""
+    chips: tuple[int, ...] = (0,)
+    #: What crosses IPU-Links, in all replicas together. With one chip in `chips`, it passes between replicas.
+    link_bytes: int = 0
+    #: Of the trips, those that other chips' work hides. The rest lie on the critical path.
+    hidden_trips: int = 0
 
     @property
     def operator(self) -> int:
@@ -60,10 +83,51 @@ class Step:
         return self.shares[-1][0]
 
     @cached_property
+    def trip_cycles(self) -> Phases:
+        """Each phase lasts as long as its slowest tile."""
+        return Phases(int(self.compute_cycles.max()), int(self.exchange_cycles.max()), self.sync_cycles)
+
+    @property
     def cycles(self) -> Phases:
-        """Over all trips. Each phase lasts as long as its slowest tile."""
-        one_trip = int(self.compute_cycles.max()), int(self.exchange_cycles.max()), self.sync_cycles
-        return Phases(*(cycles * self.trips for cycles in one_trip))
+        """Over the trips on the critical path: on one chip, all."""
+        return Phases(*(cycles * (self.trips - self.hidden_trips) for cycles in self.trip_cycles))
+
+
+@dataclass(frozen=True)
+class Span:
+    """The steps from `first_step` up to `stop_step`, run back to back for one micro-batch or for the whole batch."""
+
+    first_step: int
+    stop_step: int
+    start_cycle: int
+    micro_batch: int | None = None
+
+
+class Event(NamedTuple):
+    """A step on the timeline. The trips of a loop are drawn as one event, so many times as long."""
+
+    step: int
+    start_cycle: int
+    trips: int
+    micro_batch: int | None
+
+
+@dataclass(frozen=True)
+class Lifetime:
+    """A variable's stay in memory. Steps -1 and `len(steps)` are the host's writing and reading.
+
+    `kind` is "resident", "input" or "temporary". In a pipeline, up to `copies` micro-batches hold one each.
+    """
+
+    name: str
+    kind: str
+    chip: int
+    first_step: int
+    last_step: int
+    size_bytes: int
+    #: Its share of the profile's fullest tile.
+    fullest_tile_bytes: int
+    copies: int = 1
 
 
 @dataclass(frozen=True)
@@ -77,7 +141,10 @@ class LiveTensor:
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """The arrays have a figure for each tile. `fullest_step` is None if the peak is while the host writes or reads."""
+    """The arrays have a figure for each tile of a replica, one chip after another.
+
+    `fullest_step` is None if the peak is while the host writes or reads.
+    """
 
     capacity_bytes: int
     peak_bytes: Ints
@@ -87,6 +154,7 @@ class Memory:
     fullest_step: int | None
     #: What the fullest tile holds at its peak, largest first.
     fullest_tensors: tuple[LiveTensor, ...]
+    lifetimes: tuple[Lifetime, ...] = ()
 
     @property
     def max_tile_bytes(self) -> int:
@@ -106,10 +174,47 @@ class Profile:
     host_cycles: int
     notes: tuple[str, ...] = ()
     exact: bool = True
+    model: str = ""
+    #: The options that differ from the defaults, and the sizes of symbolic dimensions, as pairs of text.
+    settings: tuple[tuple[str, str], ...] = ()
+    #: The samples in a run; 0 if the inputs share no first axis.
+    samples: int = 0
+    micro_batches: int = 1
+    #: When each step runs. If there are none, the steps run in order.
+    spans: tuple[Span, ...] = ()
 
     @property
     def cycles(self) -> Phases:
         return Phases(*(sum(step.cycles[phase] for step in self.steps) for phase in range(3)))
+
+    @property
+    def latency_cycles(self) -> int:
+        """The longest that a micro-batch takes from its first step to its last. With one, it is the total."""
+        starts: dict[int, int] = {}
+        ends: dict[int, int] = {}
+        for step, start, trips, part in self.events():
+            if part is not None:
+                starts[part] = min(start, starts.get(part, start))
+                ends[part] = max(start + trips * self.steps[step].trip_cycles.total, ends.get(part, 0))
+        return max((ends[part] - starts[part] for part in starts), default=self.cycles.total)
+
+    def busy_cycles(self) -> list[int]:
+        """For each chip of a replica, the cycles in which it takes part in a step. The rest are bubbles."""
+        busy = [0] * self.chip.replica_ipus
+        for step in self.steps:
+            for chip in step.chips:
+                busy[chip] += step.trips * step.trip_cycles.total
+        return busy
+
+    def events(self) -> Iterator[Event]:
+        """The steps that run, each after those that it waits for."""
+        for span in self.spans or (Span(0, len(self.steps), 0),):
+            clock = span.start_cycle
+            for number in range(span.first_step, span.stop_step):
+                step = self.steps[number]
+                if trips := trips_for(span.micro_batch, self.micro_batches, step.trips):
+                    yield Event(number, clock, trips, span.micro_batch)
+                    clock += trips * step.trip_cycles.total
 
     def with_trips(self, trips: Mapping[int, int], *, exact: bool) -> Profile:
         """The same steps, run so many times each."""
@@ -130,23 +235,46 @@ class Profile:
     def summary(self) -> dict[str, Any]:
         """The figures that `--json` prints."""
         chip, cycles, memory = self.chip, self.cycles, self.memory
+        on_chip_bytes = sum(int(s.received_bytes.sum()) * s.trips for s in self.steps if not s.link_bytes)
+        link_bytes = sum(step.link_bytes * step.trips for step in self.steps)
+        seconds, busy = cycles.total / chip.clock_hz, self.busy_cycles()
         return {
             "target": {"name": chip.name, "tiles": chip.tiles, "ipus": chip.ipus, "clock_hz": chip.clock_hz},
             "cycles": {"total": cycles.total, **cycles._asdict(), "host": self.host_cycles},
             "exact": self.exact,
-            "seconds": cycles.total / chip.clock_hz,
-            "flops": sum(step.flops * step.trips for step in self.steps),
-            "exchange_bytes": sum(int(step.received_bytes.sum()) * step.trips for step in self.steps),
+            "seconds": seconds,
+            "latency_seconds": self.latency_cycles / chip.clock_hz,
+            "samples_per_second": self.samples / seconds if self.samples and seconds else None,
+            "flops": chip.replicas * sum(step.flops * step.trips for step in self.steps),
+            "exchange_bytes": chip.replicas * on_chip_bytes + link_bytes,
+            "link_bytes": link_bytes,
             "supersteps": sum(step.trips for step in self.steps),
             "memory": {
                 "fits": memory.fits,
                 "tile_capacity": memory.capacity_bytes,
                 "max_tile_bytes": memory.max_tile_bytes,
-                "total_bytes": int(memory.peak_bytes.sum()),
+                "total_bytes": chip.replicas * int(memory.peak_bytes.sum()),
             },
+            "replicas": chip.replicas,
+            "micro_batches": self.micro_batches,
+            "bubble_share": 1 - sum(busy) / (len(busy) * cycles.total) if cycles.total else 0.0,
+            "chips": [
+                {"busy_cycles": own, "max_tile_bytes": int(peaks.max()), "resident_bytes": int(resident.sum())}
+                for own, peaks, resident in zip(
+                    busy,
+                    memory.peak_bytes.reshape(len(busy), -1),
+                    memory.resident_bytes.reshape(len(busy), -1),
+                    strict=True,
+                )
+            ],
             "ops": [
                 {"name": operator.name, "type": operator.type, "cycles": phases.total}
                 for operator, phases in zip(self.operators, self.operator_cycles(), strict=True)
             ],
             "notes": list(self.notes),
         }
+
+
+def trips_for(micro_batch: int | None, micro_batches: int, trips: int) -> int:
+    """A micro-batch's even share of a step's trips."""
+    return trips if micro_batch is None else trips // micro_batches + (micro_batch < trips % micro_batches)

@@ -15,8 +15,10 @@ from ipusim.frontend.inputs import checked_feeds
 from ipusim.frontend.tensors import read_tensor
 from ipusim.layout.views import Variable
 from ipusim.ops.registry import onnx_type
+from ipusim.options import Options, given_options
 from ipusim.progress import Progress, silent
-from ipusim.runner import Home, Options, Runner, given_options
+from ipusim.runner import Runner
+from ipusim.runtime.home import Home
 from ipusim.session import BaseSession
 from ipusim.sources import OnnxSource, open_source
 from ipusim.training.losses import LABELS

@@ -30,7 +30,7 @@ def test_version_and_a_bare_command_answer(cli):
 
 
 def test_the_manual_names_every_command_and_option():
-    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
     for name, command in typer.main.get_command(app).commands.items():
         assert f"ipusim {name}" in manual
         flags = [flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")]

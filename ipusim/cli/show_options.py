@@ -1,0 +1,24 @@
+"""The options that say what to do with a profile."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from ipusim.cli.options import result_option
+from ipusim.files import check_writable
+
+
+@dataclass(frozen=True)
+class ShowOptions:
+    json: Annotated[bool, result_option("--json", help="Print the summary as JSON, alone on standard output.")] = False
+    show_schedule: Annotated[
+        bool, result_option("--show-schedule", help="Print the supersteps, with what each tile holds and exchanges.")
+    ] = False
+    profile: Annotated[str | None, result_option(metavar="F", help="Save the profile, also if it does not fit.")] = None
+
+    def __post_init__(self) -> None:
+        if self.profile is not None:
+            check_writable(self.profile)
+
+    def files(self) -> dict[str, str | None]:
+        """What may name a file that is written."""
+        return {"--profile": self.profile}

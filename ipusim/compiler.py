@@ -1,0 +1,115 @@
+"""Compiles a source for the shapes at hand."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from ipusim.dtypes import Array, Shape
+from ipusim.errors import Error
+from ipusim.frontend.inputs import bound_shapes, checked_dims, random_feeds
+from ipusim.graph.graph import Graph, Loader
+from ipusim.host_memory import host_memory, planning
+from ipusim.layout.views import Variable
+from ipusim.profiling.fit import Remedy
+from ipusim.profiling.profile import Profile
+from ipusim.progress import Progress
+from ipusim.remedies import batch_dims, find_remedies
+from ipusim.scheduler.build import build_schedule
+from ipusim.scheduler.pricing import price
+from ipusim.scheduler.schedule import Schedule
+from ipusim.sources import Source
+
+
+@dataclass(frozen=True)
+class Compiled:
+    shapes: Mapping[str, Shape]
+    #: The values of the inputs that a shape depends on.
+    deciding: Mapping[str, Array]
+    graph: Graph
+    schedule: Schedule
+    profile: Profile
+
+    def suits(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]) -> bool:
+        same = (name in feeds and np.array_equal(feeds[name], value) for name, value in self.deciding.items())
+        return shapes == self.shapes and all(same)
+
+    def with_defaults(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        arrays = dict(feeds)
+        for name, value in self.graph.defaults.items():
+            variable = self.graph.inputs[name]
+            if name not in feeds:
+                arrays[name] = np.full(variable.shape, value, variable.dtype)
+            elif feeds[name].shape != variable.shape:
+                raise Error(f"the input {name} has the shape {list(feeds[name].shape)}, not {list(variable.shape)}")
+        return arrays
+
+    @cached_property
+    def state(self) -> dict[str, Variable]:
+        """The variables that one run leaves for the next, by names that are the same for any shapes of the inputs."""
+        found, seen = {}, Counter[str]()
+        for variable in sorted(self.schedule.resident, key=lambda variable: variable.index):
+            if self.graph.recipes.writers[variable] and variable not in self.graph.constants:
+                found[variable.name + "\0" * seen[variable.name]] = variable
+                seen[variable.name] += 1
+        return found
+
+    def loaders(self, state: Mapping[str, Loader]) -> dict[Variable, Loader]:
+        """How to get each resident variable's value, if `state` replaces the first values of some of the state."""
+        return self.graph.loaders | {variable: state[name] for name, variable in self.state.items() if name in state}
+
+    def profile_of(self, trips: Mapping[int, int]) -> Profile:
+        """The profile of a run in which the schedule's steps ran so often."""
+        return self.profile if self.profile.exact else self.profile.with_trips(trips, exact=True)
+
+
+class Compiler:
+    """Its feeds have passed `checked_feeds`."""
+
+    def __init__(self, source: Source, dims: Mapping[str, int] | None, progress: Progress) -> None:
+        self._source, self._progress = source, progress
+        self._dims = checked_dims(source.inputs, dims or {})
+        #: The last two, latest first: with a short last batch, two shapes take turns.
+        self._programs: list[Compiled] = []
+
+    def random_inputs(self) -> dict[str, Array]:
+        with host_memory():
+            return random_feeds(self._source.inputs, self._shapes({}), self._source.seed)
+
+    def compile(self, feeds: Mapping[str, Array]) -> Compiled:
+        shapes = self._shapes(feeds)
+        compiled = next((each for each in self._programs if each.suits(shapes, feeds)), None)
+        if compiled is None:
+            with planning():
+                graph = self._source.graph(shapes, feeds, self._progress)
+                graph.recipes.feeds = {}
+                schedule = build_schedule(graph, self._progress)
+                deciding = {name: feeds[name].copy() for name in graph.recipes.deciding}
+                compiled = Compiled(shapes, deciding, graph, schedule, price(schedule))
+        if not self._programs or compiled is not self._programs[0]:
+            self._programs = [compiled, *self._programs[:1]]
+        return compiled
+
+    def remedies(self, compiled: Compiled) -> tuple[Remedy, ...]:
+        if compiled.profile.memory.fits:
+            return ()
+        symbols = {name: self._source.inputs[name].shape or () for name in compiled.shapes}
+
+        def estimate(options: Mapping[str, Any]) -> Profile:
+            changes = dict(options)
+            dims = changes.pop("dims", {})
+            shapes = {
+                name: tuple(dims.get(symbol, size) for symbol, size in zip_longest(symbols[name], shape))
+                for name, shape in compiled.shapes.items()
+            }
+            return price(build_schedule(self._source.graph(shapes, compiled.deciding, self._progress, **changes)))
+
+        with planning():
+            return find_remedies(estimate, compiled.graph, batch_dims(self._source.inputs, compiled.shapes))
+
+    def _shapes(self, feeds: Mapping[str, Array]) -> dict[str, Shape]:
+        return bound_shapes(self._source.inputs, feeds, self._dims, self._source.default_dims)
