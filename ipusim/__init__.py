@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from ipusim.kernels.custom import Vertex
     from ipusim.profiling.files import load_profile, save_profile
     from ipusim.profiling.profile import Profile
+    from ipusim.reports.perfetto import save_trace
+    from ipusim.reports.tables import save_operators
     from ipusim.session import Session, estimate
     from ipusim.targets import Target, load_target
     from ipusim.training.optimizers import SGD, Adam, AdamW
@@ -48,7 +50,9 @@ __all__ = [
     "load_profile",
     "load_target",
     "ops",
+    "save_operators",
     "save_profile",
+    "save_trace",
 ]
 
 # Names are imported when first used, so that `ipusim --help` and Ray's actors do not wait for onnx.
@@ -61,6 +65,8 @@ _HOMES = {
     "Tensor": "graph.tensor",
     "Profile": "profiling.profile",
     **dict.fromkeys(("load_profile", "save_profile"), "profiling.files"),
+    "save_trace": "reports.perfetto",
+    "save_operators": "reports.tables",
     **dict.fromkeys(("Session", "estimate"), "session"),
     **dict.fromkeys(("Target", "load_target"), "targets"),
     **dict.fromkeys(("SGD", "Adam", "AdamW"), "training.optimizers"),

@@ -1,0 +1,81 @@
+"""Tables as CSV files that are safe to open in a spreadsheet."""
+
+import csv
+import io
+import os
+from collections.abc import Iterable, Sequence
+
+from ipusim.files import write_whole
+from ipusim.profiling.profile import Profile, Step
+
+_OPERATOR_COLUMNS = (
+    "name",
+    "type",
+    "cycles",
+    "share",
+    "seconds",
+    "compute_cycles",
+    "exchange_cycles",
+    "sync_cycles",
+    "flops",
+    "exchange_bytes",
+    "supersteps",
+    "chips",
+    "split",
+)
+# What a spreadsheet takes for the start of a formula. East Asian editions accept the full-width forms too.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+
+
+def save_operators(profile: Profile, path: str | os.PathLike[str]) -> None:
+    """Writes a CSV file with a row for each operator, in the order of `Profile.operators`."""
+    chip, total = profile.chip, profile.cycles.total
+    parts: list[list[tuple[Step, int, int]]] = [[] for _ in profile.operators]
+    for step in profile.steps:
+        flops = shared(step, chip.replicas * step.flops * step.trips)
+        moved = shared(step, (step.link_bytes or chip.replicas * int(step.received_bytes.sum())) * step.trips)
+        for (row, _), own_flops, own_bytes in zip(step.shares, flops, moved, strict=True):
+            parts[row].append((step, own_flops, own_bytes))
+    rows = []
+    for operator, cycles, own in zip(profile.operators, profile.operator_cycles(), parts, strict=True):
+        steps = list(dict.fromkeys(step for step, _, _ in own))
+        busiest = max(steps, key=lambda step: step.trips * step.trip_cycles.compute, default=None)
+        rows.append(
+            (
+                operator.name,
+                operator.type,
+                cycles.total,
+                cycles.total / total if total else 0.0,
+                cycles.total / chip.clock_hz,
+                *cycles,
+                sum(own_flops for _, own_flops, _ in own),
+                sum(own_bytes for _, _, own_bytes in own),
+                sum(step.trips for step in steps),
+                " ".join(map(str, sorted({number for step in steps for number in step.chips}))),
+                busiest.split if busiest else "",
+            )
+        )
+    save_table(_OPERATOR_COLUMNS, rows, path)
+
+
+def shared(step: Step, amount: int) -> list[int]:
+    """Divides an amount among a step's `shares`, as `Profile.operator_cycles` divides each phase."""
+    whole = sum(weight for _, weight in step.shares)
+    parts = [int(amount * weight / whole) for _, weight in step.shares[:-1]]
+    return [*parts, amount - sum(parts)]
+
+
+def save_table(headings: Sequence[str], rows: Iterable[Sequence[object]], path: str | os.PathLike[str]) -> None:
+    """Text is quoted and numbers are not. None is an empty cell."""
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_inert, row) for row in (headings, *rows))
+    with write_whole(path) as file:
+        # Without a byte order mark, Excel reads a CSV file in the system's old code page.
+        file.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
+
+
+def _inert(cell: object) -> object:
+    """Quoting does not stop a spreadsheet from evaluating a cell, but an apostrophe in front does."""
+    if isinstance(cell, str) and (cell.startswith(("\t", "\r", "\n")) or cell.lstrip().startswith(_FORMULA_STARTS)):
+        return f"'{cell}"
+    return cell
