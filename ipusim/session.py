@@ -5,17 +5,21 @@ from typing import Self, Unpack
 
 from numpy.typing import ArrayLike
 
+from ipusim.compiler import Compiled, Compiler
 from ipusim.dtypes import Array
-from ipusim.errors import Error
-from ipusim.frontend.inputs import Input, checked_feeds
+from ipusim.errors import DoesNotFitError, Error
+from ipusim.frontend.inputs import Input, bound_shapes, checked_feeds
 from ipusim.frontend.load import Model
+from ipusim.host_memory import planning
+from ipusim.numerics.diagnosis import diagnose
+from ipusim.numerics.findings import Numerics
 from ipusim.options import Options, given_options
-from ipusim.profiling.fit import Remedy
+from ipusim.profiling.fit import Remedy, why_not
 from ipusim.profiling.profile import Profile
 from ipusim.progress import Progress, silent
 from ipusim.runner import Runner
 from ipusim.runtime.home import Home
-from ipusim.sources import ModelLike, Source, open_source
+from ipusim.sources import ModelLike, OnnxSource, Source, open_source
 
 
 class BaseSession:
@@ -60,6 +64,7 @@ class Session(BaseSession):
     """A model on simulated tiles. It compiles on its first run, and keeps the weights on the tiles.
 
     `model` is an ONNX file or proto, "example:NAME", a `Graph`, or a function (or "file.py:function") that fills one.
+    `tensors` names values inside an ONNX model, which are added to the outputs.
     """
 
     def __init__(
@@ -68,6 +73,7 @@ class Session(BaseSession):
         *,
         dims: Mapping[str, int] | None = None,
         gradients: Iterable[str] = (),
+        tensors: Iterable[str] = (),
         backend: str = "local",
         actors: int | None = None,
         address: str | None = None,
@@ -76,9 +82,16 @@ class Session(BaseSession):
         **options: Unpack[Options],
     ) -> None:
         home = Home(backend, actors, address)
-        names = [gradients] if isinstance(gradients, str) else list(dict.fromkeys(gradients or ()))
-        source = open_source(model, given_options(options), names)
-        super().__init__(source, Runner(source, home, dims, progress, allow_oom=allow_oom))
+        source = open_source(model, given_options(options), _names(gradients))
+        self._progress = progress
+        #: The program without `tensors`, if it has to fit the tiles in place of the one that runs.
+        self._plain: Compiler | None = None
+        if shown := _names(tensors):
+            if not isinstance(source, OnnxSource):
+                raise Error("only an ONNX model's values have names; a tile graph shows a tensor with graph.output")
+            self._plain = None if allow_oom else Compiler(source, dims, progress)
+            source = source.showing(shown)
+        super().__init__(source, Runner(source, home, dims, progress, allow_oom=allow_oom or bool(shown)))
 
     @property
     def onnx_model(self) -> Model | None:
@@ -91,12 +104,34 @@ class Session(BaseSession):
 
     def load(self, inputs: Mapping[str, ArrayLike] | None = None) -> None:
         """Compiles, and puts the weights on the tiles. The first run does this by itself."""
-        self._runner.load(self._runner.compile(checked_feeds(self.inputs, inputs or {}, complete=False)))
+        self._runner.load(self._compile(checked_feeds(self.inputs, inputs or {}, complete=False)))
 
     def run(self, inputs: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
         """Computes the outputs, in the graph's order."""
         feeds = checked_feeds(self.inputs, {} if inputs is None else inputs, complete=True)
-        return self._runner.run(self._runner.compile(feeds), feeds)
+        return self._runner.run(self._compile(feeds), feeds)
+
+    def numerics(self, inputs: Mapping[str, ArrayLike] | None = None) -> Numerics:
+        """Finds the nodes that overflow or make a NaN, and measures each node's error against float32.
+
+        It follows a first run, without fusion and in this process, and changes nothing in the session.
+        """
+        feeds = checked_feeds(self.inputs, {} if inputs is None else inputs, complete=True)
+        shapes = bound_shapes(self.inputs, feeds, {}, self._source.default_dims)
+        with planning():
+            return diagnose(self._source.graph(shapes, feeds, self._progress), feeds, self._progress)
+
+    def _compile(self, feeds: Mapping[str, Array]) -> Compiled:
+        compiled = self._runner.compile(feeds)
+        if self._plain and not compiled.profile.memory.fits:
+            plain = self._plain.compile(feeds)
+            if not plain.profile.memory.fits:
+                raise DoesNotFitError(why_not(plain.profile, self._plain.remedies(plain)))
+        return compiled
+
+
+def _names(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names or ()))
 
 
 def estimate(

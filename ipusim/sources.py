@@ -1,12 +1,14 @@
 """The things that can be simulated, and how each becomes a tile graph."""
 
 import contextlib
+import copy
+import difflib
 import os
 import runpy
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import onnx
 
@@ -97,6 +99,21 @@ class OnnxSource:
         self.default_dims = dims
         self.seed = like.seed
         self.onnx_model: Model | None = self.model.model
+        self._shown: list[str] = []
+
+    def showing(self, names: Sequence[str]) -> Self:
+        """This source with more of the model's values as outputs. No gradient starts from them."""
+        proto = self.model.model.proto.graph
+        computed = (name for node in proto.node for name in node.output if name)
+        known = {*self.model.inputs, *self.model.initializers, *computed}
+        for name in names:
+            if name not in known:
+                raise Error(f"the model's main graph has no value called {name}{_hint(str(name), known, proto)}")
+        source = copy.copy(self)
+        source._shown = [name for name in names if name not in self.model.outputs]
+        source.model = copy.copy(self.model)
+        source.model.outputs = [*self.model.outputs, *source._shown]
+        return source
 
     def graph(
         self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
@@ -104,11 +121,22 @@ class OnnxSource:
         graph, model = self.like.empty_copy(**changes), self.model
         tensors = model.lower(graph, shapes, feeds, progress, set(self._gradients))
         for name in model.outputs:
-            graph.output(name, tensors[name])
+            if name not in self._shown:
+                graph.output(name, tensors[name])
         if self._gradients:
             leaves = {name: tensors[name] for name in (*model.inputs, *model.initializers) if name in tensors}
             _add_gradients(graph, leaves, self._gradients)
+        for name in self._shown:
+            graph.output(name, tensors[name])
         return graph
+
+
+def _hint(name: str, known: Iterable[str], proto: onnx.GraphProto) -> str:
+    """Profiles show the names of nodes, so those are what users try first."""
+    if outputs := [each for node in proto.node if node.name == name for each in node.output if each]:
+        return f"; that is a node, which gives {', '.join(outputs)}"
+    close = difflib.get_close_matches(name, sorted(known))
+    return f"; the closest names are {', '.join(close)}" if close else ""
 
 
 class _GraphSource:

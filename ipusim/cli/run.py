@@ -12,6 +12,8 @@ from ipusim.files import check_apart, check_writable
 
 _RTOL_HELP = "For --check: the error allowed, as a share of each value."
 _ATOL_HELP = "For --check: the error allowed on top of that."
+_TENSOR_HELP = "Add a value inside the model to the outputs. Repeatable."
+_NUMERICS_HELP = "Find the first node that overflows or makes a NaN, and rank nodes by their error against float32."
 
 
 def run(
@@ -20,6 +22,8 @@ def run(
     showing: ShowOptions,
     grad: Gradients = None,
     outputs: Annotated[str | None, result_option(metavar="F.npz", help="Save the outputs.")] = None,
+    tensor: Annotated[list[str] | None, result_option(metavar="NAME", help=_TENSOR_HELP)] = None,
+    numerics: Annotated[bool, result_option("--numerics", help=_NUMERICS_HELP)] = False,
     check: Annotated[bool, result_option("--check", help="Compare the outputs with onnxruntime's.")] = False,
     rtol: Annotated[float | None, result_option(metavar="X", help=_RTOL_HELP, show_default="by precision")] = None,
     atol: Annotated[float | None, result_option(metavar="X", help=_ATOL_HELP, show_default="by precision")] = None,
@@ -29,9 +33,11 @@ def run(
     With no inputs given, it runs on seeded random ones.
     """
     from ipusim.cli.check import Tolerance, check_outputs
-    from ipusim.cli.opening import check_fit, given_inputs, open_session
+    from ipusim.cli.numerics import show_numerics
+    from ipusim.cli.opening import check_fit, given_inputs, opening
     from ipusim.cli.showing import show
     from ipusim.frontend.tensor_files import write_arrays
+    from ipusim.session import Session
 
     tolerance = Tolerance(model.precision, rtol, atol)
     if not check and (rtol, atol) != (None, None):
@@ -41,8 +47,11 @@ def run(
     check_apart({"--outputs": outputs, **showing.files()}, model.files())
     given = given_inputs(model)
     try:
-        with open_session(model, grad, backend) as (session, progress):
-            if given is None and not backend.allow_oom:
+        with (
+            opening(model, backend) as (keywords, progress),
+            Session(model.model, gradients=grad or (), tensors=tensor or (), **keywords) as session,
+        ):
+            if given is None and not backend.allow_oom and not tensor:
                 check_fit(session)
             inputs = session.random_inputs() if given is None else given
             if inputs and given is None:
@@ -54,6 +63,7 @@ def run(
             session.close()  # The tiles' memory is free before onnxruntime needs its own.
             if outputs is not None:
                 write_arrays(outputs, results)
+            findings = session.numerics(inputs) if numerics else None
             verdict = None
             if check:
                 progress("Checking with onnxruntime", 0, 0)
@@ -61,7 +71,9 @@ def run(
     except DoesNotFitError:
         show(session.profile, showing)
         raise
-    show(session.profile, showing, results)
+    show(session.profile, showing, results, {"numerics": findings.summary()} if findings else None)
+    if findings and not showing.json:
+        show_numerics(findings)
     if verdict:
         say(verdict.message)
         if verdict.failed:

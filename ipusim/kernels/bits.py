@@ -19,5 +19,8 @@ class Reinterpret(Kernel):
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
         outputs[0][...] = inputs[0].astype(self.source, copy=False).view(outputs[0].dtype)
 
+    def rounds(self, work: Work) -> bool:
+        return False
+
     def cycles(self, target: Target, work: Work) -> Cycles:
         return Map(Formula.trace(lambda x: x, self.source)).cycles(target, work)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, device_bytes, is_float
 from ipusim.kernels.formula import Formula
+from ipusim.kernels.rounding import Rounder
 from ipusim.kernels.vertices import Cycles, Kernel, Work
 from ipusim.targets import Target
 
@@ -56,6 +57,15 @@ class Map(Kernel):
             return
         for chunk in chunks(out.shape):
             self.formula.evaluate([array[chunk] for array in inputs], out[chunk])
+
+    def run_rounding(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape, rounder: Rounder) -> None:
+        (out,) = outputs
+        for chunk in chunks(out.shape):
+            self.formula.evaluate([array[chunk] for array in inputs], out[chunk], rounder.part(chunk))
+
+    def rounds(self, work: Work) -> bool:
+        is_move = self.formula.is_copy and work.input_types == work.output_types
+        return self.formula.narrows or (super().rounds(work) and not is_move)
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         dtype = work.output_types[0]

@@ -12,6 +12,7 @@ from ipusim.dtypes import FLOAT16, FLOAT32, Array, DType, compute_type, is_float
 from ipusim.errors import Error
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.functions import FUNCTIONS
+from ipusim.kernels.rounding import Rounder
 from ipusim.targets import Target
 
 ExprFunction = Callable[..., Expr]
@@ -86,6 +87,11 @@ class Formula:
         return self.instructions[-1].function == "input"
 
     @property
+    def narrows(self) -> bool:
+        """Whether it casts to float16."""
+        return any(step.function == "cast" and step.dtype == FLOAT16 for step in self.instructions)
+
+    @property
     def operations(self) -> list[Instruction]:
         return [instruction for instruction in self.instructions if instruction.arguments]
 
@@ -111,9 +117,10 @@ class Formula:
             entries = FUNCTIONS[step.function].priced_as
         return sum(target.functions[name].float16 if half else target.functions[name].float32 for name in entries)
 
-    def evaluate(self, inputs: Sequence[Array], out: Array | None = None) -> Array:
-        """Returns the result in its compute type, or stores it in `out`."""
+    def evaluate(self, inputs: Sequence[Array], out: Array | None = None, rounder: Rounder | None = None) -> Array:
+        """Returns the result in its compute type, or stores it in `out`. `rounder` makes every float16 value."""
         values: list[Array] = []
+        is_half = self.narrows or (out is not None and out.dtype == FLOAT16) if rounder else False
         for function, dtype, arguments, payload in self.instructions:
             operands = [values[number] for number in arguments]
             wide = compute_type(dtype)
@@ -122,13 +129,18 @@ class Formula:
                 values.append(np.frombuffer(payload, wide))
             elif function == "input":
                 values.append(inputs[payload].astype(wide, copy=False))
+            elif function == "cast" and stores:
+                values.append(operands[0])
             elif function == "cast":
-                values.append(operands[0] if stores else operands[0].astype(dtype).astype(wide, copy=False))
+                narrow = rounder.stream(len(values))(operands[0]) if rounder and dtype == FLOAT16 else operands[0]
+                values.append(narrow.astype(dtype, copy=False).astype(wide, copy=False))
+            elif rounder and is_half:
+                values.append(rounder.bounded(function, operands, FUNCTIONS[function].run(*operands)))
             elif stores and dtype == wide and isinstance(run := FUNCTIONS[function].run, np.ufunc):
                 result: Array = run(*operands, out=out)
                 return result
             else:
                 values.append(FUNCTIONS[function].run(*operands))
         if out is not None:
-            out[...] = values[-1]
+            out[...] = rounder(values[-1]) if rounder and out.dtype == FLOAT16 else values[-1]
         return values[-1]

@@ -9,18 +9,10 @@ import numpy as np
 from ipusim.dtypes import Array, DType, Shape
 from ipusim.kernels.elementwise import chunks, whole_rounds
 from ipusim.kernels.functions import FUNCTIONS
+from ipusim.kernels.rounding import random_bits
 from ipusim.kernels.vertices import Cycles, Kernel, Reaches, Work
 from ipusim.layout.boxes import strides_of
 from ipusim.targets import Target
-
-
-def random_bits(key: Array, counts: Array) -> Array:
-    """These outputs of the SplitMix64 generator (Steele, Lea and Flood, 2014) that starts at `key`. All are uint64."""
-    bits: Array = key + (counts + 1) * 0x9E3779B97F4A7C15
-    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
-    mixed: Array = bits ^ (bits >> 31)
-    return mixed
 
 
 def _uniform(bits: Array, dtype: DType) -> Array:

@@ -1,14 +1,16 @@
 """The fold kernel: one stage of a reduction."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, compute_type, device_bytes, extremes, is_float
+from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, device_bytes, extremes, is_float
 from ipusim.kernels.elementwise import chunks, is_half, lanes, whole_rounds
 from ipusim.kernels.formula import Formula
+from ipusim.kernels.rounding import Rounder
 from ipusim.kernels.vertices import Cycles, Kernel, Work
 from ipusim.targets import Target
 
@@ -73,6 +75,11 @@ def _in_order(combine: np.ufunc, terms: Array) -> Array:
     return total
 
 
+@functools.cache
+def _unchanged(dtype: DType) -> Formula:
+    return Formula.trace(lambda x: x, dtype)
+
+
 @dataclass(frozen=True)
 class Fold(Kernel):
     """Combines the input's leading axes, applying `before` to each term and `after` to each result.
@@ -86,22 +93,29 @@ class Fold(Kernel):
     after: Formula | None = None
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
-        (source,), (out,) = inputs, outputs
+        self._fold(inputs[0], outputs[0], None)
+
+    def run_rounding(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape, rounder: Rounder) -> None:
+        self._fold(inputs[0], outputs[0], rounder)
+
+    def rounds(self, work: Work) -> bool:
+        return super().rounds(work) or any(formula.narrows for formula in (self.before, self.after) if formula)
+
+    def _fold(self, source: Array, out: Array, rounder: Rounder | None) -> None:
         lead = source.ndim - out.ndim
         count = math.prod(source.shape[:lead])
         combine = COMBINE[self.operation]
         for chunk in chunks(out.shape, max(_CHUNK_TERMS // count, 1 if self.along_rows else 4096)):
+            first, last = (rounder.part(chunk).stream(0), rounder.part(chunk).stream(1)) if rounder else (None, None)
             terms = source[(slice(None),) * lead + chunk]
             shape = terms.shape[lead:]
+            terms = (self.before or _unchanged(terms.dtype)).evaluate([terms], rounder=first)
             if self.along_rows and count > _FEW_TERMS:
-                rows = self._widened(np.moveaxis(terms, range(lead), range(-lead, 0)))
-                total = combine.reduce(np.ascontiguousarray(rows).reshape(*shape, count), axis=-1, dtype=rows.dtype)
+                rows = np.ascontiguousarray(np.moveaxis(terms, range(lead), range(-lead, 0)))
+                total = combine.reduce(rows.reshape(*shape, count), axis=-1, dtype=rows.dtype)
             else:
-                total = _in_order(combine, self._widened(terms).reshape(count, *shape))
-            out[chunk] = self.after.evaluate([total]) if self.after else total
-
-    def _widened(self, terms: Array) -> Array:
-        return self.before.evaluate([terms]) if self.before else terms.astype(compute_type(terms.dtype), copy=False)
+                total = _in_order(combine, terms.reshape(count, *shape))
+            (self.after or _unchanged(total.dtype)).evaluate([total], out[chunk], last)
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         count, outputs = math.prod(work.lead()), work.elements(target)

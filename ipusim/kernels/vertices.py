@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ipusim.dtypes import Array, DType, Ints, Shape
+from ipusim.dtypes import FLOAT16, FLOAT32, Array, DType, Ints, Shape
+from ipusim.kernels.rounding import Rounder
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.memo import memo
 from ipusim.layout.views import View
@@ -85,6 +86,18 @@ class Kernel(ABC):
     @abstractmethod
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
         """Fills the outputs of a slab, whose first corner is `origin`."""
+
+    def run_rounding(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape, rounder: Rounder) -> None:
+        """As `run`, where float16 results are not rounded as a plain conversion would."""
+        wide = [np.empty(out.shape, FLOAT32) if out.dtype == FLOAT16 else out for out in outputs]
+        self.run(inputs, wide, origin)
+        for number, (out, values) in enumerate(zip(outputs, wide, strict=True)):
+            if values is not out:
+                out[...] = rounder.stream(number)(values)
+
+    def rounds(self, work: Work) -> bool:
+        """Whether it makes float16 values, other than by moving them."""
+        return FLOAT16 in work.output_types
 
     @abstractmethod
     def cycles(self, target: Target, work: Work) -> Cycles:

@@ -49,6 +49,16 @@ class Copies:
         for in_window, in_store in self.blocks:
             in_store.of(store)[...] = in_window.of(window)
 
+    def places(self) -> Ints:
+        """The place in the store of each element of a window that these copies fill."""
+        window = np.empty(self.count, np.int64)
+        if self.indices:
+            window[self.indices[0]] = self.indices[1]
+        for in_window, (shape, offset, strides) in self.blocks:
+            steps = np.ix_(*(np.arange(size) * stride for size, stride in zip(shape, strides, strict=True)))
+            in_window.of(window)[...] = sum(steps, offset)
+        return window
+
 
 @memo
 def plan_copies(wanted: Boxes, stored: Boxes) -> dict[int, Copies]:

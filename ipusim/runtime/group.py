@@ -6,10 +6,15 @@ import numpy as np
 
 from ipusim.dtypes import Array
 from ipusim.errors import Error
+from ipusim.kernels.rounding import Rounder, random_bits
 from ipusim.layout.views import Variable
-from ipusim.runtime.launches import Planner, Sends
+from ipusim.runtime.launches import Launch, Planner, Sends, Site
 from ipusim.runtime.routes import Bounds, Message, host_rank, output_needs
 from ipusim.scheduler.schedule import Schedule
+
+#: How many supersteps have run, which keys stochastic rounding. It stands for the state of the tiles' hardware
+#: generators, so it takes none of their memory. Every group has a copy, which is stored and fetched like a shard.
+CLOCK = Variable(-2, "(supersteps run)", (1,), np.dtype(np.uint64), np.dtype(np.uint64))
 
 
 class TileGroup:
@@ -27,6 +32,9 @@ class TileGroup:
             v for step in schedule.steps for each in step.vertices for o in each.outputs for v in o.variables
         }
         self._memory: dict[Variable, Array] = {}
+        if schedule.rounding.is_stochastic:
+            self._memory[CLOCK] = np.zeros(CLOCK.shape, CLOCK.storage)
+            self._written.add(CLOCK)
 
     @property
     def held_bytes(self) -> int:
@@ -43,7 +51,7 @@ class TileGroup:
 
     def snapshot(self) -> Message:
         """What a run may change for good. `restore` undoes a run that broke off."""
-        return self.fetch(variable for variable in self._schedule.resident if variable in self._written)
+        return self.fetch(variable for variable in (*self._schedule.resident, CLOCK) if variable in self._written)
 
     def restore(self, snapshot: Message) -> None:
         self._memory.update(snapshot)
@@ -90,13 +98,30 @@ class TileGroup:
                     for access, window in zip(launch.outputs, direct, strict=True)
                 ]
                 try:
-                    launch.kernel.run(inputs, outputs, launch.origin)
+                    self._run(launch, inputs, outputs)
                 except Error as error:
                     origin = self._schedule.steps[step].origin
                     raise Error(f"{origin.type} node {origin.name}: {error}") from error
                 for access, window, output in zip(launch.outputs, direct, outputs, strict=True):
                     if window is None:
                         access.scatter(output, buffers)
+        if CLOCK in self._memory:
+            self._memory[CLOCK] += 1
+
+    def _run(self, launch: Launch, inputs: list[Array], outputs: list[Array]) -> None:
+        if launch.site:
+            launch.kernel.run_rounding(inputs, outputs, launch.origin, self._rounder(launch.site))
+        else:
+            launch.kernel.run(inputs, outputs, launch.origin)
+
+    def _rounder(self, site: Site) -> Rounder:
+        rounding = self._schedule.rounding
+        if not rounding.is_stochastic:
+            return Rounder(rounding)
+        key = np.zeros(1, np.uint64)
+        for count in (rounding.seed, self._memory[CLOCK][0], site.number):
+            key = random_bits(key, np.array([count], np.uint64))
+        return Rounder(rounding, random_bits(key, site.copies.places().view(np.uint64)).reshape(site.shape))
 
     def _buffer(self, variable: Variable) -> Array:
         if variable not in self._memory:

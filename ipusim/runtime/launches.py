@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -26,6 +27,17 @@ Sends = dict[int, list[tuple[Variable, Copies]]]
 
 
 @dataclass(frozen=True)
+class Site:
+    """Where a call lies in its step, in terms that do not depend on the grouping of tiles."""
+
+    #: The number of its `Vertices`.
+    number: int
+    shape: Shape
+    #: From the call's positions to those in the whole work.
+    copies: Copies
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: Kernel
     origin: Shape
@@ -33,6 +45,8 @@ class Launch:
     outputs: tuple[Access, ...]
     #: For each input, whether the compute set may overwrite it before the kernel has read it.
     endangered: tuple[bool, ...]
+    #: None unless the kernel makes float16 values, and the schedule has its own way to round them.
+    site: Site | None
 
 
 @dataclass(frozen=True)
@@ -75,7 +89,8 @@ class Planner:
             return not in_place and not written.isdisjoint(view.variables)
 
         launches = []
-        for each in step.vertices:
+        for number, each in enumerate(step.vertices):
+            rounds = not self.schedule.rounding.is_ieee and each.kernel.rounds(each.work)
             endangered = tuple(is_endangered(view, each) for view in each.inputs)
             for boxes, shape, origin in _calls(each.boxes, each.shape, each.kernel.pointwise, self.bounds, self.rank):
                 inputs = tuple(Access.plan(*window, readable) for window in _input_windows(each, boxes, shape))
@@ -83,7 +98,8 @@ class Planner:
                     Access.plan(*_window(each, view, boxes, shape), lambda variable: [self.own(variable)])
                     for view in each.outputs
                 )
-                launches.append(Launch(each.kernel, origin, inputs, outputs, endangered))
+                site = Site(number, shape, _in_work(boxes, each.shape)) if rounds else None
+                launches.append(Launch(each.kernel, origin, inputs, outputs, endangered, site))
         senders = frozenset(sender for layout in inbox.values() for sender in layout.label.tolist())
         return StepPlan(self.sends(needs), senders, tuple(launches))
 
@@ -106,6 +122,10 @@ def _calls(work: Boxes, shape: Shape, pointwise: bool, bounds: Bounds, rank: int
 
 
 _packed = memo(Boxes.packed)
+
+
+def _in_work(boxes: Boxes, shape: Shape) -> Copies:
+    return plan_copies(_packed(boxes), Boxes.whole((math.prod(shape),)).packed())[0]
 
 
 def _window(vertices: Vertices, view: View, boxes: Boxes, shape: Shape) -> tuple[View, Boxes, Shape]:

@@ -1,0 +1,1 @@
+"""Finds where a model overflows, makes a NaN or loses precision."""

@@ -1,0 +1,195 @@
+"""Steps a program and its float32 twins side by side, and compares what each node gives. Only live values are held."""
+
+import copy
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ipusim.dtypes import FLOAT16, Array, is_float, largest, saturate
+from ipusim.graph.compute_set import Origin
+from ipusim.graph.graph import Graph
+from ipusim.kernels.elementwise import Map
+from ipusim.layout.boxes import Boxes
+from ipusim.layout.views import Variable, View
+from ipusim.numerics.findings import Fault, Numerics
+from ipusim.numerics.tally import Tally
+from ipusim.numerics.widening import widened
+from ipusim.progress import Progress, track
+from ipusim.runtime.access import Access
+from ipusim.runtime.backend import one_blas_thread
+from ipusim.runtime.group import TileGroup
+from ipusim.runtime.launches import Launch
+from ipusim.scheduler.build import build_schedule
+from ipusim.scheduler.loop import run_program
+from ipusim.scheduler.schedule import Schedule, Superstep
+
+# Halfway from the largest float16 to the next power of two.
+_HALF_OVERFLOW = 65520
+
+
+def diagnose(graph: Graph, feeds: Mapping[str, Array], progress: Progress) -> Numerics:
+    """Runs the graph on one chip, however full, and with no pass that keeps a node's result from memory."""
+    graph = copy.copy(graph)
+    graph.fuse = graph.in_place = False
+    graph.deployment = replace(graph.deployment, ipus=1, pins={}, micro_batches=1, replicas=1, recompute=False)
+    schedule = build_schedule(graph, progress)
+    with np.errstate(all="ignore"), one_blas_thread():
+        watch = _Watch(schedule)
+        for variable in track(schedule.resident, "Loading weights", progress):
+            values = graph.loaders[variable]().reshape(-1)
+            watch.store(variable, values, saturate(values, variable.storage))
+        for name, variable in schedule.inputs.items():
+            values = np.broadcast_to(feeds.get(name, graph.defaults.get(name, 0)), variable.shape)
+            watch.feed(name, variable, values.astype(variable.dtype).reshape(-1))
+        run_program(schedule, watch, lambda _, done, total: progress("Comparing with float32", done, total))
+    rows = (tally.row(node) for node, tally in watch.tallies.items())
+    return Numerics(tuple(watch.faults.values()), tuple(sorted(rows, key=lambda row: -row.own_error)))
+
+
+class _Chip(TileGroup):
+    """One group of all the tiles, so each of its buffers is a whole variable in order."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        super().__init__(schedule, (0, schedule.target.tiles), 0)
+        #: Whether the host's own arithmetic overflowed in the last step.
+        self.has_overflowed = False
+
+    def __getitem__(self, variable: Variable) -> Array:
+        return self._buffer(variable)
+
+    def read(self, view: View) -> Array:
+        window = Boxes.whole(view.shape).packed()
+        access = Access.plan(view, window, (view.size,), lambda variable: [Boxes.whole((variable.size,)).packed()])
+        return access.gather(lambda variable, _: self[variable])
+
+    def step(self, step: int) -> None:
+        self.has_overflowed = False
+        self.compute(step, {})
+
+    def _run(self, launch: Launch, inputs: list[Array], outputs: list[Array]) -> None:
+        with np.errstate(over="call", call=lambda *_: setattr(self, "has_overflowed", True)):
+            super()._run(launch, inputs, outputs)
+
+
+class _Watch:
+    """Three chips in step: the program itself, float32 throughout, and float32 for one node at a time.
+
+    The last, `_alone`, has each node's results replaced by the program's own, so it shows what that node adds.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        wide, self._twins = widened(schedule)
+        self._schedule, self._results = schedule, _results(schedule)
+        self._actual = self._alone = self._reference = _Chip(schedule)
+        if any(variable != twin for variable, twin in self._twins.items()):
+            self._alone, self._reference = _Chip(wide), _Chip(wide)
+        self.faults: dict[Origin, Fault] = {}
+        self.tallies: dict[Origin, Tally] = defaultdict(Tally)
+        #: The variables with a NaN that is accounted for, and the nodes that have read one.
+        self._with_nan: set[Variable] = set()
+        self._given_nan: set[Origin] = set()
+
+    def store(self, variable: Variable, values: Array, stored: Array) -> None:
+        twin = self._twins[variable]
+        wide = {twin: np.ascontiguousarray(values, twin.storage)}
+        self._alone.store(wide)
+        self._reference.store(wide)
+        self._actual.store({variable: np.ascontiguousarray(stored)})
+
+    def feed(self, name: str, variable: Variable, values: Array) -> None:
+        stored = self._schedule.rounding.nearest(values) if variable.storage == FLOAT16 else values
+        self.store(variable, values, stored)
+        if is_float(variable.dtype):
+            node = Origin(name, "Input", -1)
+            self._note_overflow(node, values[_is_too_large(values, stored) & ~_is_mask(values)])
+            self._finish(node, variable)
+
+    def superstep(self, step: int) -> None:
+        for chip in dict.fromkeys((self._actual, self._alone, self._reference)):
+            chip.step(step)
+        superstep = self._schedule.steps[step]
+        if not self._with_nan.isdisjoint(_reads(superstep)):
+            self._given_nan.add(superstep.origin)
+        for variable in _writes(superstep):
+            if is_float(variable.dtype) and superstep.origin not in self.faults:
+                self._note_overflow(superstep.origin, self._overflowed(superstep, variable))
+        for variable in self._results[step]:
+            self._finish(superstep.origin, variable)
+
+    def flag(self, variable: Variable) -> bool:
+        return self._actual.flag(variable)
+
+    def release(self, variables: Iterable[Variable]) -> None:
+        for variable in variables:
+            self._actual.release([variable])
+            for chip in (self._alone, self._reference):
+                chip.release([self._twins[variable]])
+
+    def _overflowed(self, step: Superstep, variable: Variable) -> Array:
+        """The float32 values that the step could not store, or that float32 itself could not."""
+        alone = self._alone[self._twins[variable]]
+        found = _is_too_large(alone, self._actual[variable])
+        if self._alone.has_overflowed:
+            found |= np.isinf(alone)
+        first = step.vertices[0]
+        if found.any() and isinstance(first.kernel, Map) and first.outputs[0].whole == variable:
+            for view in first.inputs:
+                if is_float(view.dtype):
+                    found &= ~(_is_mask(self._actual.read(view)) & (alone < 0))
+        overflowed: Array = alone[found]
+        return overflowed
+
+    def _note_overflow(self, node: Origin, values: Array) -> None:
+        if values.size:
+            self.faults[node] = Fault(node.name, node.type, "overflow", values.size, float(np.abs(values).max()))
+
+    def _finish(self, node: Origin, variable: Variable) -> None:
+        twin, actual = self._twins[variable], self._actual[variable]
+        if is_float(variable.dtype):
+            self.tallies[node].add(actual, self._alone[twin], self._reference[twin], has_masks=not self.faults)
+            if count := int(np.count_nonzero(np.isnan(actual))):
+                self._with_nan.add(variable)
+                if node not in self._given_nan:
+                    self.faults.setdefault(node, Fault(node.name, node.type, "nan", count))
+        if self._alone is not self._actual:
+            self._alone.store({twin: actual.astype(twin.storage)})
+
+
+def _is_too_large(wide: Array, stored: Array) -> Array:
+    is_beyond = np.abs(wide) >= (_HALF_OVERFLOW if stored.dtype == FLOAT16 else math.inf)
+    found: Array = np.isfinite(wide) & (is_beyond | np.isinf(stored))
+    return found
+
+
+def _is_mask(values: Array) -> Array:
+    """A type's lowest value stands for minus infinity, so whatever takes it lower still has lost nothing."""
+    return values <= -largest(values.dtype)
+
+
+def _reads(step: Superstep) -> set[Variable]:
+    return {variable for each in step.vertices for view in each.inputs for variable in view.variables}
+
+
+def _writes(step: Superstep) -> list[Variable]:
+    return list(dict.fromkeys(v for each in step.vertices for view in each.outputs for v in view.variables))
+
+
+def _results(schedule: Schedule) -> dict[int, list[Variable]]:
+    """For each step, the variables that its node has then finished, and that other nodes or the host read."""
+    readers: dict[Variable, set[Origin | None]] = defaultdict(set)
+    for step in schedule.steps:
+        for variable in _reads(step):
+            readers[variable].add(step.origin)
+    for variable in (*schedule.resident, *(v for view in schedule.outputs.values() for v in view.variables)):
+        readers[variable].add(None)
+    results = defaultdict(list)
+    for node, steps in itertools.groupby(enumerate(schedule.steps), lambda pair: pair[1].origin):
+        last = {variable: number for number, step in steps for variable in _writes(step)}
+        for variable, number in last.items():
+            if readers[variable] - {node}:
+                results[number].append(variable)
+    return results
