@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ipusim.kernels.custom import Vertex
     from ipusim.profiling.files import load_profile, save_profile
     from ipusim.profiling.profile import Profile
+    from ipusim.reports.page import save_report
     from ipusim.reports.perfetto import save_trace
     from ipusim.reports.tables import save_operators
     from ipusim.session import Session, estimate
@@ -52,6 +53,7 @@ __all__ = [
     "ops",
     "save_operators",
     "save_profile",
+    "save_report",
     "save_trace",
 ]
 
@@ -67,6 +69,7 @@ _HOMES = {
     **dict.fromkeys(("load_profile", "save_profile"), "profiling.files"),
     "save_trace": "reports.perfetto",
     "save_operators": "reports.tables",
+    "save_report": "reports.page",
     **dict.fromkeys(("Session", "estimate"), "session"),
     **dict.fromkeys(("Target", "load_target"), "targets"),
     **dict.fromkeys(("SGD", "Adam", "AdamW"), "training.optimizers"),

@@ -14,11 +14,15 @@ class ShowOptions:
         bool, result_option("--show-schedule", help="Print the supersteps, with what each tile holds and exchanges.")
     ] = False
     profile: Annotated[str | None, result_option(metavar="F", help="Save the profile, also if it does not fit.")] = None
+    report: Annotated[
+        str | None, result_option(metavar="F.html", help="Write a page of charts and findings that opens offline.")
+    ] = None
 
     def __post_init__(self) -> None:
-        if self.profile is not None:
-            check_writable(self.profile)
+        for path in self.files().values():
+            if path is not None:
+                check_writable(path)
 
     def files(self) -> dict[str, str | None]:
         """What may name a file that is written."""
-        return {"--profile": self.profile}
+        return {"--profile": self.profile, "--report": self.report}

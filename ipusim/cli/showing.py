@@ -10,8 +10,11 @@ from rich.console import Console, RenderableType
 from ipusim.cli.show_options import ShowOptions
 from ipusim.dtypes import Array, is_float
 from ipusim.profiling import terminal
+from ipusim.profiling.comparison import comparison
 from ipusim.profiling.files import save_profile
+from ipusim.profiling.listing import schedule_lines
 from ipusim.profiling.profile import Profile
+from ipusim.reports.page import save_report
 
 _OUTPUTS_SHOWN = 12
 _VALUES_SHOWN = 4
@@ -24,15 +27,28 @@ def show(
     extras: Mapping[str, object] | None = None,
 ) -> None:
     """`extras` are further keys of the JSON."""
-    if options.profile is not None:
-        save_profile(profile, options.profile)
+    for save, path in (
+        (save_profile, options.profile),
+        (save_report, options.report),
+    ):
+        if path is not None:
+            save(profile, path)
     console = Console(stderr=options.json)
     if options.show_schedule:
-        console.out(*terminal.schedule_lines(profile), "", sep="\n", highlight=False)
+        console.out(*schedule_lines(profile), "", sep="\n", highlight=False)
     if options.json:
         typer.echo(json.dumps({**profile.summary(), **(extras or {})}, indent=2))
     else:
         console.print(terminal.summary(profile, None if outputs is None else _outputs_table(outputs)))
+
+
+def show_comparison(before: Profile, after: Profile, options: ShowOptions) -> None:
+    if options.report is not None:
+        save_report(after, options.report, baseline=before)
+    if options.json:
+        typer.echo(json.dumps(comparison(before, after), indent=2))
+    else:
+        Console().print(terminal.compared(before, after))
 
 
 def _outputs_table(outputs: Mapping[str, Array]) -> RenderableType:

@@ -183,6 +183,16 @@ class Profile:
     #: When each step runs. If there are none, the steps run in order.
     spans: tuple[Span, ...] = ()
 
+    def __repr__(self) -> str:
+        verdict = "fits" if self.memory.fits else "does not fit"
+        return f"<Profile: {self.cycles.total:,} cycles in {len(self.steps):,} steps on {self.chip.name}; {verdict}>"
+
+    def _repr_html_(self) -> str:
+        """Jupyter shows this."""
+        from ipusim.reports.page import render_frame
+
+        return render_frame(self)
+
     @property
     def cycles(self) -> Phases:
         return Phases(*(sum(step.cycles[phase] for step in self.steps) for phase in range(3)))

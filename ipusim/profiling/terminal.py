@@ -1,20 +1,24 @@
 """A profile as text for a terminal of 80 columns or more."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ipusim.profiling.chips import chip_loads, describe_machine, link_loads, name_tile
+from ipusim.profiling.comparison import describe_run, operator_changes, total_changes
+from ipusim.profiling.findings import findings
 from ipusim.profiling.fit import peak_moment
-from ipusim.profiling.profile import Operator, Phases, Profile, Step
+from ipusim.profiling.profile import Operator, Phases, Profile
+from ipusim.profiling.words import counted, label, metric, share, size
 
 _OPERATORS_SHOWN = 8
 _TYPES_SHOWN = 8
 _TENSORS_SHOWN = 5
-_MAX_TILES_LISTED = 16
+_FINDINGS_SHOWN = 3
+_CHANGES_SHOWN = 12
 _MAX_CELL_CHARACTERS = 160
 _KINDS = {
     "resident": "stays on the tile",
@@ -42,16 +46,21 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, text_column
 
 
 def summary(profile: Profile, outputs: RenderableType | None = None) -> RenderableType:
-    """The target, `outputs` if there are any to show, where the cycles go, and the memory."""
-    chip = profile.chip
+    """The target, `outputs` if there are any to show, where the cycles go, the memory, and what to change."""
     sections = [
-        _headed("Target", f"{chip.name}, {_counted(chip.tiles, 'tile')} at {_metric(chip.clock_hz, 'Hz')}"),
+        _headed("Target", describe_machine(profile.chip)),
         outputs,
         *_cycles(profile),
+        *_chips(profile),
         *_operators(profile),
         *_memory(profile),
+        *_findings(profile),
         Group(*(Text(printable(note), "dim") for note in (*profile.notes, _CAVEAT))),
     ]
+    return _spaced(sections)
+
+
+def _spaced(sections: Iterable[RenderableType | None]) -> RenderableType:
     spaced = [part for section in sections if section is not None for part in (section, Text())]
     return Group(*spaced[:-1])
 
@@ -59,21 +68,45 @@ def summary(profile: Profile, outputs: RenderableType | None = None) -> Renderab
 def _cycles(profile: Profile) -> Iterator[RenderableType]:
     figures, cycles = profile.summary(), profile.cycles
     seconds = figures["seconds"]
-    headline = f"{'' if profile.exact else 'about '}{cycles.total:,} in {_counted(figures['supersteps'], 'superstep')}"
+    headline = f"{'' if profile.exact else 'about '}{cycles.total:,} in {counted(figures['supersteps'], 'superstep')}"
     if cycles.total:
-        headline += f", or {_metric(seconds, 's')} on the chip at {_metric(figures['flops'] / seconds, 'FLOP/s')}"
-    yield _headed("Cycles", headline)
+        where = "the chip" if profile.chip.ipus == 1 else "the chips"
+        headline += f", or {metric(seconds, 's')} on {where} at {metric(figures['flops'] / seconds, 'FLOP/s')}"
+    lines = [_headed("Cycles", headline)]
+    if profile.micro_batches > 1:
+        latency = metric(figures["latency_seconds"], "s")
+        lines.append(_headed("Latency", f"{latency} for each of {profile.micro_batches:,} micro-batches"))
+    if rate := figures["samples_per_second"]:
+        lines.append(_headed("Throughput", f"{rate:,.{0 if rate >= 100 else 2}f} samples/s"))
+    if profile.chip.replica_ipus > 1:
+        lines.append(_headed("Bubbles", f"chips wait for each other {figures['bubble_share']:.0%} of the time"))
+    yield Group(*lines)
     meanings = (
         "tiles work on their own data",
-        f"tiles receive {_size(figures['exchange_bytes'])} from each other",
+        f"tiles receive {size(figures['exchange_bytes'])} from each other",
         "tiles meet before each exchange",
     )
     rows = [
-        (phase, meaning, f"{count:,}", _share(count, cycles.total))
+        (phase, meaning, f"{count:,}", share(count, cycles.total))
         for phase, meaning, count in zip(Phases._fields, meanings, cycles, strict=True)
     ]
     rows.append(("host", "inputs and outputs; not in the total", f"{profile.host_cycles:,}", ""))
     yield table(["Phase", "What happens", "Cycles", "Share"], rows, text_columns=2)
+
+
+def _chips(profile: Profile) -> Iterator[RenderableType]:
+    total, rows = profile.cycles.total, []
+    if profile.chip.replica_ipus > 1:
+        for chip, load in enumerate(chip_loads(profile)):
+            first = profile.operators[load.operators[0]].name if load.operators else "-"
+            held = size(load.resident_bytes), size(load.max_tile_bytes)
+            rows.append((str(chip), first, f"{len(load.operators):,}", share(load.busy_cycles, total), *held))
+        yield table(["Chip", "Starts at", "Operators", "Busy", "Weights", "Fullest tile"], rows, text_columns=2)
+    if links := link_loads(profile):
+        yield table(
+            ["Link", "Carries", "Cycles", "Busy"],
+            [(link.name, size(link.size_bytes), f"{link.cycles:,}", share(link.cycles, total)) for link in links],
+        )
 
 
 def _operators(profile: Profile) -> Iterator[RenderableType]:
@@ -85,11 +118,11 @@ def _operators(profile: Profile) -> Iterator[RenderableType]:
 
     def figures(costs: Sequence[Phases]) -> list[str]:
         own = Phases(*map(sum, zip(*costs, strict=True)))
-        return [f"{own.total:,}", _share(own.total, total), *(_share(phase, own.total) for phase in own)]
+        return [f"{own.total:,}", share(own.total, total), *(share(phase, own.total) for phase in own)]
 
-    rows = [[_label(operator), *figures([cost])] for operator, cost in ranked[:_OPERATORS_SHOWN]]
+    rows = [[label(operator), *figures([cost])] for operator, cost in ranked[:_OPERATORS_SHOWN]]
     if rest := [cost for _, cost in ranked[_OPERATORS_SHOWN:]]:
-        rows.append([_counted(len(rest), "other"), *figures(rest)])
+        rows.append([counted(len(rest), "other"), *figures(rest)])
     legend = Text("Share is of all cycles. Compute, Exchange and Sync split the row's own.", "dim")
     yield Group(table(["Costliest operators", *columns], rows), legend)
 
@@ -101,97 +134,87 @@ def _operators(profile: Profile) -> Iterator[RenderableType]:
     types = sorted(by_type, key=lambda name: -sum(cost.total for cost in by_type[name]))
     groups = [(name, by_type[name]) for name in types[:_TYPES_SHOWN]]
     if others := types[_TYPES_SHOWN:]:
-        groups.append((_counted(len(others), "other"), [cost for name in others for cost in by_type[name]]))
+        groups.append((counted(len(others), "other"), [cost for name in others for cost in by_type[name]]))
     yield table(
         ["Operator type", "Count", *columns], [[name, f"{len(costs):,}", *figures(costs)] for name, costs in groups]
     )
 
 
 def _memory(profile: Profile) -> Iterator[RenderableType]:
-    memory, tiles = profile.memory, profile.chip.tiles
+    memory, tiles = profile.memory, len(profile.memory.peak_bytes)
+    tile = name_tile(profile.chip, memory.fullest_tile)
     capacity, fullest = memory.capacity_bytes, memory.max_tile_bytes
     over = int((memory.peak_bytes > capacity).sum())
-    verdict = "fits" if memory.fits else f"DOES NOT FIT: {over:,} of {_counted(tiles, 'tile')} would overflow"
-    excess = "" if memory.fits else f": {_size(fullest - capacity)} too much"
+    verdict = "fits" if memory.fits else f"DOES NOT FIT: {over:,} of {counted(tiles, 'tile')} would overflow"
+    excess = "" if memory.fits else f": {size(fullest - capacity)} too much"
     mean, resident = float(memory.peak_bytes.mean()), int(memory.resident_bytes.sum())
     facts = Table.grid(padding=(0, 2))
     facts.add_column(no_wrap=True)
     facts.add_column(overflow="fold")
-    for label, fact in (
-        ("Fullest tile", f"tile {memory.fullest_tile} needs {_size(fullest)}, {_of(fullest, capacity)}{excess}"),
+    for heading, fact in (
+        ("Fullest tile", f"{tile} needs {size(fullest)}, {_of(fullest, capacity)}{excess}"),
         ("When", peak_moment(profile)),
-        ("Average tile", f"needs {_size(mean)}, {_of(mean, capacity)}"),
-        ("Weights", f"{_size(resident)} in all; the tiles have {_size(capacity * tiles)} together"),
+        ("Average tile", f"needs {size(mean)}, {_of(mean, capacity)}"),
+        ("Weights", f"{size(resident)} in all; the tiles have {size(capacity * tiles)} together"),
     ):
-        facts.add_row(label, Text(_shortened(printable(fact))))
+        facts.add_row(heading, Text(_shortened(printable(fact))))
     yield Group(_headed("Memory", verdict, "green" if memory.fits else "bold red"), facts)
 
     held = memory.fullest_tensors
-    rows = [(item.name, _KINDS.get(item.kind, item.kind), _size(item.size_bytes)) for item in held[:_TENSORS_SHOWN]]
+    rows = [(item.name, _KINDS.get(item.kind, item.kind), size(item.size_bytes)) for item in held[:_TENSORS_SHOWN]]
     if rest := held[_TENSORS_SHOWN:]:
-        rows.append((_counted(len(rest), "other"), "", _size(sum(item.size_bytes for item in rest))))
+        rows.append((counted(len(rest), "other"), "", size(sum(item.size_bytes for item in rest))))
     if rows:
-        yield table([f"Largest on tile {memory.fullest_tile} at its peak", "Kind", "Size"], rows, text_columns=2)
+        yield table([f"Largest on {tile} at its peak", "Kind", "Size"], rows, text_columns=2)
 
 
-def schedule_lines(profile: Profile) -> Iterator[str]:
-    """The supersteps under their operators. These are lines, as rich takes seconds over a table of this length."""
-    few = profile.chip.tiles <= _MAX_TILES_LISTED
-    yield f"Schedule: {_counted(len(profile.steps), 'step')} on {_counted(profile.chip.tiles, 'tile')}"
-    yield "In a step, tiles sync and exchange if any data must move, and then compute."
-    if few:
-        yield "Holds, sends and receives are in bytes; exchange and compute are in cycles."
-    else:
-        yield "Busy counts the tiles that compute. Holds, sends and receives are the most bytes"
-        yield f"of any one tile. With --tiles {_MAX_TILES_LISTED} or fewer, each tile is listed."
-        yield ""
-        yield _step_row("Step", "Work", "Busy", "Holds", "Sends", "Receives", "Cycles")
-    for operator, steps in itertools.groupby(enumerate(profile.steps), key=lambda pair: pair[1].operator):
-        if few:
-            yield ""
-        yield printable(_label(profile.operators[operator]))
-        for number, step in steps:
-            yield from _each_tile(number, step) if few else _all_tiles(number, step)
+def _findings(profile: Profile) -> Iterator[RenderableType]:
+    """Those about cycles, as the memory has its own section."""
+    ranked = [finding for finding in findings(profile) if finding.cycles][:_FINDINGS_SHOWN]
+    if not ranked:
+        return
+    grid = Table.grid(padding=(0, 1))
+    for rank, finding in enumerate(ranked, 1):
+        stake = f"up to {finding.cycles:,} cycles, {share(finding.cycles, profile.cycles.total)}"
+        grid.add_row(f"{rank}.", Text.assemble(f"{finding.title} ({stake}).\n", (finding.advice, "dim")))
+    yield Group(_headed("What to change", "the most cycles at stake; --report F.html says more"), grid)
 
 
-def _each_tile(number: int, step: Step) -> Iterator[str]:
-    phases = zip(Phases._fields[::-1], step.cycles[::-1], strict=True)
-    parts = " + ".join(f"{count:,} {phase}" for phase, count in phases if count) or "0"
-    yield f"  Step {number}, {printable(step.name)}: {parts} cycles"
-    yield from _trips(step)
-    columns = step.live_bytes, step.sent_bytes, step.received_bytes, step.exchange_cycles, step.compute_cycles
-    yield _tile_row("Tile", "Holds", "Sends", "Receives", "Exchange", "Compute")
-    for tile, figures in enumerate(zip(*columns, strict=True)):
-        yield _tile_row(str(tile), *(f"{figure:,}" if figure else "-" for figure in figures))
+def compared(before: Profile, after: Profile) -> RenderableType:
+    """The main figures of both, and the operators that differ most."""
+    formats: dict[str, Callable[[float], str]] = {
+        "count": "{:,.0f}".format,
+        "seconds": lambda value: metric(value, "s"),
+        "bytes": size,
+    }
+    totals = [
+        [name, formats[unit](old), formats[unit](new), _relative(old, new)]
+        for name, unit, old, new in total_changes(before, after)
+    ]
+    totals.append(["Fits", *("yes" if each.memory.fits else "NO" for each in (before, after)), ""])
+    changes = [change for change in operator_changes(before, after) if change.change_cycles]
+    rows = [
+        [label(Operator(name, kind)), *("-" if each is None else f"{each:,}" for each in cycles), f"{change:+,}"]
+        for name, kind, *cycles, change in changes[:_CHANGES_SHOWN]
+    ]
+    if rest := changes[_CHANGES_SHOWN:]:
+        rows.append([counted(len(rest), "other"), "", "", f"{sum(change.change_cycles for change in rest):+,}"])
+    columns = ["Before", "After", "Change"]
+    return _spaced(
+        [
+            Group(_headed("Before", describe_run(before)), _headed("After", describe_run(after))),
+            table(["", *columns], totals),
+            table(["Cycles of the operators", *columns], rows) if rows else Text("No operator's cycles differ."),
+        ]
+    )
 
 
-def _all_tiles(number: int, step: Step) -> Iterator[str]:
-    most = (int(each.max()) for each in (step.live_bytes, step.sent_bytes, step.received_bytes))
-    figures = int((step.compute_cycles > 0).sum()), *most, step.cycles.total
-    yield _step_row(str(number), printable(step.name), *(f"{figure:,}" if figure else "-" for figure in figures))
-    yield from _trips(step)
-
-
-def _trips(step: Step) -> Iterator[str]:
-    if step.trips != 1:
-        yield f"        runs {step.trips:,} times: the step's cycles are for all, the rest for one"
-
-
-def _tile_row(tile: str, *figures: str) -> str:
-    return f"{tile:>8}" + "".join(f" {figure:>11}" for figure in figures)
-
-
-def _step_row(number: str, name: str, busy: str, *figures: str) -> str:
-    return f"{number:>6}  {name:<21} {busy:>6}" + "".join(f" {figure:>10}" for figure in figures)
+def _relative(before: float, after: float) -> str:
+    return "same" if before == after else f"{after / before - 1:+.1%}" if before else "new"
 
 
 def _headed(heading: str, text: str, style: str = "") -> Text:
     return Text.assemble((f"{heading}: ", "bold"), (printable(text), style))
-
-
-def _label(operator: Operator) -> str:
-    """Exporters often put the type in the name."""
-    return operator.name if operator.type in operator.name else f"{operator.name} ({operator.type})"
 
 
 def _shortened(text: str) -> str:
@@ -199,29 +222,6 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _MAX_CELL_CHARACTERS else f"{text[:half]}...{text[-half:]}"
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _share(part: float, whole: float) -> str:
-    return "-" if not part else "<1%" if part < whole / 100 else f"{part / whole:.0%}"
-
-
 def _of(used_bytes: float, capacity_bytes: int) -> str:
-    share = _share(used_bytes, capacity_bytes) if used_bytes else "none"
-    return f"{share} of its {_size(capacity_bytes)}"
-
-
-def _size(size_bytes: float) -> str:
-    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if size_bytes >= 2**power:
-            return f"{size_bytes / 2**power:,.1f} {unit}"
-    return f"{size_bytes:,.0f} B"
-
-
-def _metric(value: float, unit: str) -> str:
-    value = float(f"{value:.3g}")  # Rounded first, so that 999.7 takes the next prefix.
-    for power, prefix in zip(range(15, -12, -3), ("P", "T", "G", "M", "k", "", "m", "u", "n"), strict=True):
-        if value >= 10.0**power:
-            return f"{value / 10.0**power:g} {prefix}{unit}"
-    return f"{value:g} {unit}"
+    used = share(used_bytes, capacity_bytes) if used_bytes else "none"
+    return f"{used} of its {size(capacity_bytes)}"

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from rich.console import Console
 
+from ipusim.profiling.listing import schedule_lines
 from ipusim.profiling.profile import Chip, LiveTensor, Memory, Operator, Profile, Step
-from ipusim.profiling.terminal import printable, schedule_lines, summary
+from ipusim.profiling.terminal import printable, summary
 
 
 def profile_of(operators=(("first", "Conv"), ("second", "Relu")), tiles=2, capacity_bytes=4096, trips=1):

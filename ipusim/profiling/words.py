@@ -1,0 +1,31 @@
+"""Figures and names as people read them."""
+
+from ipusim.profiling.profile import Operator
+
+
+def label(operator: Operator) -> str:
+    """Exporters often put the type in the name."""
+    return operator.name if operator.type in operator.name else f"{operator.name} ({operator.type})"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def share(part: float, whole: float) -> str:
+    return "-" if not part or not whole else "<1%" if part < whole / 100 else f"{part / whole:.0%}"
+
+
+def size(size_bytes: float) -> str:
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size_bytes >= 2**power:
+            return f"{size_bytes / 2**power:,.1f} {unit}"
+    return f"{size_bytes:,.0f} B"
+
+
+def metric(value: float, unit: str) -> str:
+    value = float(f"{value:.3g}")  # Rounded first, so that 999.7 takes the next prefix.
+    for power, prefix in zip(range(15, -12, -3), ("P", "T", "G", "M", "k", "", "m", "u", "n"), strict=True):
+        if value >= 10.0**power:
+            return f"{value / 10.0**power:g} {prefix}{unit}"
+    return f"{value:g} {unit}"

@@ -1,0 +1,73 @@
+// Paints a part of the timeline as a picture, since a shape for each tile of each step would be millions.
+
+/** The events, in columns: `start` and `end` are cycles. */
+function unpackEvents({ events, steps }) {
+  const [start, end] = [new Float64Array(events.step.length), new Float64Array(events.step.length)];
+  events.step.forEach((step, index) => {
+    start[index] = (index ? end[index - 1] : 0) + events.wait[index];
+    end[index] = start[index] + events.trips[index] * tripCycles(steps[step]);
+  });
+  return { ...events, start, end };
+}
+
+const tripCycles = (step) => step.sync + step.exchange + step.compute;
+const binsPerChip = (data) => Math.ceil(data.chip.tiles / data.tiles_per_bin);
+
+/** On the tile axis a chip is a band of its tiles, and a gap parts it from the next. */
+const bandPitch = (data) => data.chip.tiles * 1.08;
+
+const rgb = (name) => [1, 3, 5].map((at) => parseInt(theme(name).slice(at, at + 2), 16));
+
+/** A pixel shows the tile at its middle, and mixes the colours of its cycles in proportion. */
+function paintTimeline(data, events, { left, right, top, bottom }, width, height) {
+  const [waiting, ...colours] = ["waiting", "sync", "exchange", "compute", "link"].map(rgb);
+  const [SYNC, EXCHANGE, COMPUTE, LINK] = range(colours.length);
+  const cover = new Float32Array(width * height * colours.length);
+  const [bins, scale] = [binsPerChip(data), width / (right - left)];
+
+  const rowsOfChip = data.chips.map(() => []);
+  for (let row = 0; row < height; row++) {
+    const y = top + ((row + 0.5) / height) * (bottom - top) + 0.5;
+    const [chip, tile] = [Math.floor(y / bandPitch(data)), Math.floor(y % bandPitch(data))];
+    if (tile < data.chip.tiles) rowsOfChip[chip]?.push({ row, bin: Math.floor(tile / data.tiles_per_bin) });
+  }
+
+  function stroke(row, colour, from, length) {
+    const [start, stop] = [Math.max(from, 0), Math.min(from + length, width)];
+    for (let x = Math.floor(start); x < stop; x++) {
+      cover[(row * width + x) * colours.length + colour] += Math.min(stop, x + 1) - Math.max(start, x);
+    }
+  }
+
+  events.step.forEach((number, index) => {
+    if (events.end[index] < left || events.start[index] > right) return;
+    const step = data.steps[number];
+    const [exchange, compute] = [data.arrays[step.exchange_array], data.arrays[step.compute_array]];
+    const [x, stretch] = [(events.start[index] - left) * scale, events.trips[index] * scale];
+    step.chips.forEach((chip, position) => {
+      for (const { row, bin } of rowsOfChip[chip]) {
+        const at = position * bins + bin;
+        stroke(row, SYNC, x, step.sync * stretch);
+        stroke(row, step.link_bytes ? LINK : EXCHANGE, x + step.sync * stretch, exchange[at] * stretch);
+        stroke(row, COMPUTE, x + (step.sync + step.exchange) * stretch, compute[at] * stretch);
+      }
+    });
+  });
+
+  const image = new ImageData(width, height);
+  for (const { row } of rowsOfChip.flat()) {
+    for (let pixel = row * width; pixel < (row + 1) * width; pixel++) {
+      for (let channel = 0; channel < 3; channel++) {
+        let value = waiting[channel];
+        for (let colour = 0; colour < colours.length; colour++) {
+          value += cover[pixel * colours.length + colour] * (colours[colour][channel] - waiting[channel]);
+        }
+        image.data[4 * pixel + channel] = value;
+      }
+      image.data[4 * pixel + 3] = 255;
+    }
+  }
+  const canvas = element("canvas", { width, height });
+  canvas.getContext("2d", { willReadFrequently: true }).putImageData(image, 0, 0);
+  return canvas.toDataURL();
+}

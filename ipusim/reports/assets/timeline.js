@@ -1,0 +1,152 @@
+// Tiles against cycles. The picture is painted again for whatever part is in view.
+
+const TIMELINE_MARGIN = { l: 64, r: 10, t: 4, b: 44 };
+const LABEL_PIXELS = 70; // An operator that is narrower than this is not named above the picture.
+
+async function showTimeline(data) {
+  const chart = byId("timeline-chart");
+  const events = unpackEvents(data);
+  const chips = data.chips.length;
+  const height = clamp(60 * chips, 340, 640);
+  const whole = {
+    left: 0,
+    right: greatest(events.end) || 1,
+    top: -0.5,
+    bottom: (chips - 1) * bandPitch(data) + data.chip.tiles - 0.5,
+  };
+  const stepOf = (index) => data.steps[events.step[index]];
+  const operatorOf = (index) => data.operators[stepOf(index).operators.at(-1)];
+  const lengthOf = (index) => events.end[index] - events.start[index];
+  let view = whole;
+  let picked = events.step.reduce((best, _, index) => (lengthOf(index) > lengthOf(best) ? index : best), 0);
+
+  /** Names over the runs of steps of one operator. Several chips have several operators at a time, and so no names. */
+  function labels(width) {
+    const runs = [];
+    for (let index = 0; chips === 1 && index < events.step.length; index++) {
+      const [start, end] = [Math.max(events.start[index], view.left), Math.min(events.end[index], view.right)];
+      if (start >= end) continue;
+      if (runs.at(-1)?.operator === operatorOf(index)) runs.at(-1).end = end;
+      else runs.push({ operator: operatorOf(index), start, end });
+    }
+    const pixels = (run) => ((run.end - run.start) / (view.right - view.left)) * width;
+    return runs.filter((run) => pixels(run) >= LABEL_PIXELS).map((run) => ({
+      text: literal(shortened(run.operator.name, Math.floor(pixels(run) / 7))),
+      x: (run.start + run.end) / 2,
+      y: 1,
+      yref: "paper",
+      yanchor: "bottom",
+      showarrow: false,
+      font: { size: 11 },
+    }));
+  }
+
+  function outlines() {
+    return stepOf(picked).chips.map((chip) => ({
+      type: "rect",
+      x0: events.start[picked],
+      x1: events.end[picked],
+      y0: chip * bandPitch(data) - 0.5,
+      y1: chip * bandPitch(data) + data.chip.tiles - 0.5,
+      line: { color: theme("ink"), width: 2 },
+    }));
+  }
+
+  function redraw() {
+    const margin = { ...TIMELINE_MARGIN, t: chips === 1 ? 20 : TIMELINE_MARGIN.t };
+    const [width, rows] = [Math.max(chart.clientWidth - margin.l - margin.r, 100), height - margin.t - margin.b];
+    const [dx, dy] = [(view.right - view.left) / width, (view.bottom - view.top) / rows];
+    const source = paintTimeline(data, events, view, width, rows);
+    const picture = { type: "image", source, x0: view.left + dx / 2, dx, y0: view.top + dy / 2, dy, hoverinfo: "none" };
+    const bands = {
+      tickvals: range(chips).map((chip) => chip * bandPitch(data) + (data.chip.tiles - 1) / 2),
+      ticktext: range(chips).map((chip) => `chip ${chip}`),
+    };
+    const free = { automargin: false, showgrid: false, constrain: "range" };
+    const tiles = { ...free, range: [view.bottom, view.top], scaleanchor: false };
+    const layout = {
+      margin,
+      xaxis: axis("cycles", { ...free, range: [view.left, view.right], tickformat: ",d", ticks: "outside" }),
+      yaxis: chips === 1 ? countingAxis("tile", view.bottom - view.top, tiles) : axis("", { ...tiles, ...bands }),
+      shapes: outlines(),
+      annotations: labels(width),
+    };
+    return draw(chart.id, height, [picture], layout, { doubleClick: false, showTips: false });
+  }
+
+  /** Keeps the view inside the run, and at least a few cycles wide. */
+  function look(middle, span, rows = view) {
+    const width = clamp(span, Math.min(10, whole.right), whole.right);
+    const left = clamp(middle - width / 2, 0, whole.right - width);
+    view = { ...rows, left, right: left + width };
+    return redraw();
+  }
+
+  function pick(index) {
+    picked = clamp(index, 0, events.step.length - 1);
+    return showStep(data, events.step[picked], events.micro_batch[picked]);
+  }
+
+  const middleOfPicked = () => (events.start[picked] + events.end[picked]) / 2;
+  const zoomToPicked = () => look(middleOfPicked(), 4 * lengthOf(picked), whole);
+  const middle = () => (view.left + view.right) / 2;
+  const span = () => view.right - view.left;
+  const middleKeepingPicked = () =>
+    view.left <= middleOfPicked() && middleOfPicked() <= view.right ? middleOfPicked() : middle();
+
+  function move(by) {
+    pick(picked + by);
+    const isInView = view.left <= events.start[picked] && events.end[picked] <= view.right;
+    look(isInView ? middle() : middleOfPicked(), span());
+  }
+
+  function pointedAt({ points: [{ x, y }] }) {
+    const [chip, tile] = [Math.floor((y + 0.5) / bandPitch(data)), Math.floor((y + 0.5) % bandPitch(data))];
+    const holds = (_, index) => events.start[index] <= x && x < events.end[index] && stepOf(index).chips.includes(chip);
+    return { index: tile < data.chip.tiles ? events.step.findIndex(holds) : -1, tile, cycle: x };
+  }
+
+  const legend = { compute: "compute", exchange: "exchange", sync: "sync", waiting: "waiting for other tiles" };
+  if (data.links.length) Object.assign(legend, { waiting: "waiting", link: "copy between chips" });
+  fill(byId("timeline-legend"), Object.entries(legend).map(([colour, text]) => element("span", {}, swatch(colour), text)));
+  fill(
+    byId("timeline-remarks"),
+    "Steps narrower than a pixel mix their colours. ",
+    events.trips.some((trips) => trips > 1) && "A step that a loop repeats is drawn once, as long as all its trips. ",
+    data.tiles_per_bin > 1 && `To keep this page small, each ${data.tiles_per_bin} neighbouring tiles are drawn as their slowest.`,
+  );
+  await Promise.all([pick(picked), redraw()]);
+
+  chart.on("plotly_relayout", (change) => {
+    if (change.autosize) return redraw();
+    const [[left, right], [bottom, top]] = [chart.layout.xaxis.range, chart.layout.yaxis.range];
+    look((left + right) / 2, right - left, { top: Math.max(top, whole.top), bottom: Math.min(bottom, whole.bottom) });
+  });
+  chart.on("plotly_click", (click) => {
+    const { index } = pointedAt(click);
+    if (index >= 0) pick(index).then(redraw);
+  });
+  chart.on("plotly_hover", (hover) => {
+    const { index, tile, cycle } = pointedAt(hover);
+    const doing = index < 0 ? "no step" : `step ${events.step[index]}, ${stepOf(index).name}, of ${operatorOf(index).name}`;
+    fill(byId("pointed"), tile < data.chip.tiles && `Cycle ${count(cycle)}, tile ${tile}: ${doing}`);
+  });
+  chart.on("plotly_unhover", () => fill(byId("pointed")));
+
+  const actions = {
+    "zoom-in": () => look(middleKeepingPicked(), span() / 3),
+    "zoom-out": () => look(middle(), span() * 3, whole),
+    "zoom-earlier": () => look(middle() - span() / 2, span()),
+    "zoom-later": () => look(middle() + span() / 2, span()),
+    "zoom-all": () => look(0, whole.right, whole),
+    "step-previous": () => move(-1),
+    "step-next": () => move(1),
+    "step-zoom": zoomToPicked,
+  };
+  for (const [id, action] of Object.entries(actions)) byId(id).onclick = action;
+  document.addEventListener("reveal-step", ({ detail }) => {
+    pick(events.step.indexOf(detail));
+    zoomToPicked();
+    byId("timeline").scrollIntoView();
+  });
+}

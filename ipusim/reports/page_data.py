@@ -1,0 +1,133 @@
+"""What the page's scripts are given, as plain data for JSON."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from ipusim.profiling.chips import chip_loads, describe_machine, link_loads, name_tile
+from ipusim.profiling.comparison import describe_run, operator_changes, total_changes
+from ipusim.profiling.findings import Balance, findings
+from ipusim.profiling.fit import peak_moment
+from ipusim.profiling.profile import Profile, Step
+from ipusim.reports.tile_arrays import pool_arrays
+
+
+def page_data(profile: Profile, baseline: Profile | None) -> dict[str, Any]:
+    arrays = [array for step in profile.steps for array in (step.exchange_cycles, step.compute_cycles)]
+    pool = pool_arrays(arrays, profile.chip.tiles)
+    return {
+        "model": profile.model,
+        "machine": describe_machine(profile.chip),
+        "settings": profile.settings,
+        "samples": profile.samples,
+        "chip": asdict(profile.chip),
+        "summary": profile.summary(),
+        "findings": [asdict(finding) for finding in findings(profile)],
+        "operators": _operators(profile),
+        "steps": [
+            {**_step(step), "exchange_array": exchange, "compute_array": compute}
+            for step, exchange, compute in zip(profile.steps, pool.positions[::2], pool.positions[1::2], strict=True)
+        ],
+        "arrays": pool.arrays,
+        "tiles_per_bin": pool.tiles_per_bin,
+        "events": _events(profile),
+        "memory": _memory(profile),
+        "chips": [load._asdict() for load in chip_loads(profile)],
+        "links": [{**load._asdict(), "name": load.name} for load in link_loads(profile)],
+        "comparison": baseline and _comparison(baseline, profile),
+    }
+
+
+def _step(step: Step) -> dict[str, Any]:
+    busy_tiles, mean_cycles = Balance.of(step)
+    return {
+        "name": step.name,
+        "operators": [row for row, _ in step.shares],
+        "split": step.split,
+        "chips": step.chips,
+        "trips": step.trips,
+        **step.trip_cycles._asdict(),
+        "busy_tiles": busy_tiles,
+        "mean_cycles": round(mean_cycles),
+        "received_bytes": int(step.received_bytes.sum()),
+        "link_bytes": step.link_bytes,
+    }
+
+
+def _events(profile: Profile) -> dict[str, list[int]]:
+    """Columns. An event starts `wait` cycles after the one before it ends: mostly 0, which compresses well."""
+    columns: dict[str, list[int]] = {"step": [], "wait": [], "trips": [], "micro_batch": []}
+    end = 0
+    for step, start, trips, micro_batch in profile.events():
+        row = step, start - end, trips, -1 if micro_batch is None else micro_batch
+        for column, value in zip(columns.values(), row, strict=True):
+            column.append(value)
+        end = start + trips * profile.steps[step].trip_cycles.total
+    return columns
+
+
+def _operators(profile: Profile) -> list[dict[str, Any]]:
+    """`cycles` are those on the critical path. The work, for the roofline, is all that one replica does on its chips."""
+    rows: list[dict[str, Any]] = [
+        {"name": operator.name, "type": operator.type, "cycles": phases.total, **phases._asdict()}
+        | {"flops": 0, "received_bytes": 0, "work_cycles": 0, "longest_step": None}
+        for operator, phases in zip(profile.operators, profile.operator_cycles(), strict=True)
+    ]
+    longest = [0] * len(rows)
+    for number, step in enumerate(profile.steps):
+        cycles, whole = step.trips * step.trip_cycles.total, sum(weight for _, weight in step.shares)
+        work = {"flops": step.flops, "received_bytes": int(step.received_bytes.sum())}
+        work["work_cycles"] = step.trip_cycles.total
+        for row, weight in step.shares:
+            for key, amount in work.items():
+                rows[row][key] += 0 if step.link_bytes else round(amount * step.trips * weight / whole)
+            if cycles > longest[row]:
+                longest[row], rows[row]["longest_step"] = cycles, number
+    return rows
+
+
+def _memory(profile: Profile) -> dict[str, Any]:
+    memory = profile.memory
+    return {
+        "peak_bytes": memory.peak_bytes.tolist(),
+        "resident_bytes": memory.resident_bytes.tolist(),
+        "code_bytes": memory.code_bytes.tolist(),
+        "fullest_tile": memory.fullest_tile,
+        "fullest_name": name_tile(profile.chip, memory.fullest_tile),
+        "fullest_step": memory.fullest_step,
+        "peak_moment": peak_moment(profile),
+        "fullest_tensors": [asdict(item) for item in memory.fullest_tensors],
+        "lifetimes": [
+            (life.name, life.kind, life.first_step, life.last_step, life.fullest_tile_bytes * life.copies)
+            for life in memory.lifetimes
+            if life.fullest_tile_bytes
+        ],
+        "liveness": list(_liveness(profile)),
+    }
+
+
+def _liveness(profile: Profile) -> Iterator[dict[str, int]]:
+    """The fullest tile at each step of its chip, and that chip's average tile."""
+    tiles = profile.chip.tiles
+    chip, tile = divmod(profile.memory.fullest_tile, tiles)
+    code = profile.memory.code_bytes[chip * tiles :][:tiles]
+    for number, step in enumerate(profile.steps):
+        if chip in step.chips:
+            first = step.chips.index(chip) * tiles
+            held = step.live_bytes[first:][:tiles] + code
+            yield {
+                "step": number,
+                "held_bytes": int(held[tile]),
+                "received_bytes": int(step.received_bytes[first + tile]) * (len(step.chips) == 1),
+                "mean_bytes": int(held.sum()) // tiles,
+            }
+
+
+def _comparison(before: Profile, after: Profile) -> dict[str, Any]:
+    return {
+        "before": describe_run(before),
+        "after": describe_run(after),
+        "fits": [before.memory.fits, after.memory.fits],
+        "totals": [total._asdict() for total in total_changes(before, after)],
+        "operators": [change._asdict() for change in operator_changes(before, after)],
+    }
