@@ -17,6 +17,8 @@ class ShowOptions:
     report: Annotated[
         str | None, result_option(metavar="F.html", help="Write a page of charts and findings that opens offline.")
     ] = None
+    trace: Annotated[str | None, result_option(metavar="F.json", help="Write the timeline for Perfetto.")] = None
+    csv: Annotated[str | None, result_option(metavar="F.csv", help="Write the table of operators.")] = None
 
     def __post_init__(self) -> None:
         for path in self.files().values():
@@ -25,4 +27,4 @@ class ShowOptions:
 
     def files(self) -> dict[str, str | None]:
         """What may name a file that is written."""
-        return {"--profile": self.profile, "--report": self.report}
+        return {"--profile": self.profile, "--report": self.report, "--trace": self.trace, "--csv": self.csv}

@@ -15,6 +15,8 @@ from ipusim.profiling.files import save_profile
 from ipusim.profiling.listing import schedule_lines
 from ipusim.profiling.profile import Profile
 from ipusim.reports.page import save_report
+from ipusim.reports.perfetto import save_trace
+from ipusim.reports.tables import save_operators
 
 _OUTPUTS_SHOWN = 12
 _VALUES_SHOWN = 4
@@ -30,6 +32,8 @@ def show(
     for save, path in (
         (save_profile, options.profile),
         (save_report, options.report),
+        (save_trace, options.trace),
+        (save_operators, options.csv),
     ):
         if path is not None:
             save(profile, path)

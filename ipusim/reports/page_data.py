@@ -9,6 +9,7 @@ from ipusim.profiling.comparison import describe_run, operator_changes, total_ch
 from ipusim.profiling.findings import Balance, findings
 from ipusim.profiling.fit import peak_moment
 from ipusim.profiling.profile import Profile, Step
+from ipusim.reports.tables import shared
 from ipusim.reports.tile_arrays import pool_arrays
 
 
@@ -67,7 +68,7 @@ def _events(profile: Profile) -> dict[str, list[int]]:
 
 
 def _operators(profile: Profile) -> list[dict[str, Any]]:
-    """`cycles` are those on the critical path. The work, for the roofline, is all that one replica does on its chips."""
+    """`cycles` are those on the critical path. The other figures are for all that a replica does within chips."""
     rows: list[dict[str, Any]] = [
         {"name": operator.name, "type": operator.type, "cycles": phases.total, **phases._asdict()}
         | {"flops": 0, "received_bytes": 0, "work_cycles": 0, "longest_step": None}
@@ -75,14 +76,14 @@ def _operators(profile: Profile) -> list[dict[str, Any]]:
     ]
     longest = [0] * len(rows)
     for number, step in enumerate(profile.steps):
-        cycles, whole = step.trips * step.trip_cycles.total, sum(weight for _, weight in step.shares)
-        work = {"flops": step.flops, "received_bytes": int(step.received_bytes.sum())}
-        work["work_cycles"] = step.trip_cycles.total
-        for row, weight in step.shares:
-            for key, amount in work.items():
-                rows[row][key] += 0 if step.link_bytes else round(amount * step.trips * weight / whole)
-            if cycles > longest[row]:
-                longest[row], rows[row]["longest_step"] = cycles, number
+        cycles = step.trip_cycles.total
+        work = {"flops": step.flops, "received_bytes": int(step.received_bytes.sum()), "work_cycles": cycles}
+        for key, amount in work.items():
+            for (row, _), part in zip(step.shares, shared(step, amount * step.trips), strict=True):
+                rows[row][key] += 0 if step.link_bytes else part
+        for row, _ in step.shares:
+            if cycles * step.trips > longest[row]:
+                longest[row], rows[row]["longest_step"] = cycles * step.trips, number
     return rows
 
 
@@ -107,19 +108,16 @@ def _memory(profile: Profile) -> dict[str, Any]:
 
 
 def _liveness(profile: Profile) -> Iterator[dict[str, int]]:
-    """The fullest tile at each step of its chip, and that chip's average tile."""
-    tiles = profile.chip.tiles
-    chip, tile = divmod(profile.memory.fullest_tile, tiles)
-    code = profile.memory.code_bytes[chip * tiles :][:tiles]
+    """The fullest tile at each step of its chip."""
+    chip, tile = divmod(profile.memory.fullest_tile, profile.chip.tiles)
+    code_bytes = int(profile.memory.code_bytes[profile.memory.fullest_tile])
     for number, step in enumerate(profile.steps):
         if chip in step.chips:
-            first = step.chips.index(chip) * tiles
-            held = step.live_bytes[first:][:tiles] + code
+            position = step.chips.index(chip) * profile.chip.tiles + tile
             yield {
                 "step": number,
-                "held_bytes": int(held[tile]),
-                "received_bytes": int(step.received_bytes[first + tile]) * (len(step.chips) == 1),
-                "mean_bytes": int(held.sum()) // tiles,
+                "held_bytes": int(step.live_bytes[position]) + code_bytes,
+                "received_bytes": int(step.received_bytes[position]) * (len(step.chips) == 1),
             }
 
 

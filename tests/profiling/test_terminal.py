@@ -83,7 +83,7 @@ def test_a_table_that_is_cut_short_still_adds_up(heading):
 def test_long_names_fold_and_leave_the_figures_whole():
     text = shown(profile_of([("/encoder/layer" * 500, "Conv")], trips=10**9))
     assert max(map(len, text.splitlines())) <= 80
-    assert len(text.splitlines()) < 45
+    assert len(text.splitlines()) < len(shown(profile_of([("short", "Conv")])).splitlines()) + 15
     assert text.count("1,000,000,000,000") == 2
 
 

@@ -46,23 +46,20 @@ async function showLiveness({ memory, summary, steps, operators }) {
 
   const x = liveness.map((moment) => moment.step);
   const layer = (name, colour, bytes) => memoryLayer(name, colour, x, liveness.map(bytes));
-  const average = {
-    name: "average tile",
-    x,
-    y: liveness.map((moment) => moment.mean_bytes / KIB),
-    text: x.map((step) => literal(shortened(operatorAt(step).name, 50))),
-    mode: "lines",
-    line: { color: theme("ink"), width: 1, shape: "hvh" },
-    hovertemplate: "%{y:,.1f} KiB<br>in %{text}",
-  };
+  const nameAt = (step) => literal(shortened(operatorAt(step).name, 50));
   const traces = [
     layer("code", "code", () => code),
     layer("weights", "resident", () => resident),
     layer("temporary", "temporary", (moment) => moment.held_bytes - moment.received_bytes - resident - code),
     layer("received", "exchange", (moment) => moment.received_bytes),
-    average,
+    { x, y: x.map(() => 0), text: x.map(nameAt), mode: "none", showlegend: false, hovertemplate: "%{text}<extra></extra>" },
   ];
   const layout = { ...memoryLayout(summary.memory), xaxis: countingAxis("step", steps.length) };
+  // A limit far above would leave the steps too flat to tell apart.
+  if (summary.memory.max_tile_bytes < summary.memory.tile_capacity / 2) {
+    layout.yaxis.range = [0, (1.25 * summary.memory.max_tile_bytes) / KIB];
+    layout.annotations = [];
+  }
   if (fullest_step !== null) {
     layout.annotations.push({ text: "peak", x: fullest_step, y: summary.memory.max_tile_bytes / KIB, ax: 0, ay: -20 });
   }

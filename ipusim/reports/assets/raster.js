@@ -18,16 +18,23 @@ const bandPitch = (data) => data.chip.tiles * 1.08;
 
 const rgb = (name) => [1, 3, 5].map((at) => parseInt(theme(name).slice(at, at + 2), 16));
 
-/** A pixel shows the tile at its middle, and mixes the colours of its cycles in proportion. */
+// A picture's strokes, one for each event and tile, are kept to about this many so that zooming stays quick.
+const MAX_STROKES = 1e6;
+
+/** A pixel mixes the colours of its cycles and tiles in proportion. With very many events, it samples its tiles. */
 function paintTimeline(data, events, { left, right, top, bottom }, width, height) {
   const [waiting, ...colours] = ["waiting", "sync", "exchange", "compute", "link"].map(rgb);
   const [SYNC, EXCHANGE, COMPUTE, LINK] = range(colours.length);
   const cover = new Float32Array(width * height * colours.length);
   const [bins, scale] = [binsPerChip(data), width / (right - left)];
 
+  const visible = range(events.step.length).filter((index) => events.end[index] >= left && events.start[index] <= right);
+  const affordable = Math.floor((MAX_STROKES * data.chips.length) / (visible.length * height));
+  const samples = clamp(affordable, 1, Math.min(Math.ceil((bottom - top) / height), 8));
+
   const rowsOfChip = data.chips.map(() => []);
-  for (let row = 0; row < height; row++) {
-    const y = top + ((row + 0.5) / height) * (bottom - top) + 0.5;
+  for (let line = 0; line < height * samples; line++) {
+    const [row, y] = [Math.floor(line / samples), top + ((line + 0.5) / (height * samples)) * (bottom - top) + 0.5];
     const [chip, tile] = [Math.floor(y / bandPitch(data)), Math.floor(y % bandPitch(data))];
     if (tile < data.chip.tiles) rowsOfChip[chip]?.push({ row, bin: Math.floor(tile / data.tiles_per_bin) });
   }
@@ -35,13 +42,12 @@ function paintTimeline(data, events, { left, right, top, bottom }, width, height
   function stroke(row, colour, from, length) {
     const [start, stop] = [Math.max(from, 0), Math.min(from + length, width)];
     for (let x = Math.floor(start); x < stop; x++) {
-      cover[(row * width + x) * colours.length + colour] += Math.min(stop, x + 1) - Math.max(start, x);
+      cover[(row * width + x) * colours.length + colour] += (Math.min(stop, x + 1) - Math.max(start, x)) / samples;
     }
   }
 
-  events.step.forEach((number, index) => {
-    if (events.end[index] < left || events.start[index] > right) return;
-    const step = data.steps[number];
+  for (const index of visible) {
+    const step = data.steps[events.step[index]];
     const [exchange, compute] = [data.arrays[step.exchange_array], data.arrays[step.compute_array]];
     const [x, stretch] = [(events.start[index] - left) * scale, events.trips[index] * scale];
     step.chips.forEach((chip, position) => {
@@ -52,10 +58,10 @@ function paintTimeline(data, events, { left, right, top, bottom }, width, height
         stroke(row, COMPUTE, x + (step.sync + step.exchange) * stretch, compute[at] * stretch);
       }
     });
-  });
+  }
 
   const image = new ImageData(width, height);
-  for (const { row } of rowsOfChip.flat()) {
+  for (const row of new Set(rowsOfChip.flat().map((each) => each.row))) {
     for (let pixel = row * width; pixel < (row + 1) * width; pixel++) {
       for (let channel = 0; channel < 3; channel++) {
         let value = waiting[channel];

@@ -52,7 +52,7 @@ async function showRoofline({ operators, chip }) {
   fill(
     byId("roofline-remarks"),
     !hasRoof && "This profile lacks the chip's rates, so there is no line. ",
-    missing > 0 && `Left out for having no arithmetic or no exchange: ${counted(missing, "operator")}. `,
+    missing > 0 && `Not drawn: ${counted(missing, "operator")} with no arithmetic or no exchange. `,
     placed.length > MAX_DOTS && `Only the longest ${count(MAX_DOTS)} are drawn.`,
   );
   const logarithmic = { type: "log", dtick: 1 };

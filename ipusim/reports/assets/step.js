@@ -21,25 +21,32 @@ function showStep(data, number, microBatch) {
     ]),
   );
 
-  // Each bin is drawn from its first tile to its last. The tiles of a receiving chip follow the sender's.
   const bins = binsPerChip(data);
-  const firstTile = (bin) => Math.floor(bin / bins) * data.chip.tiles + (bin % bins) * data.tiles_per_bin;
-  const x = range(bins * step.chips.length + 1).map((bin) => firstTile(bin) - 0.5);
-  const line = (name, values) => ({
-    name,
-    x,
-    y: [...values, values.at(-1)],
-    mode: "lines",
-    line: { color: theme(name), shape: "hv", width: 1.5 },
-    customdata: x.map((edge) => Math.min(edge + 0.5, tiles - 1) % data.chip.tiles),
-    hovertemplate: "tile %{customdata}: %{y:,} cycles",
-  });
+  const tileName = (bin) => {
+    const first = (bin % bins) * data.tiles_per_bin;
+    const last = Math.min(first + data.tiles_per_bin, data.chip.tiles) - 1;
+    const chip = data.chips.length > 1 ? ` of chip ${step.chips[Math.floor(bin / bins)]}` : "";
+    return (first === last ? `tile ${first}` : `slowest of tiles ${first} to ${last}`) + chip;
+  };
+  const line = (name, cycles) => {
+    const order = range(cycles.length).sort((a, b) => cycles[b] - cycles[a]);
+    order.push(order.at(-1)); // The right edge of the last tile.
+    return {
+      name,
+      x: order.map((_, rank) => (rank * tiles) / cycles.length),
+      y: order.map((bin) => cycles[bin]),
+      text: order.map(tileName),
+      mode: "lines",
+      line: { color: theme(name), shape: "hv", width: 2 },
+      hovertemplate: "%{text}: %{y:,} cycles",
+    };
+  };
   const lines = [
-    line(step.link_bytes ? "link" : "exchange", data.arrays[step.exchange_array]),
     line("compute", data.arrays[step.compute_array]),
+    line(step.link_bytes ? "link" : "exchange", data.arrays[step.exchange_array]),
   ];
   return draw("balance-chart", 190, lines, {
-    xaxis: countingAxis(step.chips.length > 1 ? "tiles of the sender, then of the receiver" : "tile", tiles),
+    xaxis: countingAxis("tiles, from the slowest to the quickest", tiles, { fixedrange: true }),
     yaxis: axis("cycles", { rangemode: "tozero", fixedrange: true }),
   });
 }
