@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ipusim.reports.perfetto import save_trace
     from ipusim.reports.tables import save_operators
     from ipusim.session import Session, estimate
+    from ipusim.sweeps.running import sweep
     from ipusim.targets import Target, load_target
     from ipusim.training.optimizers import SGD, Adam, AdamW
     from ipusim.training.session import StepResult, TrainingSession
@@ -55,6 +56,7 @@ __all__ = [
     "save_profile",
     "save_report",
     "save_trace",
+    "sweep",
 ]
 
 # Names are imported when first used, so that `ipusim --help` and Ray's actors do not wait for onnx.
@@ -71,6 +73,7 @@ _HOMES = {
     "save_operators": "reports.tables",
     "save_report": "reports.page",
     **dict.fromkeys(("Session", "estimate"), "session"),
+    "sweep": "sweeps.running",
     **dict.fromkeys(("Target", "load_target"), "targets"),
     **dict.fromkeys(("SGD", "Adam", "AdamW"), "training.optimizers"),
     **dict.fromkeys(("StepResult", "TrainingSession"), "training.session"),

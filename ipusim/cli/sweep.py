@@ -1,0 +1,124 @@
+"""`ipusim sweep`."""
+
+import contextlib
+import dataclasses
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+from ipusim.cli.options import Gradients, ModelOptions, result_option
+from ipusim.errors import Error
+from ipusim.files import check_apart, check_writable
+
+JSON_FORMAT = 1
+_CAUSES_SHOWN = 5
+
+_sweep = partial(typer.Option, rich_help_panel="Sweep")
+
+
+@dataclass(frozen=True)
+class SweepOptions:
+    vary: Annotated[
+        list[str],
+        _sweep(
+            metavar="KEY=VALUES",
+            help="An option, a dimension or a value of the target, with a list (a,b,c) or a range "
+            "(FIRST:LAST, FIRST:LAST:STEP, FIRST:LAST:xFACTOR). Repeat it for a grid.",
+        ),
+    ]
+    backend: Annotated[str, _sweep(metavar="local|ray", help="Estimate the points here, or in parallel.")] = "local"
+    actors: Annotated[
+        int | None, _sweep(metavar="N", help="How many Ray actors.", show_default="one a core, at most 8")
+    ] = None
+    address: Annotated[
+        str | None, _sweep(metavar="HOST:PORT", help="Join this Ray cluster instead of starting a private one.")
+    ] = None
+    json: Annotated[bool, result_option("--json", help="Print the rows as JSON, alone on standard output.")] = False
+    csv: Annotated[str | None, result_option(metavar="F.csv", help="Save the rows.")] = None
+    report: Annotated[str | None, result_option(metavar="F.html", help="Write a page with charts.")] = None
+
+
+def sweep(model: ModelOptions, options: SweepOptions, grad: Gradients = None) -> None:
+    """Estimate a model over a grid of options, dimensions or values of the target.
+
+    For example: ipusim sweep example:mlp --vary batch=1:256:x4 --vary precision=float32,float16
+    """
+    from ipusim.reports.tables import save_table
+    from ipusim.sweeps.page import save_page
+    from ipusim.sweeps.study import FAILED
+
+    written = {"--csv": options.csv, "--report": options.report}
+    check_apart(written, model.files())
+    for path in written.values():
+        if path is not None:
+            check_writable(path)
+    rows = _rows(model, options, grad or [])
+    if options.csv is not None:
+        save_table(list(rows[0]), [list(row.values()) for row in rows], options.csv)
+    if options.report is not None:
+        save_page(model.model, rows, options.report)
+    if options.json:
+        _print_json(model.model, rows)
+    else:
+        _print_table(rows)
+    if all(row["status"] == FAILED for row in rows):
+        raise Error(f"every point failed; the first: {rows[0]['message']}")
+
+
+def _rows(model: ModelOptions, options: SweepOptions, gradients: Sequence[str]) -> list[dict[str, Any]]:
+    from ipusim.cli.opening import given_inputs, load_plugins, model_keywords, number_or_text, pairs
+    from ipusim.cli.progress_bar import progress_bar
+    from ipusim.sweeps import running
+    from ipusim.sweeps.ranges import parse_values
+
+    grid = {key: parse_values(values) for key, values in pairs("--vary", "KEY=VALUES", options.vary).items()}
+    # These two apply to each point's own target, which may be another one or a larger one.
+    keywords = model_keywords(dataclasses.replace(model, tiles=None, set=None))
+    keywords["tiles"] = model.tiles
+    keywords["overrides"] = {key: number_or_text(text) for key, text in pairs("--set", "KEY=VALUE", model.set).items()}
+    keywords |= {"backend": options.backend, "actors": options.actors, "address": options.address}
+    inputs = given_inputs(model)
+    with progress_bar() as progress, contextlib.redirect_stdout(sys.stderr):
+        progress("Reading the model", 0, 0)
+        load_plugins(model.plugin)
+        return running.sweep(model.model, grid, inputs, gradients=gradients, progress=progress, **keywords)
+
+
+def _print_json(model: str, rows: Sequence[dict[str, Any]]) -> None:
+    import json
+
+    from ipusim.sweeps.listing import varied_keys
+
+    typer.echo(json.dumps({"format": JSON_FORMAT, "model": model, "keys": varied_keys(rows), "rows": rows}, indent=2))
+
+
+def _print_table(rows: Sequence[dict[str, Any]]) -> None:
+    from rich.console import Console
+    from rich.measure import Measurement
+    from rich.text import Text
+
+    from ipusim.profiling.terminal import printable, table
+    from ipusim.sweeps.listing import conclusions, listed, point_text, varied_keys
+
+    keys, (headings, cells) = varied_keys(rows), listed(rows)
+    causes = defaultdict(list)
+    for row in rows:
+        if row["cycles"] is None:
+            causes[row["message"]].append(row)
+    lines = conclusions(rows)
+    for message, own in list(causes.items())[:_CAUSES_SHOWN]:
+        more = f" and {len(own) - 1:,} more" * (len(own) > 1)
+        lines += f"No estimate for {point_text(own[0], keys)}{more}: {message}".split("\n")
+    if len(causes) > _CAUSES_SHOWN:
+        lines.append("--csv and --json give the causes of the other failures.")
+    console = Console()
+    shown = table([printable(heading) for heading in headings], cells, text_columns=len(keys) + 1)
+    # A table that is squeezed into the terminal's width would lose digits, so a wide one runs over.
+    shown.width = Measurement.get(console, console.options.update_width(sys.maxsize), shown).maximum
+    Console(width=max(console.width, shown.width)).print(shown)
+    console.print(Text("\n".join(["", *map(printable, lines)])))

@@ -1,0 +1,1 @@
+"""What-if studies: estimates over a grid of options, dimensions and values of the target."""

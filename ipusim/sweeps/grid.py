@@ -1,0 +1,106 @@
+"""What a grid's keys mean, and the points that it has."""
+
+import difflib
+import itertools
+import math
+import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ipusim.errors import Error
+from ipusim.options import Options
+from ipusim.targets import Target, load_target
+
+MAX_POINTS = 10_000
+
+Kind = Literal["option", "dim", "target", "pin"]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One value of one key. `cell` is how rows show it."""
+
+    kind: Kind
+    name: str
+    value: Any
+    cell: object
+
+
+Point = tuple[Setting, ...]
+
+
+def grid_points(grid: Mapping[str, Iterable[object]], dimensions: Collection[str]) -> list[Point]:
+    """Every combination, with the last key changing fastest. `dimensions` are the model's symbolic ones."""
+    if not isinstance(grid, Mapping) or not grid or not all(isinstance(key, str) for key in grid):
+        raise Error('a grid maps at least one key to its values, as in {"tiles": [64, 128]}')
+    axes: dict[tuple[Kind, str], list[Setting]] = {}
+    for key, values in grid.items():
+        if (meaning := _meaning(key, dimensions)) in axes:
+            raise Error(f"{meaning[1]} is varied twice")
+        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+            raise Error(f"the values of {key} must be a list, not {values!r}")
+        given = list(itertools.islice(values, MAX_POINTS + 1))
+        if not given:
+            raise Error(f"{key} has no values")
+        if len(given) * math.prod(map(len, axes.values())) > MAX_POINTS:
+            raise Error(f"with {key}, the grid goes past the limit of {MAX_POINTS:,} points; give fewer values")
+        axes[meaning] = [_setting(*meaning, value) for value in given]
+    return list(itertools.product(*axes.values()))
+
+
+def _meaning(key: str, dimensions: Collection[str]) -> tuple[Kind, str]:
+    options = [name for name in Options.__annotations__ if name != "pins"]
+    known: dict[Kind, Collection[str]] = {
+        "option": options,
+        "dim": dimensions,
+        "target": _dotted(asdict(load_target())),
+    }
+
+    def matches(name: str, kinds: Iterable[Kind]) -> list[tuple[Kind, str]]:
+        spelled = ((kind, name.replace("-", "_") if kind == "option" else name) for kind in kinds)
+        return [(kind, name) for kind, name in spelled if name in known[kind]]
+
+    prefix, _, rest = key.partition(".")
+    if prefix == "pin" and rest:
+        return "pin", rest
+    found = matches(rest, [kind for kind in known if kind == prefix]) or matches(key, known)
+    # An option goes before the target's value, as --tiles does; but a model may call its dimensions anything.
+    if len(found) > 1 and "dim" in dict(found):
+        raise Error(f"{key} is ambiguous; write {' or '.join(f'{kind}.{name}' for kind, name in found)}")
+    if found:
+        return found[0]
+    if key in ("pin", "pins"):
+        raise Error("vary the chip of one node or pattern at a time, with the key pin.NODE")
+    names = [f"{kind}.{name}" if kind == prefix else name for kind, own in known.items() for name in own]
+    close = [name for name in names if name.endswith(f".{key}")] or difflib.get_close_matches(key, names, 1)
+    raise Error(
+        f"cannot vary {key}: it is not an option, a dimension of the model or a value of the target"
+        + (f"; did you mean {' or '.join(close[:3])}?" if close else ".")
+        + f"\nOptions: {', '.join(options)}. Dimensions: {', '.join(dimensions) or 'none'}. "
+        "`ipusim targets gc200` lists the target's values."
+    )
+
+
+def _dotted(table: Mapping[str, Any]) -> list[str]:
+    return [
+        name
+        for key, value in table.items()
+        for name in ([f"{key}.{inner}" for inner in _dotted(value)] if isinstance(value, dict) else [key])
+    ]
+
+
+def _setting(kind: Kind, name: str, value: Any) -> Setting:
+    value = value.item() if isinstance(value, np.generic) else value
+    if (kind, name) == ("option", "target"):
+        if not isinstance(value, str | os.PathLike | Target):
+            raise Error(f"a target is a name or a TOML file, not {value!r}")
+        return Setting(kind, name, load_target(value), value.name if isinstance(value, Target) else os.fspath(value))
+    # Any text is true to Python, so a mistyped "false" would switch the option on.
+    if kind == "option" and Options.__annotations__[name] is bool and value not in (True, False):
+        raise Error(f"{name} must be true or false, not {value!r}")
+    if not (value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))):
+        raise Error(f"a value of {name} must be a finite number, text, True or False, not {value!r}")
+    return Setting(kind, name, value, value)

@@ -1,0 +1,163 @@
+"""A sweep as one HTML file, with its charts and the library that draws them inside."""
+
+import html
+import itertools
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from importlib import resources
+from string import Template
+from typing import Any, NamedTuple
+
+from plotly.colors import qualitative
+from plotly.offline import get_plotlyjs
+
+from ipusim.files import write_whole
+from ipusim.profiling.terminal import printable
+from ipusim.sweeps.listing import conclusions, figures, listed, point_text, value_text, varied_keys
+from ipusim.sweeps.study import DOES_NOT_FIT, FAILED, FITS, Row
+
+_RED, _GREY = "#c62828", "#666666"
+# Red is kept for what does not fit.
+_COLOURS = [colour for colour in qualitative.D3 if colour != "#D62728"]
+_DASHES = ("solid", "dot", "dashdot")
+_MAX_TICKS = 12
+# Values that span more than this factor get a logarithmic axis.
+_LINEAR_SPAN = 30
+
+
+class _Measure(NamedTuple):
+    name: str
+    title: str
+    unit: str
+    of: Callable[[Row], float | None]
+
+
+_MEASURES = (
+    _Measure("time", "Time for one run (lower is better)", "milliseconds", lambda row: row["seconds"] * 1e3),
+    _Measure("memory", "Memory on the fullest tile", "KiB", lambda row: row["max_tile_bytes"] / 1024),
+    _Measure("throughput", "Throughput (higher is better)", "samples a second", lambda row: row["samples_per_second"]),
+)
+
+
+def save_page(model: str, rows: Sequence[Row], path: str | os.PathLike[str]) -> None:
+    headings, cells = listed(rows)
+    body = (
+        f'<tr class="{row["status"].replace(" ", "-")}">{_tags("td", [*own, row["message"]])}</tr>'
+        for row, own in zip(rows, cells, strict=True)
+    )
+    charts = [chart for measure in _MEASURES if (chart := _chart(rows, measure))]
+    page = Template(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")).substitute(
+        title=_escaped(f"Sweep of {model}"),
+        conclusions=_tags("li", conclusions(rows)),
+        headings=_tags("th", [*headings, "Why"]),
+        body="\n".join(body),
+        # Nothing in a script may look like a tag.
+        charts=json.dumps(charts).replace("<", "\\u003c"),
+        plotly=get_plotlyjs(),
+    )
+    with write_whole(path) as file:
+        file.write(page.encode())
+
+
+def _chart(rows: Sequence[Row], measure: _Measure) -> dict[str, Any] | None:
+    """The first key is the horizontal axis, and each combination of the others is a line."""
+    key, *others = varied_keys(rows)
+    x_axis, x = _x_axis(rows, key)
+    if x_axis["type"] != "category":
+        rows = sorted(rows, key=x)
+
+    def y(row: Row) -> float | None:
+        return None if row["cycles"] is None else measure.of(row)
+
+    heights = [height for row in rows if (height := y(row)) is not None]
+    if not heights:
+        return None
+
+    def trace(name: str, own: Sequence[Row], **style: Any) -> dict[str, Any]:
+        points = {"x": [x(row) for row in own], "y": [y(row) for row in own]}
+        return {
+            "name": _escaped(name),
+            **points,
+            "hovertext": [_hover(row) for row in own],
+            "hoverinfo": "text",
+        } | style
+
+    lines = defaultdict(list)
+    for row in rows:
+        lines[point_text(row, others)].append(row)
+    traces = []
+    styles = itertools.cycle(itertools.product(_DASHES, _COLOURS))
+    mode = "markers" if x_axis["type"] == "category" else "lines+markers"
+    for (name, own), (dash, colour) in zip(lines.items(), styles, strict=False):
+        line, marker = {"color": colour, "dash": dash}, {"size": 8, "color": colour}
+        traces.append(trace(name or "estimate", own, mode=mode, line=line, marker=marker))
+    if over := [row for row in rows if row["status"] == DOES_NOT_FIT and y(row) is not None]:
+        cross = {"symbol": "x-thin", "size": 12, "line": {"color": _RED, "width": 2.5}}
+        traces.append(trace(DOES_NOT_FIT, over, mode="markers", marker=cross))
+    if lost := [row for row in rows if row["cycles"] is None]:
+        mark = {"symbol": "triangle-up", "size": 11, "color": _GREY}
+        traces.append(trace("no estimate", lost, mode="markers", marker=mark, y=[0.02] * len(lost), yaxis="y2"))
+    if measure.name == "memory":
+        for number, own in enumerate(_limits(list(lines.values()))):
+            limits = [row["tile_capacity"] / 1024 for row in own]
+            heights += limits
+            dashed = {
+                "line": {"color": _RED, "dash": "dash", "width": 1.5},
+                "marker": {"symbol": "line-ew-open", "size": 24 if mode == "markers" else 6},
+            }
+            legend = {"legendgroup": "limit", "showlegend": number == 0}
+            traces.append(trace("what a tile has", own, y=limits, mode=mode, hoverinfo="y", **dashed, **legend))
+    is_log = min(heights) > 0 and max(heights) > _LINEAR_SPAN * min(heights)
+    y_axis = {
+        "type": "log" if is_log else "linear",
+        "title": {"text": measure.unit + " (log scale)" * is_log, "standoff": 8},
+        "rangemode": "tozero",
+        "tickformat": ",~r",
+        **({"dtick": "D2" if max(heights) < 1e4 * min(heights) else 1} if is_log else {}),
+    }
+    layout = {"xaxis": x_axis, "yaxis": y_axis}
+    return {"name": measure.name, "title": measure.title, "data": traces, "layout": layout}
+
+
+def _x_axis(rows: Sequence[Row], key: str) -> tuple[dict[str, Any], Callable[[Row], Any]]:
+    """The axis, and a row's place on it."""
+    if not all(type(row[key]) in (int, float) for row in rows):
+        names = list(dict.fromkeys(_escaped(value_text(row[key])) for row in rows))
+        axis = {"type": "category", "title": {"text": _escaped(key), "standoff": 8}, "categoryarray": names}
+        return axis, lambda row: _escaped(value_text(row[key]))
+    values = sorted({row[key] for row in rows})
+    gaps = [after - before for before, after in itertools.pairwise(values)]
+    is_log = values[0] > 0 and len(gaps) > 1 and max(gaps) >= 4 * min(gaps)
+    title = {"text": _escaped(key) + " (log scale)" * is_log, "standoff": 8}
+    axis = {"type": "log" if is_log else "linear", "title": title}
+    if len(values) <= _MAX_TICKS:
+        axis |= {"tickvals": values, "ticktext": [value_text(value) for value in values]}
+    return axis, lambda row: row[key]
+
+
+def _limits(lines: Sequence[Sequence[Row]]) -> Iterator[list[Row]]:
+    """The estimated points of each line, except where an earlier line has the same limits."""
+    seen = set()
+    for line in lines:
+        limits = tuple(row["tile_capacity"] for row in line)
+        if any(limits) and limits not in seen:
+            seen.add(limits)
+            yield [row for row in line if row["cycles"] is not None]
+
+
+def _hover(row: Row) -> str:
+    lines = [point_text(row, varied_keys([row])), *(f"{name}: {text}" for name, text in figures(row).items() if text)]
+    if row["status"] != FITS:
+        lines.append(f"{row['status']}; the table says why" if row["status"] == FAILED else row["status"])
+    return "<br>".join(map(_escaped, lines))
+
+
+def _tags(tag: str, texts: Sequence[str]) -> str:
+    return "".join(f"<{tag}>{_escaped(text)}</{tag}>" for text in texts)
+
+
+def _escaped(text: str) -> str:
+    """For an element's content, and for plotly, which obeys some tags in its labels."""
+    return html.escape(printable(text.replace("\n", " ")), quote=False)

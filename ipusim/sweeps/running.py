@@ -1,0 +1,72 @@
+"""`ipusim.sweep`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Unpack
+
+from numpy.typing import ArrayLike
+
+from ipusim.errors import Error
+from ipusim.frontend.inputs import checked_dims, checked_feeds
+from ipusim.graph.graph import Graph
+from ipusim.options import Options, given_options
+from ipusim.progress import Progress, silent, track
+from ipusim.runtime.home import Home
+from ipusim.sources import ModelLike, open_source
+from ipusim.sweeps.grid import grid_points
+from ipusim.sweeps.pool import outcomes_on_ray
+from ipusim.sweeps.study import COLUMNS, Row, Study
+from ipusim.targets import load_target
+
+
+def sweep(
+    model: ModelLike,
+    grid: Mapping[str, Iterable[object]],
+    inputs: Mapping[str, ArrayLike] | None = None,
+    *,
+    dims: Mapping[str, int] | None = None,
+    gradients: Iterable[str] = (),
+    overrides: Mapping[str, object] | None = None,
+    backend: str = "local",
+    actors: int | None = None,
+    address: str | None = None,
+    progress: Progress = silent,
+    **options: Unpack[Options],
+) -> list[Row]:
+    """Estimates a model at every combination of a grid's values, and gives a flat dictionary for each.
+
+    A key of `grid` is an option, a symbolic dimension or a dotted value of the target; the prefixes `option.`, `dim.`
+    and `target.` tell them apart. The other arguments hold for all points, and `overrides` changes each point's target.
+    A point that does not fit or fails says so in its `status` and `message`.
+    """
+    Home(backend, actors, address)
+    base = given_options(options)
+    if isinstance(model, Graph):
+        raise Error("a Graph is planned for its own options; to sweep them, give a function that fills a graph")
+    if "target" in base:
+        base["target"] = load_target(base["target"])
+    load_target(overrides=overrides)
+    names = [gradients] if isinstance(gradients, str) else list(dict.fromkeys(gradients or ()))
+    is_built = ".py:" in os.fspath(model) if isinstance(model, str | os.PathLike) else callable(model)
+    if is_built:
+        # Its function runs for each point, since a tile graph is planned as it is built.
+        dimensions = []
+        study = Study(model, {}, dict(inputs or {}), checked_dims({}, dims or {}), names, overrides or {}, base)
+    else:
+        source = open_source(model, {}, names)
+        assert source.onnx_model is not None
+        shapes = (spec.shape or () for spec in source.inputs.values())
+        dimensions = list(dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, str)))
+        feeds = checked_feeds(source.inputs, inputs or {}, complete=False)
+        sizes = checked_dims(source.inputs, dims or {})
+        study = Study(source.onnx_model, source.default_dims, feeds, sizes, names, overrides or {}, base)
+    points = grid_points(grid, dimensions)
+    if backend == "ray":
+        outcomes = outcomes_on_ray(study, points, actors, address, progress)
+    else:
+        outcomes = [study.outcome(point) for point in track(points, "Estimating", progress)]
+    headings = [f"dim.{key}" if key in COLUMNS else key for key in grid]
+    return [
+        {heading: setting.cell for heading, setting in zip(headings, point, strict=True)} | outcome
+        for point, outcome in zip(points, outcomes, strict=True)
+    ]

@@ -1,0 +1,49 @@
+import shutil
+
+import onnx
+import pytest
+from playwright.sync_api import sync_playwright
+
+import ipusim
+from ipusim.sweeps.page import save_page
+
+NAME = "</script><img src=x onerror=alert(1)><b>$title"
+FLAGS = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
+
+
+def test_the_page_draws_the_rows_offline_and_names_stay_text(tmp_path):
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 18]> g (float[n, 64] x) => (float[n, 64] y) { y = Exp(x) }'
+    )
+    model.graph.node[0].name = model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = NAME
+    rows = ipusim.sweep(model, {NAME: [10_000, 1, 100], "precision": ["float32", NAME]}, tiles=2)
+    over, small, middle = rows[::2]
+    save_page(NAME, rows, tmp_path / "sweep.html")
+    problems, requests = [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS.split()).new_page()
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda problem: problems.append(problem))  # noqa: PLW0108  Playwright marks its handlers.
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((tmp_path / "sweep.html").as_uri())
+        page.wait_for_selector("#memory .legendtext")
+        time, memory = (
+            {trace["name"]: trace for trace in page.evaluate(f"document.getElementById('{name}').data")}
+            for name in ("time", "memory")
+        )
+        assert time["precision=float32"]["x"] == [1, 100, 10_000]
+        assert time["precision=float32"]["y"] == pytest.approx([row["seconds"] * 1e3 for row in (small, middle, over)])
+        assert memory["does not fit"]["y"] == [over["max_tile_bytes"] / 1024]
+        assert memory["what a tile has"]["y"] == [624] * 3
+        assert time["no estimate"]["x"] == [1, 100, 10_000]
+        assert page.inner_text("h1") == f"Sweep of {NAME}"
+        assert page.text_content("#time .xtitle").startswith(NAME)
+        assert f"precision={NAME}" in page.locator("#time .legendtext").all_text_contents()
+        cells = page.locator("tbody tr:first-child td").all_inner_texts()
+        assert cells[:4] == ["10000", "float32", "does not fit", f"{over['cycles']:,}"]
+        assert NAME in cells[-1]
+        page.locator("#time .point").first.hover(force=True)
+        assert f"{NAME}=1, precision=float32" in page.text_content("#time .hovertext")
+        assert page.locator("img").count() == 0
+    assert problems == []
+    assert requests == [(tmp_path / "sweep.html").as_uri()]
