@@ -6,7 +6,9 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib import resources
+from operator import itemgetter
 from string import Template
 from typing import Any, NamedTuple
 
@@ -33,12 +35,7 @@ class _Measure(NamedTuple):
     unit: str
     of: Callable[[Row], float | None]
 
-
-_MEASURES = (
-    _Measure("time", "Time for one run (lower is better)", "milliseconds", lambda row: row["seconds"] * 1e3),
-    _Measure("memory", "Memory on the fullest tile", "KiB", lambda row: row["max_tile_bytes"] / 1024),
-    _Measure("throughput", "Throughput (higher is better)", "samples a second", lambda row: row["samples_per_second"]),
-)
+    limit: float | None = None
 
 
 def save_page(model: str, rows: Sequence[Row], path: str | os.PathLike[str]) -> None:
@@ -47,11 +44,11 @@ def save_page(model: str, rows: Sequence[Row], path: str | os.PathLike[str]) -> 
         f'<tr class="{row["status"].replace(" ", "-")}">{_tags("td", [*own, row["message"]])}</tr>'
         for row, own in zip(rows, cells, strict=True)
     )
-    charts = [chart for measure in _MEASURES if (chart := _chart(rows, measure))]
+    charts = [chart for measure in _measures(rows) if (chart := _chart(rows, measure))]
     page = Template(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")).substitute(
         title=_escaped(f"Sweep of {model}"),
         conclusions=_tags("li", conclusions(rows)),
-        headings=_tags("th", [*headings, "Why"]),
+        headings=_tags("th", [*headings, "Why" if any(row["message"] for row in rows) else ""]),
         body="\n".join(body),
         # Nothing in a script may look like a tag.
         charts=json.dumps(charts).replace("<", "\\u003c"),
@@ -59,6 +56,17 @@ def save_page(model: str, rows: Sequence[Row], path: str | os.PathLike[str]) -> 
     )
     with write_whole(path) as file:
         file.write(page.encode())
+
+
+def _measures(rows: Sequence[Row]) -> Iterator[_Measure]:
+    yield _Measure("time", "Time for one run (lower is better)", "milliseconds", lambda row: row["seconds"] * 1e3)
+    memory = partial(_Measure, "memory", "Memory on the fullest tile")
+    capacities = {row["tile_capacity"] for row in rows} - {None}
+    if len(capacities) == 1:
+        yield memory("KiB", lambda row: row["max_tile_bytes"] / 1024, capacities.pop() / 1024)
+    else:  # With several limits in one chart, a line would seem to cross one that is not its own.
+        yield memory("% of what it has", lambda row: 100 * row["max_tile_bytes"] / row["tile_capacity"], 100)
+    yield _Measure("throughput", "Throughput (higher is better)", "samples a second", itemgetter("samples_per_second"))
 
 
 def _chart(rows: Sequence[Row], measure: _Measure) -> dict[str, Any] | None:
@@ -99,16 +107,11 @@ def _chart(rows: Sequence[Row], measure: _Measure) -> dict[str, Any] | None:
     if lost := [row for row in rows if row["cycles"] is None]:
         mark = {"symbol": "triangle-up", "size": 11, "color": _GREY}
         traces.append(trace("no estimate", lost, mode="markers", marker=mark, y=[0.02] * len(lost), yaxis="y2"))
-    if measure.name == "memory":
-        for number, own in enumerate(_limits(list(lines.values()))):
-            limits = [row["tile_capacity"] / 1024 for row in own]
-            heights += limits
-            dashed = {
-                "line": {"color": _RED, "dash": "dash", "width": 1.5},
-                "marker": {"symbol": "line-ew-open", "size": 24 if mode == "markers" else 6},
-            }
-            legend = {"legendgroup": "limit", "showlegend": number == 0}
-            traces.append(trace("what a tile has", own, y=limits, mode=mode, hoverinfo="y", **dashed, **legend))
+    shapes = []
+    if measure.limit is not None:
+        heights.append(measure.limit)
+        across = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": measure.limit, "y1": measure.limit}
+        shapes.append(across | {"name": "what a tile has", "showlegend": True, "line": {"color": _RED, "dash": "dash"}})
     is_log = min(heights) > 0 and max(heights) > _LINEAR_SPAN * min(heights)
     y_axis = {
         "type": "log" if is_log else "linear",
@@ -117,7 +120,7 @@ def _chart(rows: Sequence[Row], measure: _Measure) -> dict[str, Any] | None:
         "tickformat": ",~r",
         **({"dtick": "D2" if max(heights) < 1e4 * min(heights) else 1} if is_log else {}),
     }
-    layout = {"xaxis": x_axis, "yaxis": y_axis}
+    layout = {"xaxis": x_axis, "yaxis": y_axis, "shapes": shapes}
     return {"name": measure.name, "title": measure.title, "data": traces, "layout": layout}
 
 
@@ -135,16 +138,6 @@ def _x_axis(rows: Sequence[Row], key: str) -> tuple[dict[str, Any], Callable[[Ro
     if len(values) <= _MAX_TICKS:
         axis |= {"tickvals": values, "ticktext": [value_text(value) for value in values]}
     return axis, lambda row: row[key]
-
-
-def _limits(lines: Sequence[Sequence[Row]]) -> Iterator[list[Row]]:
-    """The estimated points of each line, except where an earlier line has the same limits."""
-    seen = set()
-    for line in lines:
-        limits = tuple(row["tile_capacity"] for row in line)
-        if any(limits) and limits not in seen:
-            seen.add(limits)
-            yield [row for row in line if row["cycles"] is not None]
 
 
 def _hover(row: Row) -> str:

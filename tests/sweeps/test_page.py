@@ -34,7 +34,7 @@ def test_the_page_draws_the_rows_offline_and_names_stay_text(tmp_path):
         assert time["precision=float32"]["x"] == [1, 100, 10_000]
         assert time["precision=float32"]["y"] == pytest.approx([row["seconds"] * 1e3 for row in (small, middle, over)])
         assert memory["does not fit"]["y"] == [over["max_tile_bytes"] / 1024]
-        assert memory["what a tile has"]["y"] == [624] * 3
+        assert page.evaluate("document.getElementById('memory').layout.shapes[0].y0") == 624
         assert time["no estimate"]["x"] == [1, 100, 10_000]
         assert page.inner_text("h1") == f"Sweep of {NAME}"
         assert page.text_content("#time .xtitle").startswith(NAME)
