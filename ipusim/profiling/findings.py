@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ipusim.profiling.advice import batch, half, has_gradients, setting, suggest
 from ipusim.profiling.chips import chip_loads, name_tile
 from ipusim.profiling.fit import peak_moment
 from ipusim.profiling.profile import Profile, Step
@@ -18,9 +19,6 @@ _MIN_HOST_SHARE = 0.5
 _MIN_IMBALANCE = 1.25  # The slowest tile's cycles over the mean.
 _OPERATORS_NAMED = 4
 _TENSORS_NAMED = 3
-
-_LARGER_BATCH = "a larger batch (--dim batch=N, or --batch-size in training)"
-_SMALLER_BATCH = "a smaller batch (--dim batch=N, or --batch-size in training)"
 
 
 @dataclass(frozen=True)
@@ -67,9 +65,9 @@ def _exchange_bound(profile: Profile) -> Iterator[Finding]:
         moving = _by_operator(profile, lambda step: 0 if step.link_bytes else _most_moved_bytes(step) / rate)
         if (fixed := bound.total() - sum(moving[row] for row in bound)) > 0:
             evidence += f" Of that time, {share(fixed, bound.total())} is the fixed cost of starting exchanges."
-    advice = _try(
-        f"{_LARGER_BATCH}, which does more work for each exchange",
-        _half(profile, "which halves the bytes"),
+    advice = suggest(
+        f"{batch(profile, 'larger')}, which does more work for each exchange",
+        half(profile, "which halves the bytes"),
     )
     title = f"Exchange takes longer than compute in {counted(len(bound), 'operator')}"
     yield _blaming(bound, "exchange-bound", title, evidence, advice)
@@ -91,8 +89,8 @@ def _idle_tiles(profile: Profile) -> Iterator[Finding]:
         "idle-tiles",
         f"Most tiles are idle during {counted(len(losses), 'operator')}",
         f"They have steps that give work to fewer than half of the {profile.chip.tiles:,} tiles.",
-        _try(
-            f"{_LARGER_BATCH}, which gives the idle tiles work",
+        suggest(
+            f"{batch(profile, 'larger')}, which gives the idle tiles work",
             "--tiles N, to see whether a smaller part of the chip does as well",
         ),
     )
@@ -110,7 +108,7 @@ def _unbalanced_tiles(profile: Profile) -> Iterator[Finding]:
         f"Work is spread unevenly in {counted(len(losses), 'operator')}",
         f"They have steps in which one tile computes over {_MIN_IMBALANCE} times as long as the average busy tile, "
         "and all the others wait for it.",
-        _try("sizes that divide evenly among the tiles (--dim NAME=N)", "another tile count (--tiles N)"),
+        suggest("sizes that divide evenly among the tiles (--dim NAME=N)", "another tile count (--tiles N)"),
     )
 
 
@@ -120,7 +118,7 @@ def _sync(profile: Profile) -> Iterator[Finding]:
         "sync",
         f"Tiles stop to synchronise {counted(sum(step.trips - step.hidden_trips for step in syncs), 'time')}",
         "All tiles meet before each exchange, which takes the same time however small the step is.",
-        _try(f"{_LARGER_BATCH}, which shares that time among more samples"),
+        suggest(f"{batch(profile, 'larger')}, which shares that time among more samples"),
         sum(step.cycles.sync for step in syncs),
     )
 
@@ -130,15 +128,15 @@ def _arithmetic(profile: Profile) -> Iterator[Finding]:
         return
     least = _by_operator(profile, lambda step: min(step.flops / peak, step.trip_cycles.compute))
     if least.total() >= _MIN_ARITHMETIC_SHARE * profile.cycles.total:
-        half = _half(profile, "in which the matrix units are faster")
-        half_partials = _setting(profile, "partials") == "float16"
+        faster = half(profile, "in which the matrix units are faster")
+        half_partials = setting(profile, "partials") == "float16"
         yield _blaming(
             least,
             "arithmetic",
             "The arithmetic itself is a large part of the time",
             "It would take this long even at the chip's peak rate, so no better layout can remove it.",
-            _try(
-                half or ("" if half_partials else "--partials float16, if --check still passes"),
+            suggest(
+                faster or ("" if half_partials else "--partials float16, if --check still passes"),
                 "more chips (--replicas N)",
             ),
         )
@@ -148,9 +146,9 @@ def _host(profile: Profile) -> Iterator[Finding]:
     if profile.host_cycles >= _MIN_HOST_SHARE * profile.cycles.total:
         yield Finding(
             "host",
-            "Moving inputs and outputs takes long beside the work",
+            "Moving inputs and outputs to and from the host takes long",
             "The host's transfers are not in the total. They add this much, unless they overlap another run.",
-            _try("smaller or fewer inputs and outputs", "--set host.bytes_per_second=X, if your host is faster"),
+            suggest("smaller or fewer inputs and outputs", "--set host.bytes_per_second=X, if your host is faster"),
             profile.host_cycles,
         )
 
@@ -162,10 +160,10 @@ def _links(profile: Profile) -> Iterator[Finding]:
         "link-bound",
         "The run waits for the links between chips",
         "Links are much slower than the exchange within a chip, and no other work hides these copies.",
-        _try(
+        suggest(
             "cutting the model where its tensors are small (--pin NODE=CHIP)" * (profile.chip.replica_ipus > 1),
-            f"{_LARGER_BATCH}, as replicas share their gradients once for each update" * between_replicas,
-            _half(profile, "which halves the bytes"),
+            f"{batch(profile, 'larger')}, as replicas share their gradients once for each update" * between_replicas,
+            half(profile, "which halves the bytes"),
         ),
     )
 
@@ -181,7 +179,7 @@ def _chips(profile: Profile) -> Iterator[Finding]:
             f"Chip {busy.index(most)} has more than its share of the work",
             f"It is busy for {most:,} cycles and chip {busy.index(least)} for {least:,}. "
             "A pipeline goes at the pace of its slowest chip.",
-            _try("moving layers to a neighbour (--pin NODE=CHIP)", "another number of chips (--ipus N)"),
+            suggest("moving layers to a neighbour (--pin NODE=CHIP)", "another number of chips (--ipus N)"),
             most - sum(busy) // len(busy),
         )
     yield Finding(
@@ -189,7 +187,7 @@ def _chips(profile: Profile) -> Iterator[Finding]:
         "Chips wait for each other",
         f"The batch passes through in {counted(profile.micro_batches, 'part')}. "
         "Even the busiest chip stands idle while the pipeline fills and drains.",
-        _try("more micro-batches (--micro-batches N), with a batch that is as many times larger"),
+        suggest("more micro-batches (--micro-batches N), with a batch that is as many times larger"),
         profile.cycles.total - most,
     )
 
@@ -208,12 +206,12 @@ def _memory(profile: Profile) -> Finding:
         advice = f"Nothing needs to change: it has {size(capacity - needed)} to spare."
         return Finding("memory", title, evidence, advice, size_bytes=needed, operators=operators)
     excess = needed - capacity
-    is_training = any(operator.type.endswith("Grad") for operator in profile.operators)
-    advice = _try(
-        _SMALLER_BATCH * (held["temporary"] + held["input"] + held["exchange"] > excess and profile.samples != 1),
-        _half(profile, "which halves the tensors"),
+    advice = suggest(
+        batch(profile, "smaller")
+        * (held["temporary"] + held["input"] + held["exchange"] > excess and profile.samples != 1),
+        half(profile, "which halves the tensors"),
         "a lower --memory-proportion, which shrinks the buffers of products" * (held["exchange"] > excess),
-        "--recompute" * (is_training and held["temporary"] > excess and not _setting(profile, "recompute")),
+        "--recompute" * (has_gradients(profile) and held["temporary"] > excess and not setting(profile, "recompute")),
         "more chips (--ipus auto)",
     )
     title = f"The model does not fit: {tile} needs {size(needed)} and has {size(capacity)}"
@@ -234,16 +232,3 @@ def _by_operator(profile: Profile, trip_cycles: Callable[[Step], float]) -> Coun
 def _blaming(losses: Counter[int], kind: str, title: str, evidence: str, advice: str) -> Finding:
     worst = tuple(row for row, _ in losses.most_common(_OPERATORS_NAMED))
     return Finding(kind, title, evidence, advice, losses.total(), operators=worst)
-
-
-def _setting(profile: Profile, name: str) -> str:
-    return dict(profile.settings).get(name, "")
-
-
-def _half(profile: Profile, reason: str) -> str:
-    return "" if _setting(profile, "precision") == "float16" else f"--precision float16, {reason}"
-
-
-def _try(*changes: str) -> str:
-    """Leaves out those that are empty."""
-    return f"Try {'; or '.join(filter(None, changes))}."

@@ -8,7 +8,8 @@ from rich.console import Console
 
 from ipusim.profiling.listing import schedule_lines
 from ipusim.profiling.profile import Chip, LiveTensor, Memory, Operator, Profile, Step
-from ipusim.profiling.terminal import printable, summary
+from ipusim.profiling.terminal import compared, printable, summary
+from support.pipelines import two_chip_profile
 
 
 def profile_of(operators=(("first", "Conv"), ("second", "Relu")), tiles=2, capacity_bytes=4096, trips=1):
@@ -117,3 +118,45 @@ def test_the_schedule_has_a_line_a_step_for_many_tiles():
     assert sum("runs 3 times" in line for line in lines) == 2
     assert len(lines) < 15
     assert max(map(len, lines)) <= 80
+
+
+def test_the_summary_ends_with_what_to_change():
+    text = " ".join(shown(profile_of(tiles=4)).split())
+    assert "1. Most tiles are idle during 2 operators (up to 2,400 cycles, 60%). Try " in text
+    assert "2. Tiles stop to synchronise 2 times (up to 200 cycles, 5%)." in text
+
+
+def test_a_pipeline_shows_its_latency_bubbles_chips_and_links():
+    profile = dataclasses.replace(two_chip_profile(), samples=6)
+    lines = squeezed(shown(profile).splitlines())
+    expected = [
+        "Target: 2 × chip, each with 2 tiles at 1 GHz",
+        "Latency: 1.6 us for each of 3 micro-batches",
+        "Throughput: 1,500,000 samples/s",
+        "Bubbles: chips wait for each other 32% of the time",
+        "0 product 1 90% 0 B 30 B",
+        "1 bias 2 45% 0 B 70 B",
+        "chip 0 to chip 1 48 B 600 15%",
+        "Fullest tile tile 0 of chip 1 needs 70 B, 70% of its 100 B",
+    ]
+    assert [line for line in lines if line in expected] == expected
+
+
+def test_the_schedule_says_which_chip_runs_a_step():
+    lines = squeezed(schedule_lines(two_chip_profile()))
+    expected = [
+        "Schedule: 3 steps on 2 chips of 2 tiles",
+        "product (MatMul), on chip 0",
+        "product (MatMul), from chip 0 to chip 1",
+        "16 bytes cross the links between chips",
+        "1:0 5 - 8 150 -",
+        "relu (Relu), on chip 1",
+    ]
+    assert [line for line in lines if line in expected] == expected
+
+
+@pytest.mark.parametrize("name", ["</script><img src=x onerror=alert(1)>", "[red]", "=1+1", "a\x1b[2J"])
+def test_names_stay_text_in_a_comparison(name):
+    console = Console(file=io.StringIO(), width=100, color_system=None)
+    console.print(compared(profile_of(), dataclasses.replace(profile_of([(name, "Conv")]), model=name)))
+    assert console.file.getvalue().count(printable(name)) == 2

@@ -35,8 +35,12 @@ function showComparison({ comparison: { before, after, fits, totals, operators }
     { shown: CHANGES_DRAWN, search: nameAndType },
   );
 
-  const largest = operators.filter((row) => row.change_cycles).slice(0, CHANGES_DRAWN);
-  if (!largest.length) return fill(byId("changes-chart").parentElement, quiet("No operator's cycles differ."));
+  const largest = [...Map.groupBy(operators, (row) => row.type)]
+    .map(([name, own]) => ({ name, change_cycles: sum(own.map((row) => row.change_cycles)) }))
+    .filter((row) => row.change_cycles)
+    .sort((a, b) => Math.abs(b.change_cycles) - Math.abs(a.change_cycles))
+    .slice(0, CHANGES_DRAWN);
+  if (!largest.length) return fill(byId("changes-chart").parentElement, quiet("No type of operator has other cycles than before."));
   const bars = {
     type: "bar",
     orientation: "h",

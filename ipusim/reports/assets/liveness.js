@@ -61,7 +61,7 @@ async function showLiveness({ memory, summary, steps, operators }) {
     layout.annotations = [];
   }
   if (fullest_step !== null) {
-    layout.annotations.push({ text: "peak", x: fullest_step, y: summary.memory.max_tile_bytes / KIB, ax: 0, ay: -20 });
+    layout.annotations.push({ text: "peak", x: fullest_step, y: summary.memory.max_tile_bytes / KIB, ax: 32, ay: -8 });
   }
   const chart = await draw("liveness-chart", MEMORY_HEIGHT, traces, layout);
   if (lifetimes.length) chart.on("plotly_click", ({ points }) => listAt(liveness[x.indexOf(points[0].x)]));

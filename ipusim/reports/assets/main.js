@@ -25,7 +25,10 @@ async function showReport() {
     else section.hidden = true;
   }
   document.querySelector("main").hidden = false;
-  for (const show of Object.values(sections).filter(Boolean)) await show(data);
+  for (const show of Object.values(sections).filter(Boolean)) {
+    await show(data);
+    await new Promise((resume) => setTimeout(resume)); // Lets the browser paint what is ready.
+  }
   byId("status").hidden = true;
 }
 

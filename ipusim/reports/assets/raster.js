@@ -20,8 +20,10 @@ const rgb = (name) => [1, 3, 5].map((at) => parseInt(theme(name).slice(at, at + 
 
 // A picture's strokes, one for each event and tile, are kept to about this many so that zooming stays quick.
 const MAX_STROKES = 1e6;
+// The fractions of its multiples fill the range from 0 to 1 evenly.
+const GOLDEN_RATIO = (1 + Math.sqrt(5)) / 2;
 
-/** A pixel mixes the colours of its cycles and tiles in proportion. With very many events, it samples its tiles. */
+/** A pixel is as pale as its tiles are idle. With very many events, it stands for a sample of its tiles. */
 function paintTimeline(data, events, { left, right, top, bottom }, width, height) {
   const [waiting, ...colours] = ["waiting", "sync", "exchange", "compute", "link"].map(rgb);
   const [SYNC, EXCHANGE, COMPUTE, LINK] = range(colours.length);
@@ -60,15 +62,16 @@ function paintTimeline(data, events, { left, right, top, bottom }, width, height
     });
   }
 
+  // Blue and orange would mix to grey. So a pixel takes one of its phases, by a draw that is the same down a column.
   const image = new ImageData(width, height);
   for (const row of new Set(rowsOfChip.flat().map((each) => each.row))) {
-    for (let pixel = row * width; pixel < (row + 1) * width; pixel++) {
+    for (let x = 0; x < width; x++) {
+      const [pixel, first] = [row * width + x, (row * width + x) * colours.length];
+      const busy = cover[first + SYNC] + cover[first + EXCHANGE] + cover[first + COMPUTE] + cover[first + LINK];
+      let [chosen, rest] = [0, busy * (((x + 1) * GOLDEN_RATIO) % 1)];
+      while (chosen < LINK && (rest -= cover[first + chosen]) > 0) chosen++;
       for (let channel = 0; channel < 3; channel++) {
-        let value = waiting[channel];
-        for (let colour = 0; colour < colours.length; colour++) {
-          value += cover[pixel * colours.length + colour] * (colours[colour][channel] - waiting[channel]);
-        }
-        image.data[4 * pixel + channel] = value;
+        image.data[4 * pixel + channel] = waiting[channel] + busy * (colours[chosen][channel] - waiting[channel]);
       }
       image.data[4 * pixel + 3] = 255;
     }

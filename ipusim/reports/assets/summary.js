@@ -40,10 +40,10 @@ function showSummary({ model, machine, settings, samples, chip, summary }) {
     rate
       ? card(
           "Throughput",
-          [figure("samples_per_second", decimal(rate, rate < 100 ? 2 : 0)), " /s"],
-          `samples, in batches of ${count(samples)}`,
+          [figure("samples_per_second", decimal(rate, rate < 100 ? 2 : 0)), " samples/s"],
+          `in batches of ${count(samples)}`,
         )
-      : card("Throughput", summary.seconds ? `${count(1 / summary.seconds)} /s` : "–", "runs of the model"),
+      : card("Throughput", summary.seconds ? `${count(1 / summary.seconds)} runs/s` : "–", "one after another"),
     peak
       ? card("Share of peak FLOP/s", share(flopRate, peak), `${metric(flopRate, "FLOP/s")} of ${metric(peak, "FLOP/s")}`)
       : card("Arithmetic", metric(flopRate, "FLOP/s"), "the profile lacks the chip's peak"),
@@ -75,13 +75,14 @@ function showSummary({ model, machine, settings, samples, chip, summary }) {
 }
 
 // An option, with its value if that is a placeholder or one of the words that advice uses.
-const OPTION = /(--[a-z-]+(?: (?:[\w.]+=[A-Z]+|N\b|float16|auto))?)/;
+const OPTION = /(--[a-z-]+(?: (?:\S+=[A-Z]+|N\b|float16|auto))?)/;
 
 function showFindings({ findings, operators, summary }) {
   const { cycles, memory } = summary;
   const stake = (finding) => {
     if (finding.cycles) {
-      return [`${count(finding.cycles)} cycles`, `at stake: ${share(finding.cycles, cycles.total)} of the run`];
+      const part = `${share(finding.cycles, cycles.total)} ${finding.kind === "host" ? "on top" : "of the run"}`;
+      return [`${count(finding.cycles)} cycles`, `at stake: ${part}`];
     }
     const part = share(finding.size_bytes, memory.tile_capacity);
     return [size(finding.size_bytes), memory.fits ? `${part} of a tile` : "too much on one tile"];

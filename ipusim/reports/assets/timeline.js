@@ -1,6 +1,5 @@
 // Tiles against cycles. The picture is painted again for whatever part is in view.
 
-const TIMELINE_MARGIN = { l: 64, r: 10, t: 4, b: 44 };
 const LABEL_PIXELS = 70; // An operator that is narrower than this is not named above the picture.
 
 async function showTimeline(data) {
@@ -8,6 +7,8 @@ async function showTimeline(data) {
   const events = unpackEvents(data);
   const chips = data.chips.length;
   const height = clamp(60 * chips, 340, 640);
+  const margin = { l: 64, r: 10, t: chips === 1 ? 20 : 4, b: 44 };
+  const [plotWidth, plotHeight] = [() => Math.max(chart.clientWidth - margin.l - margin.r, 100), height - margin.t - margin.b];
   const whole = {
     left: 0,
     right: greatest(events.end) || 1,
@@ -21,7 +22,7 @@ async function showTimeline(data) {
   let picked = events.step.reduce((best, _, index) => (lengthOf(index) > lengthOf(best) ? index : best), 0);
 
   /** Names over the runs of steps of one operator. Several chips have several operators at a time, and so no names. */
-  function labels(width) {
+  function labels() {
     const runs = [];
     for (let index = 0; chips === 1 && index < events.step.length; index++) {
       const [start, end] = [Math.max(events.start[index], view.left), Math.min(events.end[index], view.right)];
@@ -29,7 +30,7 @@ async function showTimeline(data) {
       if (runs.at(-1)?.operator === operatorOf(index)) runs.at(-1).end = end;
       else runs.push({ operator: operatorOf(index), start, end });
     }
-    const pixels = (run) => ((run.end - run.start) / (view.right - view.left)) * width;
+    const pixels = (run) => ((run.end - run.start) / (view.right - view.left)) * plotWidth();
     return runs.filter((run) => pixels(run) >= LABEL_PIXELS).map((run) => ({
       text: literal(shortened(run.operator.name, Math.floor(pixels(run) / 7))),
       x: (run.start + run.end) / 2,
@@ -53,25 +54,23 @@ async function showTimeline(data) {
   }
 
   function redraw() {
-    const margin = { ...TIMELINE_MARGIN, t: chips === 1 ? 20 : TIMELINE_MARGIN.t };
-    const [width, rows] = [Math.max(chart.clientWidth - margin.l - margin.r, 100), height - margin.t - margin.b];
-    const [dx, dy] = [(view.right - view.left) / width, (view.bottom - view.top) / rows];
-    const source = paintTimeline(data, events, view, width, rows);
-    const picture = { type: "image", source, x0: view.left + dx / 2, dx, y0: view.top + dy / 2, dy, hoverinfo: "none" };
+    const source = paintTimeline(data, events, view, plotWidth(), plotHeight);
+    const extent = { x: view.left, y: view.top, sizex: view.right - view.left, sizey: view.bottom - view.top };
     const bands = {
       tickvals: range(chips).map((chip) => chip * bandPitch(data) + (data.chip.tiles - 1) / 2),
       ticktext: range(chips).map((chip) => `chip ${chip}`),
     };
-    const free = { automargin: false, showgrid: false, constrain: "range" };
-    const tiles = { ...free, range: [view.bottom, view.top], scaleanchor: false };
+    const free = { automargin: false, showgrid: false };
+    const tiles = { ...free, range: [view.bottom, view.top] };
     const layout = {
       margin,
       xaxis: axis("cycles", { ...free, range: [view.left, view.right], tickformat: ",d", ticks: "outside" }),
       yaxis: chips === 1 ? countingAxis("tile", view.bottom - view.top, tiles) : axis("", { ...tiles, ...bands }),
+      images: [{ source, ...extent, xref: "x", yref: "y", sizing: "stretch", layer: "below" }],
       shapes: outlines(),
-      annotations: labels(width),
+      annotations: labels(),
     };
-    return draw(chart.id, height, [picture], layout, { doubleClick: false, showTips: false });
+    return draw(chart.id, height, [{ x: [], y: [] }], layout, { doubleClick: false, showTips: false });
   }
 
   /** Keeps the view inside the run, and at least a few cycles wide. */
@@ -94,16 +93,20 @@ async function showTimeline(data) {
   const middleKeepingPicked = () =>
     view.left <= middleOfPicked() && middleOfPicked() <= view.right ? middleOfPicked() : middle();
 
-  function move(by) {
+  function pickNeighbour(by) {
     pick(picked + by);
     const isInView = view.left <= events.start[picked] && events.end[picked] <= view.right;
     look(isInView ? middle() : middleOfPicked(), span());
   }
 
-  function pointedAt({ points: [{ x, y }] }) {
+  function pointedAt({ clientX, clientY }) {
+    const box = chart.getBoundingClientRect();
+    const [across, down] = [(clientX - box.left - margin.l) / plotWidth(), (clientY - box.top - margin.t) / plotHeight];
+    const [x, y] = [view.left + across * span(), view.top + down * (view.bottom - view.top)];
     const [chip, tile] = [Math.floor((y + 0.5) / bandPitch(data)), Math.floor((y + 0.5) % bandPitch(data))];
+    if (Math.min(across, down) < 0 || Math.max(across, down) >= 1 || tile >= data.chip.tiles) return { index: -1 };
     const holds = (_, index) => events.start[index] <= x && x < events.end[index] && stepOf(index).chips.includes(chip);
-    return { index: tile < data.chip.tiles ? events.step.findIndex(holds) : -1, tile, cycle: x };
+    return { index: events.step.findIndex(holds), tile, cycle: x };
   }
 
   const legend = { compute: "compute", exchange: "exchange", sync: "sync", waiting: "waiting for other tiles" };
@@ -111,27 +114,28 @@ async function showTimeline(data) {
   fill(byId("timeline-legend"), Object.entries(legend).map(([colour, text]) => element("span", {}, swatch(colour), text)));
   fill(
     byId("timeline-remarks"),
-    "Steps narrower than a pixel mix their colours. ",
+    events.step.length > 100 && "Zoom in to see phases that are narrower than a pixel. ",
     events.trips.some((trips) => trips > 1) && "A step that a loop repeats is drawn once, as long as all its trips. ",
     data.tiles_per_bin > 1 && `To keep this page small, each ${data.tiles_per_bin} neighbouring tiles are drawn as their slowest.`,
   );
   await Promise.all([pick(picked), redraw()]);
 
   chart.on("plotly_relayout", (change) => {
+    if (change.shapes) return;
     if (change.autosize) return redraw();
     const [[left, right], [bottom, top]] = [chart.layout.xaxis.range, chart.layout.yaxis.range];
     look((left + right) / 2, right - left, { top: Math.max(top, whole.top), bottom: Math.min(bottom, whole.bottom) });
   });
-  chart.on("plotly_click", (click) => {
+  chart.on("plotly_doubleclick", () => look(0, whole.right, whole));
+  chart.addEventListener("click", (click) => {
     const { index } = pointedAt(click);
-    if (index >= 0) pick(index).then(redraw);
+    if (index >= 0) pick(index).then(() => Plotly.relayout(chart, { shapes: outlines() }));
   });
-  chart.on("plotly_hover", (hover) => {
-    const { index, tile, cycle } = pointedAt(hover);
-    const doing = index < 0 ? "no step" : `step ${events.step[index]}, ${stepOf(index).name}, of ${operatorOf(index).name}`;
-    fill(byId("pointed"), tile < data.chip.tiles && `Cycle ${count(cycle)}, tile ${tile}: ${doing}`);
+  chart.addEventListener("mousemove", (move) => {
+    const { index, tile, cycle } = pointedAt(move);
+    const doing = () => `step ${events.step[index]}, ${stepOf(index).name}, of ${operatorOf(index).name}`;
+    fill(byId("pointed"), index >= 0 && `Cycle ${count(cycle)}, tile ${tile}: ${doing()}`);
   });
-  chart.on("plotly_unhover", () => fill(byId("pointed")));
 
   const actions = {
     "zoom-in": () => look(middleKeepingPicked(), span() / 3),
@@ -139,8 +143,8 @@ async function showTimeline(data) {
     "zoom-earlier": () => look(middle() - span() / 2, span()),
     "zoom-later": () => look(middle() + span() / 2, span()),
     "zoom-all": () => look(0, whole.right, whole),
-    "step-previous": () => move(-1),
-    "step-next": () => move(1),
+    "step-previous": () => pickNeighbour(-1),
+    "step-next": () => pickNeighbour(1),
     "step-zoom": zoomToPicked,
   };
   for (const [id, action] of Object.entries(actions)) byId(id).onclick = action;

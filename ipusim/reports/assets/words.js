@@ -1,7 +1,9 @@
 // Figures as people read them.
 
-const decimal = (value, digits) =>
-  value.toLocaleString("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+const FORMATS = [0, 1, 2].map(
+  (digits) => new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits }),
+);
+const decimal = (value, digits) => FORMATS[digits].format(value);
 const count = (value) => decimal(value, 0);
 const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 const signed = (value) => (value > 0 ? "+" : "") + count(value);

@@ -1,0 +1,303 @@
+"""The report in a real browser. Loading a page takes seconds, so most tests share one."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import ipusim
+from ipusim.profiling.comparison import comparison
+from ipusim.profiling.findings import findings
+from ipusim.reports import tile_arrays
+from support.browser import chromium, open_page
+from support.pipelines import two_chip_profile
+
+NAMES = ["</script><img src=x onerror=alert(1)>", "[red]", "=1+1", "<b>%{x}&amp;$data</b>", "last"]
+MODEL = """<ir_version: 9, opset_import: ["": 18]>
+g (float[batch, 64] x, float[64, 96] v, float[96, 64] w) => (float[batch] y) <int64[1] axes = {1}> {
+    a = MatMul(x, v)  b = Softmax(a)  c = MatMul(b, w)  d = Tanh(c)  y = ReduceSum<keepdims=0>(d, axes)
+}"""
+UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9, "%": 0.01, "": 1}
+COLOURS = {"2f6fb3": "compute", "ee9b3a": "exchange", "6b7280": "sync", "eceef1": "waiting", "a23b97": "link"}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def profiles():
+    """Before and after. The second does not fit, though some of its tiles do."""
+    model = onnx.parser.parse_model(MODEL)
+    for node, name in zip(model.graph.node, NAMES, strict=True):
+        node.name = name
+    before, after = (ipusim.estimate(model, tiles=7, dims={"batch": batch}) for batch in (4, 50))
+    memory = dataclasses.replace(after.memory, capacity_bytes=after.memory.max_tile_bytes - 1)
+    return before, dataclasses.replace(after, memory=memory, model=NAMES[0])
+
+
+@pytest.fixture
+def profile(profiles):
+    return profiles[1]
+
+
+@pytest.fixture(scope="module")
+def opened(browser, profiles, tmp_path_factory):
+    path = tmp_path_factory.mktemp("page") / "report.html"
+    ipusim.save_report(profiles[1], path, baseline=profiles[0])
+    page, problems = open_page(browser, path)
+    drawn(page)
+    return page, problems
+
+
+@pytest.fixture
+def page(opened):
+    page, problems = opened
+    yield page
+    found, problems[:] = problems[:], []
+    assert found == []
+
+
+def drawn(page):
+    page.locator("#status", has_text="Drawing").wait_for(state="hidden")
+    assert page.is_hidden("#status"), page.inner_text("#status")
+
+
+def press(page, selector):
+    """Playwright's own click waits for several frames, which are slow without a graphics card."""
+    page.dispatch_event(selector, "click")
+
+
+def rows(page, table):
+    cells = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
+    return page.locator(f"#{table} tbody tr").evaluate_all(cells)
+
+
+def chart(page, name, part):
+    return page.locator(f"#{name}").evaluate(f"chart => chart.{part}")
+
+
+def place(page, name, x, y):
+    """Where a point of a chart lies in the window."""
+    page.locator(f"#{name}").evaluate("chart => chart.scrollIntoView({block: 'center'})")
+    box, layout = page.locator(f"#{name} .nsewdrag").bounding_box(), chart(page, name, "layout")
+    (left, right), (bottom, top) = layout["xaxis"]["range"], layout["yaxis"]["range"]
+    return box["x"] + box["width"] * (x - left) / (right - left), box["y"] + box["height"] * (y - top) / (bottom - top)
+
+
+def painted(page, points):
+    """The names of the timeline's colours at pairs of a cycle and a place on the tile axis."""
+    read = """async (chart, points) => {
+        const { source, x: left, y: top, sizex, sizey } = chart.layout.images[0];
+        const image = Object.assign(new Image(), { src: source });
+        await image.decode();
+        const context = new OffscreenCanvas(image.width, image.height).getContext("2d", { willReadFrequently: true });
+        context.drawImage(image, 0, 0);
+        const [dx, dy] = [sizex / image.width, sizey / image.height];
+        return points.map(([x, y]) => [...context.getImageData((x - left) / dx, (y - top) / dy, 1, 1).data]);
+    }"""
+    return [COLOURS.get(bytes(pixel[:3]).hex()) for pixel in page.locator("#timeline-chart").evaluate(read, points)]
+
+
+def check_figures(page, summary):
+    """Each figure is the JSON's, to the last digit that is shown. Returns their keys."""
+    shown = page.locator("[data-key]").evaluate_all("all => all.map(each => [each.dataset.key, each.textContent])")
+    for key, text in shown:
+        value = summary
+        for part in key.split("."):
+            value = value[part]
+        if isinstance(value, bool):
+            assert text == ("Fits" if value else "Does not fit")
+            continue
+        number, decimals, unit = re.fullmatch(r"(\d+(?:\.(\d+))?) ?(.*)", text.replace(",", "")).groups("")
+        assert abs(float(number) - value / UNITS[unit]) <= 0.5 * 10 ** -len(decimals), key
+    return {key for key, _ in shown}
+
+
+def test_the_figures_are_those_of_the_json(page, profile):
+    summary = profile.summary()
+    keys = check_figures(page, summary)
+    assert {f"cycles.{phase}" for phase in summary["cycles"]} | {"latency_seconds", "memory.fits"} <= keys
+    assert f"{summary['flops'] / summary['seconds'] / profile.chip.peak_flops_per_second:.0%}" in page.inner_text(
+        "#cards"
+    )
+    listed = sorted(row[:3] for row in rows(page, "operator-table"))
+    assert listed == sorted([op["name"], op["type"], f"{op['cycles']:,}"] for op in summary["ops"])
+
+
+def test_the_findings_are_listed_in_order_with_their_advice(page, profile):
+    found = findings(profile)
+    assert found[0].kind == "does-not-fit"
+    assert page.locator("#finding-list h3").all_text_contents() == [finding.title for finding in found]
+    assert page.locator("#finding-list p").all_text_contents() == [finding.advice for finding in found]
+
+
+def test_the_timeline_colours_each_tile_by_its_phase(page, profile):
+    press(page, "#zoom-all")
+    expected = {}
+    for number, start, _, _ in profile.events():
+        step = profile.steps[number]
+        compute, exchange, sync = step.trip_cycles
+        for tile, (receiving, computing) in enumerate(zip(step.exchange_cycles, step.compute_cycles, strict=True)):
+            lengths = sync, receiving, exchange - receiving, computing, compute - computing
+            names = "sync", "exchange", "waiting", "compute", "waiting"
+            for name, length, end in zip(names, lengths, start + np.cumsum(lengths), strict=True):
+                if length > profile.cycles.total / 300:  # Three pixels.
+                    expected[float(end - length / 2), tile] = name
+    assert painted(page, list(map(list, expected))) == list(expected.values())
+    assert set(expected.values()) == {"sync", "exchange", "compute", "waiting"}
+
+
+def test_dragging_zooms_and_a_click_picks_the_step_there(page, profile):
+    press(page, "#zoom-all")
+    number, start, _, _ = [event for event in profile.events() if profile.steps[event.step].name == "matmul"][-1]
+    step = profile.steps[number]
+    end = start + step.trip_cycles.total
+    page.mouse.move(*place(page, "timeline-chart", start, 3))
+    page.mouse.down()
+    page.mouse.move(*place(page, "timeline-chart", end, 3), steps=2)
+    page.mouse.up()
+    page.wait_for_function("document.getElementById('timeline-chart').layout.images[0].x > 0")
+    assert chart(page, "timeline-chart", "layout.xaxis.range") == pytest.approx([start, end], abs=end / 300)
+    assert painted(page, [[start + step.sync_cycles / 2, 0]]) == ["sync"]
+
+    press(page, "#operator-table td button:text-is('last')")
+    press(page, "#zoom-all")
+    assert chart(page, "timeline-chart", "layout.xaxis.range") == [0, profile.cycles.total]
+    assert "last (ReduceSum)" in page.inner_text("#step-facts")
+    page.mouse.click(*place(page, "timeline-chart", (start + end) / 2, 3))
+    page.wait_for_selector(f"#step-title:has-text('Step {number}: matmul')")
+    for fact in (profile.operators[step.operator].name, step.split, f"{step.trip_cycles.total:,} ="):
+        assert fact in page.inner_text("#step-facts")
+    assert chart(page, "balance-chart", "data[0].y")[:-1] == sorted(step.compute_cycles, reverse=True)
+
+
+def test_operators_sort_and_are_searched_and_lead_to_their_step(page, profile):
+    cycles = {op["name"]: op["cycles"] for op in profile.summary()["ops"]}
+
+    def names():
+        return [row[0] for row in rows(page, "operator-table")]
+
+    assert names() == sorted(cycles, key=cycles.get, reverse=True)
+    press(page, "#operator-table th button:text-is('Cycles')")
+    assert names() == sorted(cycles, key=cycles.get)
+    press(page, "#operator-table th button:text-is('Type')")
+    types = [row[1] for row in rows(page, "operator-table")]
+    assert types == sorted(types)
+    for wanted, found in (("matmul", {NAMES[0], NAMES[2]}), ("absent", set()), ("[red", {"[red]"})):
+        page.fill("#operator-table input", wanted)
+        assert set(names()) == found
+    press(page, "#operator-table td button")
+    assert "[red] (Softmax)" in page.inner_text("#step-facts")
+    left, right = chart(page, "timeline-chart", "layout.xaxis.range")
+    assert right - left < profile.cycles.total
+    page.fill("#operator-table input", "")
+
+
+def test_the_memory_chart_and_the_map_show_each_tiles_peak(page, profile):
+    peaks, capacity = profile.memory.peak_bytes, profile.memory.capacity_bytes
+    layers = chart(page, "memory-chart", "data")
+    np.testing.assert_array_equal(1024 * np.sum([layer["y"] for layer in layers], axis=0), peaks)
+    assert chart(page, "memory-chart", "layout.shapes[0].y0") == capacity / 1024
+    within, beyond = (np.array(each["z"], float).ravel()[: len(peaks)] for each in chart(page, "memory-map", "data"))
+    np.testing.assert_allclose(np.where(peaks > capacity, beyond, within), 100 * peaks / capacity)
+    assert 0 < (peaks > capacity).sum() == np.isfinite(beyond).sum() < len(peaks)
+
+
+def test_liveness_lists_what_is_live_at_the_peak_and_at_a_step_that_is_clicked(page, profile):
+    memory = profile.memory
+    held = [step.live_bytes[memory.fullest_tile] + memory.code_bytes[memory.fullest_tile] for step in profile.steps]
+    layers = chart(page, "liveness-chart", "data")
+    np.testing.assert_array_equal(1024 * np.sum([layer["y"] for layer in layers], axis=0), held)
+    assert [row[0] for row in rows(page, "live-table")] == [item.name for item in memory.fullest_tensors]
+
+    step = len(profile.steps) - 2
+    page.mouse.click(*place(page, "liveness-chart", step, held[step] / 2048))
+    page.wait_for_selector(f"#live-title:has-text('Live in step {step} ')")
+    sizes = [row[2].split() for row in rows(page, "live-table")]
+    assert sum(float(number.replace(",", "")) * UNITS[unit] for number, unit in sizes) == pytest.approx(
+        held[step], abs=52 * len(sizes)
+    )
+    press(page, "#live-peak")
+    assert page.inner_text("#live-title").startswith("Live at the peak")
+
+
+def test_operators_lie_under_the_roof(page, profile):
+    *groups, roof = chart(page, "roofline-chart", "data")
+    assert roof["y"][-1] == profile.chip.peak_flops_per_second
+    dots = [dot for group in groups for dot in zip(group["x"], group["y"], strict=True)]
+    assert len(dots) >= 2
+    assert all(rate < np.interp(intensity, roof["x"], roof["y"]) for intensity, rate in dots)
+
+
+def test_the_comparison_is_that_of_the_json(page, profiles):
+    expected = comparison(*profiles)
+    assert rows(page, "changes-table") == [
+        [op["name"], op["type"], f"{op['before_cycles']:,}", f"{op['after_cycles']:,}", f"{op['change_cycles']:+,}"]
+        for op in expected["ops"]
+    ]
+    totals = rows(page, "compared-totals")
+    assert totals[0][:3] == ["Cycles", *(f"{expected[run]['cycles']['total']:,}" for run in ("before", "after"))]
+    assert totals[-1][:3] == ["Fits", "yes", "no"]
+
+
+def test_names_stay_text_in_the_page_and_in_its_charts(page, profile):
+    assert page.inner_text("h1") == NAMES[0]
+    assert page.locator("img").count() == 0
+    hover = "(chart, point) => Plotly.Fx.hover(chart, [point])"
+    groups = chart(page, "roofline-chart", "data")
+    products = next(number for number, group in enumerate(groups) if group["name"] == "MatMul")
+    for point, number in enumerate(groups[products]["customdata"]):
+        page.locator("#roofline-chart").evaluate(hover, {"curveNumber": products, "pointNumber": point})
+        page.locator(
+            "#roofline-chart .hovertext", has_text=profile.operators[profile.steps[number].operator].name
+        ).wait_for()
+    for number, step in enumerate(profile.steps):
+        page.locator("#liveness-chart").evaluate("(chart, xval) => Plotly.Fx.hover(chart, {xval})", number)
+        page.locator("#liveness-chart .hoverlayer", has_text=profile.operators[step.operator].name).wait_for()
+    press(page, f"#operator-table td button:text-is('{NAMES[0]}')")
+    assert NAMES[0] in page.locator("#timeline-chart .annotation-text").all_text_contents()
+
+
+def test_the_page_forbids_the_network(page):
+    policy = page.get_attribute("meta[http-equiv=Content-Security-Policy]", "content")
+    sources = {source for rule in policy.split(";") for source in rule.split()[1:] if "sha256" not in source}
+    assert policy.startswith("default-src 'none';")
+    assert sources == {"'none'", "'unsafe-inline'", "data:", "blob:"}
+
+
+def test_several_chips_have_bands_and_links_and_binning_is_declared(browser, tmp_path, monkeypatch):
+    monkeypatch.setattr(tile_arrays, "_MAX_FIGURES", 1)
+    profile = two_chip_profile()
+    ipusim.save_report(profile, tmp_path / "chips.html")
+    page, problems = open_page(browser, tmp_path / "chips.html")
+    drawn(page)
+    assert {"seconds", "latency_seconds", "bubble_share"} <= check_figures(page, profile.summary())
+    assert rows(page, "link-table") == [["chip 0 to chip 1", "48 B", "600", "15%"]]
+    assert "90%, with 400 cycles of bubbles" in page.inner_text("#chip-list .card")
+    bands = chart(page, "timeline-chart", "layout.yaxis.tickvals")
+    colours = painted(page, [[cycle, band] for band in bands for cycle in (700, 1150, 1450)])
+    assert colours == ["compute", "link", "exchange", "waiting", "link", "compute"]
+    page.mouse.click(*place(page, "timeline-chart", 2600, bands[1]))
+    page.wait_for_selector("#step-title:has-text('Step 2: map')")
+    assert re.search(r"bias \(Add\), relu \(Relu\)\s+Where\s+chip 1\s+Micro-batch\s+1", page.inner_text("#step-facts"))
+    assert "each 2 neighbouring tiles" in page.inner_text("#timeline-remarks")
+    assert problems == []
+    page.close()
+
+
+def test_a_profile_of_version_1_shows_itself_in_a_notebook(browser, tmp_path):
+    profile = ipusim.load_profile(Path(__file__).parents[1] / "data" / "logsumexp_v1.profile")
+    (tmp_path / "notebook.html").write_text(f"<meta charset=utf-8>{profile._repr_html_()}", encoding="utf-8")
+    page, problems = open_page(browser, tmp_path / "notebook.html")
+    frame = page.frames[1]
+    drawn(frame)
+    assert "cycles.total" in check_figures(frame, profile.summary())
+    assert "so there is no line" in frame.inner_text("#roofline-remarks")
+    assert problems == []
+    page.close()
