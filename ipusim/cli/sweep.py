@@ -48,16 +48,20 @@ def sweep(model: ModelOptions, options: SweepOptions, grad: Gradients = None) ->
 
     For example: ipusim sweep example:mlp --vary batch=1:256:x4 --vary precision=float32,float16
     """
+    from ipusim.cli.opening import pairs
     from ipusim.reports.tables import save_table
     from ipusim.sweeps.page import save_page
+    from ipusim.sweeps.ranges import parse_values
     from ipusim.sweeps.study import FAILED
 
+    grid = {key: parse_values(values) for key, values in pairs("--vary", "KEY=VALUES", options.vary).items()}
+    varied = {f"{key}={value}": value for key in grid for value in grid[key] if isinstance(value, str)}
     written = {"--csv": options.csv, "--report": options.report}
-    check_apart(written, model.files())
+    check_apart(written, model.files() | varied)
     for path in written.values():
         if path is not None:
             check_writable(path)
-    rows = _rows(model, options, grad or [])
+    rows = _rows(model, grid, options, grad or [])
     if options.csv is not None:
         save_table(list(rows[0]), [list(row.values()) for row in rows], options.csv)
     if options.report is not None:
@@ -70,13 +74,13 @@ def sweep(model: ModelOptions, options: SweepOptions, grad: Gradients = None) ->
         raise Error(f"every point failed; the first: {rows[0]['message']}")
 
 
-def _rows(model: ModelOptions, options: SweepOptions, gradients: Sequence[str]) -> list[dict[str, Any]]:
+def _rows(
+    model: ModelOptions, grid: dict[str, list[object]], options: SweepOptions, gradients: Sequence[str]
+) -> list[dict[str, Any]]:
     from ipusim.cli.opening import given_inputs, load_plugins, model_keywords, number_or_text, pairs
     from ipusim.cli.progress_bar import progress_bar
     from ipusim.sweeps import running
-    from ipusim.sweeps.ranges import parse_values
 
-    grid = {key: parse_values(values) for key, values in pairs("--vary", "KEY=VALUES", options.vary).items()}
     # These two apply to each point's own target, which may be another one or a larger one.
     keywords = model_keywords(dataclasses.replace(model, tiles=None, set=None))
     keywords["tiles"] = model.tiles

@@ -57,10 +57,12 @@ def test_given_inputs_and_plugins_apply(cli, save_model):
         ("--vary n=1 --csv missing/rows.csv", "no folder"),
         ("--vary n=1 --report model.onnx", "same file"),
         ("--vary n=1 --csv a --report a", "same file"),
+        ("--vary target=bow,mine.toml --csv mine.toml", "same file"),
         ("--vary tiles=1,2", "every point failed; the first: unbound dimension"),
     ],
 )
 def test_bad_usage_says_why(cli, words, cause):
+    Path("mine.toml").write_text('base = "bow"')
     result = cli(f"sweep model.onnx {words}")
     assert result.status == 2
     assert cause in result.err

@@ -63,6 +63,13 @@ def test_a_models_trace_adds_up_to_its_summary(tmp_path):
     assert fullest == summary["memory"]["max_tile_bytes"]
 
 
+def test_a_scheduled_pipeline_keeps_each_chip_as_busy_as_its_summary_says(tmp_path):
+    profile = ipusim.estimate("example:mlp", tiles=16, dims={"batch": 32}, ipus=3, micro_batches=4, replicas=2)
+    _, tracks = traced(profile, tmp_path)
+    busy = [sum(step["args"]["cycles"] for step in own) for (_, name), own in tracks.items() if name == "Supersteps"]
+    assert busy == [chip["busy_cycles"] for chip in profile.summary()["chips"]]
+
+
 def test_chips_overlap_and_a_copy_shows_on_both(tmp_path):
     _, tracks = traced(two_chip_profile(2), tmp_path)
     first, second = tracks["Chip 0", "Supersteps"], tracks["Chip 1", "Supersteps"]

@@ -1,14 +1,11 @@
-import shutil
-
 import onnx
 import pytest
-from playwright.sync_api import sync_playwright
 
 import ipusim
 from ipusim.sweeps.page import save_page
+from support.browser import chromium, open_page
 
 NAME = "</script><img src=x onerror=alert(1)><b>$title"
-FLAGS = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
 
 
 def test_the_page_draws_the_rows_offline_and_names_stay_text(tmp_path):
@@ -19,13 +16,8 @@ def test_the_page_draws_the_rows_offline_and_names_stay_text(tmp_path):
     rows = ipusim.sweep(model, {NAME: [10_000, 1, 100], "precision": ["float32", NAME]}, tiles=2)
     over, small, middle = rows[::2]
     save_page(NAME, rows, tmp_path / "sweep.html")
-    problems, requests = [], []
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS.split()).new_page()
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda problem: problems.append(problem))  # noqa: PLW0108  Playwright marks its handlers.
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((tmp_path / "sweep.html").as_uri())
+    with chromium() as browser:
+        page, problems = open_page(browser, tmp_path / "sweep.html")
         page.wait_for_selector("#memory .legendtext")
         time, memory = (
             {trace["name"]: trace for trace in page.evaluate(f"document.getElementById('{name}').data")}
@@ -46,4 +38,3 @@ def test_the_page_draws_the_rows_offline_and_names_stay_text(tmp_path):
         assert f"{NAME}=1, precision=float32" in page.text_content("#time .hovertext")
         assert page.locator("img").count() == 0
     assert problems == []
-    assert requests == [(tmp_path / "sweep.html").as_uri()]
