@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from ipusim.dtypes import Array, Shape
 from ipusim.errors import Error
+from ipusim.frontend.batch import Batch
 from ipusim.frontend.inputs import bound_shapes, checked_dims, random_feeds
 from ipusim.graph.graph import Graph, Loader
 from ipusim.host_memory import host_memory, planning
@@ -18,10 +19,12 @@ from ipusim.layout.views import Variable
 from ipusim.profiling.fit import Remedy
 from ipusim.profiling.profile import Profile
 from ipusim.progress import Progress
-from ipusim.remedies import batch_dims, find_remedies
+from ipusim.remedies import batch_dims, fewest_chips, find_remedies
 from ipusim.scheduler.build import build_schedule
 from ipusim.scheduler.pricing import price
 from ipusim.scheduler.schedule import Schedule
+from ipusim.scheduler.timeline import timed
+from ipusim.scheduler.unroll import Unrolled
 from ipusim.sources import Source
 
 
@@ -31,28 +34,39 @@ class Compiled:
     #: The values of the inputs that a shape depends on.
     deciding: Mapping[str, Array]
     graph: Graph
-    schedule: Schedule
+    #: The schedule as it is priced: of one replica and micro-batch.
+    plan: Schedule
     profile: Profile
+
+    @cached_property
+    def _unrolled(self) -> Unrolled:
+        return Unrolled(self.plan)
+
+    @property
+    def schedule(self) -> Schedule:
+        """The schedule as it is run."""
+        return self._unrolled.schedule
 
     def suits(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]) -> bool:
         same = (name in feeds and np.array_equal(feeds[name], value) for name, value in self.deciding.items())
         return shapes == self.shapes and all(same)
 
     def with_defaults(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """The inputs of `schedule`."""
         arrays = dict(feeds)
         for name, value in self.graph.defaults.items():
-            variable = self.graph.inputs[name]
+            shape = self.graph.whole_shape(name)
             if name not in feeds:
-                arrays[name] = np.full(variable.shape, value, variable.dtype)
-            elif feeds[name].shape != variable.shape:
-                raise Error(f"the input {name} has the shape {list(feeds[name].shape)}, not {list(variable.shape)}")
-        return arrays
+                arrays[name] = np.full(shape, value, self.graph.inputs[name].dtype)
+            elif feeds[name].shape != shape:
+                raise Error(f"the input {name} has the shape {list(feeds[name].shape)}, not {list(shape)}")
+        return self._unrolled.feeds(arrays)
 
     @cached_property
     def state(self) -> dict[str, Variable]:
         """The variables that one run leaves for the next, by names that are the same for any shapes of the inputs."""
         found, seen = {}, Counter[str]()
-        for variable in sorted(self.schedule.resident, key=lambda variable: variable.index):
+        for variable in sorted(self.plan.resident, key=lambda variable: variable.index):
             if self.graph.recipes.writers[variable] and variable not in self.graph.constants:
                 found[variable.name + "\0" * seen[variable.name]] = variable
                 seen[variable.name] += 1
@@ -60,11 +74,14 @@ class Compiled:
 
     def loaders(self, state: Mapping[str, Loader]) -> dict[Variable, Loader]:
         """How to get each resident variable's value, if `state` replaces the first values of some of the state."""
-        return self.graph.loaders | {variable: state[name] for name, variable in self.state.items() if name in state}
+        own = self.graph.loaders | {variable: state[name] for name, variable in self.state.items() if name in state}
+        return {variable: own[original] for variable, original in self._unrolled.originals().items()}
 
     def profile_of(self, trips: Mapping[int, int]) -> Profile:
         """The profile of a run in which the schedule's steps ran so often."""
-        return self.profile if self.profile.exact else self.profile.with_trips(trips, exact=True)
+        if self.profile.exact:
+            return self.profile
+        return timed(self.profile, self.plan, self._unrolled.source_trips(trips), exact=True)
 
 
 class Compiler:
@@ -86,10 +103,11 @@ class Compiler:
         if compiled is None:
             with planning():
                 graph = self._source.graph(shapes, feeds, self._progress)
-                graph.recipes.feeds = {}
-                schedule = build_schedule(graph, self._progress)
                 deciding = {name: feeds[name].copy() for name in graph.recipes.deciding}
-                compiled = Compiled(shapes, deciding, graph, schedule, price(schedule))
+                if graph.deployment.ipus == "auto":
+                    compiled = fewest_chips(lambda ipus: self._variant(shapes, deciding, ipus=ipus), graph)
+                else:
+                    compiled = self._compiled(graph, shapes, deciding)
         if not self._programs or compiled is not self._programs[0]:
             self._programs = [compiled, *self._programs[:1]]
         return compiled
@@ -99,17 +117,35 @@ class Compiler:
             return ()
         symbols = {name: self._source.inputs[name].shape or () for name in compiled.shapes}
 
-        def estimate(options: Mapping[str, Any]) -> Profile:
-            changes = dict(options)
+        def estimate(options: Mapping[str, Any]) -> Compiled:
+            changes = {"ipus": compiled.graph.deployment.ipus, **options}
             dims = changes.pop("dims", {})
             shapes = {
                 name: tuple(dims.get(symbol, size) for symbol, size in zip_longest(symbols[name], shape))
                 for name, shape in compiled.shapes.items()
             }
-            return price(build_schedule(self._source.graph(shapes, compiled.deciding, self._progress, **changes)))
+            return self._variant(shapes, compiled.deciding, **changes)
 
         with planning():
             return find_remedies(estimate, compiled.graph, batch_dims(self._source.inputs, compiled.shapes))
+
+    def _variant(self, shapes: Mapping[str, Shape], deciding: Mapping[str, Array], **changes: Any) -> Compiled:
+        return self._compiled(self._source.graph(shapes, deciding, self._progress, **changes), shapes, deciding)
+
+    def _compiled(self, graph: Graph, shapes: Mapping[str, Shape], deciding: Mapping[str, Array]) -> Compiled:
+        graph.recipes.feeds = {}
+        plan, source = build_schedule(graph, self._progress), self._source
+        symbols = (zip(source.inputs[name].shape or (), shape, strict=False) for name, shape in shapes.items())
+        dims = {symbol: size for pairs in symbols for symbol, size in pairs if isinstance(symbol, str)}
+        defaults = Graph(graph.target, fuse=bool(source.onnx_model), in_place=bool(source.onnx_model)).options
+        settings = dims | {name: value for name, value in graph.options.items() if value != defaults[name]}
+        profile = replace(
+            price(plan),
+            model=source.onnx_model.name if source.onnx_model else "",
+            settings=tuple((name, str(value)) for name, value in settings.items()),
+            samples=Batch(source.inputs).samples(shapes) if source.onnx_model else 0,
+        )
+        return Compiled(shapes, deciding, graph, plan, profile)
 
     def _shapes(self, feeds: Mapping[str, Array]) -> dict[str, Shape]:
         return bound_shapes(self._source.inputs, feeds, self._dims, self._source.default_dims)

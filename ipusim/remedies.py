@@ -1,21 +1,32 @@
 """What to change when a model does not fit. Only what was estimated again, and fits, is offered."""
 
+import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from ipusim.dtypes import FLOAT16, Shape
 from ipusim.errors import Error
 from ipusim.frontend.inputs import Input
+from ipusim.graph.deployment import MAX_CHIPS
 from ipusim.graph.graph import Graph
 from ipusim.profiling.fit import Remedy
 from ipusim.profiling.profile import Profile
 
+
+class Estimate(Protocol):
+    @property
+    def profile(self) -> Profile: ...
+
+
+E = TypeVar("E", bound=Estimate)
 #: Estimates the model with some options changed.
-Estimator = Callable[[Mapping[str, Any]], Profile]
+Estimator = Callable[[Mapping[str, Any]], Estimate]
 
 _PROPORTIONS = (0.3, 0.1, 0.03)
 # The search for a batch stops when it is this close to the largest that fits.
 _BATCH_RESOLUTION = 1.25
+# The search for chips gives up when doubling them does not shrink the fullest tile to this share.
+_WORTHWHILE = 0.95
 
 
 def batch_dims(inputs: Mapping[str, Input], shapes: Mapping[str, Shape]) -> dict[str, int]:
@@ -33,21 +44,58 @@ def batch_dims(inputs: Mapping[str, Input], shapes: Mapping[str, Shape]) -> dict
     return {symbol: size for symbol, size, axis in found if [size, axis] == place}
 
 
+def fewest_chips(estimate: Callable[[int], E], graph: Graph, least: int = 1) -> E:
+    """The estimate for the fewest chips that fit or, once more chips stop helping, the one that comes nearest.
+
+    `graph` is the model for any number of chips. It is assumed that a model which fits also fits on more.
+    """
+    deployment, capacity_bytes = graph.deployment, graph.target.tile_memory_bytes
+    most, weights_bytes = MAX_CHIPS // deployment.replicas, graph.weights_bytes / graph.target.tiles
+    count = min(
+        most, max(least, math.ceil(weights_bytes / capacity_bytes), *(chip + 1 for chip in deployment.pins.values()))
+    )
+    too_few, nearest = count - 1, (count, estimate(count))
+    best = nearest[1]
+    while not best.profile.memory.fits:
+        peak_bytes = best.profile.memory.max_tile_bytes
+        if peak_bytes < _WORTHWHILE * nearest[1].profile.memory.max_tile_bytes:
+            nearest = count, best
+        if count >= min(most, 2 * nearest[0] + 1):
+            return nearest[1]
+        too_few, count = count, min(most, max(count + 1, int(count * min(2, math.sqrt(peak_bytes / capacity_bytes)))))
+        best = estimate(count)
+    while count - too_few > 1:
+        middle = (too_few + count) // 2
+        if (other := estimate(middle)).profile.memory.fits:
+            count, best = middle, other
+        else:
+            too_few = middle
+    return best
+
+
 def find_remedies(estimate: Estimator, graph: Graph, batch: Mapping[str, int]) -> tuple[Remedy, ...]:
     """`graph` is the one that does not fit, and `batch` its `batch_dims`."""
 
     def attempt(options: Mapping[str, Any]) -> Remedy | None:
         try:
-            profile = estimate(options)
+            profile = estimate(options).profile
         except Error:  # A model may work at one batch size only.
             return None
-        return Remedy(options, profile.memory.max_tile_bytes, profile.cycles.total) if profile.memory.fits else None
+        return _if_it_fits(options, profile)
+
+    def more_chips() -> Remedy | None:
+        try:
+            profile = fewest_chips(lambda ipus: estimate({"ipus": ipus}), graph, graph.deployment.chips + 1).profile
+        except Error:
+            return None
+        return _if_it_fits({"ipus": profile.chip.replica_ipus}, profile)
 
     def smaller_batch(options: Mapping[str, Any]) -> Remedy | None:
-        too_large = max(batch.values(), default=0)
+        parts = graph.deployment.parts
+        too_large = max(batch.values(), default=0) // parts
         size, fitting, found = 1, 0, None
         while fitting < size < too_large and fitting * _BATCH_RESOLUTION < too_large:
-            if remedy := attempt({**options, "dims": dict.fromkeys(batch, size)}):
+            if remedy := attempt({**options, "dims": dict.fromkeys(batch, size * parts)}):
                 fitting, found = size, remedy
             else:
                 too_large = size
@@ -62,6 +110,12 @@ def find_remedies(estimate: Estimator, graph: Graph, batch: Mapping[str, int]) -
         return next(filter(None, (attempt({**options, "memory_proportion": each}) for each in lower)), None)
 
     half = {} if graph.precision == FLOAT16 else {"precision": "float16"}
-    alone = attempt(half) if half else None, smaller_batch({}), lower_proportion({})
+    can_recompute = graph.recipes.first_gradient is not None and not graph.deployment.recompute
+    recomputed = attempt({"recompute": True}) if can_recompute else None
+    alone = attempt(half) if half else None, smaller_batch({}), lower_proportion({}), recomputed
     together = (smaller_batch(half), lower_proportion(half)) if half and not any(alone) else ()
-    return tuple(filter(None, (*alone, *together)))
+    return tuple(filter(None, (*alone, *together, more_chips())))
+
+
+def _if_it_fits(options: Mapping[str, Any], profile: Profile) -> Remedy | None:
+    return Remedy(options, profile.memory.max_tile_bytes, profile.cycles.total) if profile.memory.fits else None

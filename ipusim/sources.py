@@ -7,6 +7,7 @@ import os
 import runpy
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -22,6 +23,8 @@ from ipusim.graph.graph import Graph
 from ipusim.graph.tensor import Tensor
 from ipusim.layout.views import View
 from ipusim.ops.autodiff import gradients_from
+from ipusim.ops.chips import total_over_parts
+from ipusim.ops.elementwise import cast
 from ipusim.progress import Progress
 
 Builder = Callable[[Graph], object]
@@ -55,7 +58,9 @@ def open_source(model: ModelLike, options: Mapping[str, Any], gradients: Sequenc
     # A user's own tile graph runs as it is written, unless a pass is asked for.
     empty = Graph(**(options if colon or callable(model) else {"fuse": True, "in_place": True, **options}))
     if name.startswith(_EXAMPLE):
-        return OnnxSource(load_example(name.removeprefix(_EXAMPLE), empty.seed), empty, {"batch": 1}, gradients)
+        return OnnxSource(
+            load_example(name.removeprefix(_EXAMPLE), empty.seed), empty, {"batch": empty.deployment.parts}, gradients
+        )
     if name.endswith(".py"):
         raise Error(f"name the function in {name} that builds the graph, as in {name}:build")
     if colon:
@@ -73,11 +78,19 @@ def _add_gradients(graph: Graph, tensors: Mapping[str, Tensor], names: Sequence[
         if not is_float(tensors[name].dtype):
             raise Error(f"{name} is {tensors[name].dtype}, and only floats have gradients")
     seeds = [
-        (Tensor(graph, y), graph.input(f"{name}.grad", y.shape, y.dtype, default=1))
+        (Tensor(graph, y), graph.batch_input(f"{name}.grad", y.shape, y.dtype, default=1))
         for name, y in graph.outputs.items()
         if is_float(y.dtype)
     ]
-    for name, gradient in zip(names, gradients_from(seeds, [tensors[name] for name in names]), strict=True):
+    found = dict(zip(names, gradients_from(seeds, [tensors[name] for name in names]), strict=True))
+    shared = [name for name in names if graph.deployment.parts > 1 and name not in graph.split_inputs]
+    for name in shared:
+        with graph.scope(f"{name}.accumulate", "Accumulate"):
+            found[name] = total_over_parts(found[name])
+    for name in shared:
+        with graph.scope(f"{name}.grad", "GradSum"):
+            found[name] = cast(found[name], tensors[name].dtype)
+    for name, gradient in found.items():
         graph.output(f"{name}.grad", gradient)
 
 
@@ -95,7 +108,9 @@ class OnnxSource:
         self.like, self._gradients = like, gradients
         seeds = self.model.float_outputs.items() if gradients else ()
         seed_inputs = {f"{name}.grad": Input(dtype, None, optional=True) for name, dtype in seeds}
-        self.inputs: Mapping[str, Input] = self.model.inputs | seed_inputs
+        self.inputs: Mapping[str, Input] = (
+            self.model.batch.whole_inputs(self.model.inputs, like.deployment.parts) | seed_inputs
+        )
         self.default_dims = dims
         self.seed = like.seed
         self.onnx_model: Model | None = self.model.model
@@ -120,14 +135,11 @@ class OnnxSource:
     ) -> Graph:
         graph, model = self.like.empty_copy(**changes), self.model
         tensors = model.lower(graph, shapes, feeds, progress, set(self._gradients))
-        for name in model.outputs:
-            if name not in self._shown:
-                graph.output(name, tensors[name])
+        model.add_outputs(graph, tensors, [name for name in model.outputs if name not in self._shown])
         if self._gradients:
             leaves = {name: tensors[name] for name in (*model.inputs, *model.initializers) if name in tensors}
             _add_gradients(graph, leaves, self._gradients)
-        for name in self._shown:
-            graph.output(name, tensors[name])
+        model.add_outputs(graph, tensors, self._shown)
         return graph
 
 
@@ -143,6 +155,8 @@ class _GraphSource:
     """`build` is the function that filled the graph, if one did."""
 
     def __init__(self, graph: Graph, gradients: Sequence[str], build: Builder | None = None) -> None:
+        if graph.deployment.parts > 1:
+            raise Error("micro-batches and replicas are for ONNX models; a tile graph does not say where its batch is")
         self._gradients, self._build = gradients, build
         leaves = {v.name: Tensor(graph, View.of(v)) for v in (*graph.loaders, *graph.inputs.values())}
         self._graph = graph.extended(lambda: _add_gradients(graph, leaves, gradients)) if gradients else graph
@@ -159,6 +173,10 @@ class _GraphSource:
     ) -> Graph:
         if not changes:
             return self._graph
+        if changes.keys() <= vars(self._graph.deployment).keys():
+            graph = copy.copy(self._graph)
+            graph.deployment = replace(graph.deployment, **changes)
+            return graph
         if self._build is None:
             raise Error("a tile graph is planned as it is built, so its options are fixed")
         return _built(self._build, self._graph.empty_copy(**changes), self._gradients).graph(shapes, feeds, progress)

@@ -50,6 +50,7 @@ def backpropagate(
     The pass does not look behind the variables in `stop`.
     """
     seeds, recipes, wanted = list(seeds), graph.recipes, set(variables)
+    recipes.first_gradient = recipes.first_gradient or graph.next_number()
     order = recipes.ancestors((variable for y, _ in seeds for variable in y.view.variables), stop=stop)
     active = set(wanted)
     for variable in order:

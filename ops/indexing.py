@@ -13,6 +13,7 @@ from ipusim.kernels.gather import Check, Lookup, checked_indices
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.mappings import ceil_div
 from ipusim.ops.blocks import launch_blocks
+from ipusim.ops.chips import in_pieces
 from ipusim.ops.constants import iota
 from ipusim.ops.elementwise import map
 from ipusim.ops.linear import zeros
@@ -45,7 +46,8 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     axis = normal_axis(axis, x.ndim)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     table = x.reshape(math.prod(before), x.shape[axis], math.prod(after))
-    return lookup(table, indices.reshape(1, indices.size)).reshape(before + indices.shape + after)
+    found = in_pieces(lambda piece: lookup(piece, indices.reshape(1, indices.size)), table, 2, 2)
+    return found.reshape(before + indices.shape + after)
 
 
 @composite

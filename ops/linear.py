@@ -12,6 +12,7 @@ from ipusim.kernels.expr import Expr
 from ipusim.kernels.matrix import MatMul
 from ipusim.layout.mappings import ceil_div
 from ipusim.ops.blocks import launch_blocks, rearranged
+from ipusim.ops.chips import in_pieces
 from ipusim.ops.elementwise import map
 from ipusim.ops.planning import Limits
 from ipusim.ops.primitive import Gradients, composite, gradient_of, primitive
@@ -40,7 +41,11 @@ def _product(a: Tensor, b: Tensor) -> Product:
 def grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
     """(group, row, inner) by (group, inner, column)."""
     ways = {GROUPS: Cut(0, 0, 0), COLUMNS: Cut(None, 2, 2), FIELD: Cut(1, None, 1)}
-    return in_slices(_parallel_matmul, a, b, _product(a, b), plan_product, ways)
+
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
+        return in_slices(_parallel_matmul, a, b, _product(a, b), plan_product, ways)
+
+    return in_pieces(lambda a: in_pieces(lambda b: multiply(a, b), b, 2, 2), a, 1, 1)
 
 
 @primitive

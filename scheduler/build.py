@@ -1,81 +1,92 @@
-"""Builds a graph's schedule. It reads no values."""
-
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+"""Builds a graph's schedule, pass by pass. It reads no values."""
 
 from ipusim.errors import Error
 from ipusim.graph.graph import Graph
-from ipusim.layout.views import Variable, View
-from ipusim.progress import Progress, silent, track
-from ipusim.scheduler.exchange import plan_exchange
+from ipusim.progress import Progress, silent
+from ipusim.scheduler.assembly import assemble, variables_of
 from ipusim.scheduler.flatten import Stage, flatten, without_dead
 from ipusim.scheduler.fusion import fused
-from ipusim.scheduler.inplacing import aliases, renamed, renamed_view
-from ipusim.scheduler.liveness import lifetimes
-from ipusim.scheduler.schedule import Instruction, Release, Run, Schedule, Superstep
+from ipusim.scheduler.layers import Layers, between_pins
+from ipusim.scheduler.links import Linker
+from ipusim.scheduler.memory import MemoryModel
+from ipusim.scheduler.partition import Partitioner
+from ipusim.scheduler.pipeline import staged
+from ipusim.scheduler.placement import placed
+from ipusim.scheduler.recompute import Recomputer
+from ipusim.scheduler.replicas import all_reduce
+from ipusim.scheduler.schedule import Placement, Schedule
+
+# The partitioner's sizes are estimates. Where they prove too low, it is given less memory to fill.
+_ATTEMPTS = 3
+_MARGIN = 1.02
 
 
 def build_schedule(graph: Graph, progress: Progress = silent) -> Schedule:
-    stages, outputs = _optimized(graph)
-    results = _variables(outputs)
-    used = {*results, *(variable for stage in stages for variable in (*stage.reads, *stage.writes))}
-    inputs = {name: variable for name, variable in graph.inputs.items() if variable in used}
-    lives = lifetimes(stages, inputs.values(), results)
-    temporary = {variable: life for variable, life in lives.items() if variable not in graph.loaders}
-    filled = {*inputs.values(), *(variable for stage in stages for variable in stage.writes)}
-    for variable in temporary.keys() - filled:
-        raise Error(f"{variable.name} is read but never written; give it an initial value, or make it an input")
-
-    releases = defaultdict(list)
-    for variable, life in temporary.items():
-        releases[life.last, life.depth].append(variable)
-    tiles = graph.target.tiles
-    return Schedule(
-        target=graph.target,
-        steps=tuple(
-            Superstep(stage.name, stage.shares, plan_exchange(stage.vertices, graph.mappings, tiles), stage.vertices)
-            for stage in track(stages, "Planning exchanges", progress)
-        ),
-        program=tuple(_instructions(stages, range(len(stages)), 0, releases)),
-        mappings={variable: graph.mappings.of(variable) for variable in lives},
-        inputs=inputs,
-        outputs=outputs,
-        resident=tuple(variable for variable in lives if variable not in temporary),
-        lifetimes={variable: (life.first, life.last) for variable, life in temporary.items()},
-        zeroed=frozenset(variable for variable, life in temporary.items() if not life.defined),
-        rounding=graph.rounding,
-    )
+    stages, deployment = _optimized(graph), graph.deployment
+    if deployment.chips == deployment.parts == 1 and not deployment.recompute:
+        return assemble(graph, stages, Placement(), progress, in_place=graph.in_place)
+    layers = Layers.of(stages, graph)
+    if deployment.chips == 1 or not layers.pins:
+        return _deployed(graph, stages, layers, [0] * len(layers.pins), progress)
+    partitioner = Partitioner(graph, stages, layers, assemble(graph, stages, Placement(), progress, in_place=False))
+    limit_bytes = capacity_bytes = float(graph.target.tile_memory_bytes)
+    tried: dict[tuple[int, ...], tuple[int, Schedule]] = {}
+    for _ in range(_ATTEMPTS):
+        chips, estimated_bytes = partitioner.chips_of_layers(limit_bytes)
+        if tuple(chips) in tried:
+            break
+        schedule = _deployed(graph, stages, layers, chips, progress)
+        peak_bytes = MemoryModel(schedule).summary().max_tile_bytes
+        tried[tuple(chips)] = peak_bytes, schedule
+        if peak_bytes <= capacity_bytes or estimated_bytes > limit_bytes:
+            break
+        limit_bytes = estimated_bytes * capacity_bytes / peak_bytes / _MARGIN
+    return min(tried.values(), key=lambda attempt: attempt[0])[1]
 
 
-def _variables(outputs: Mapping[str, View]) -> list[Variable]:
-    return [variable for view in outputs.values() for variable in view.variables]
-
-
-def _optimized(graph: Graph) -> tuple[list[Stage], dict[str, View]]:
-    """The graph's stages and outputs after the passes. Layouts are settled before any of them."""
-    stages, results = list(flatten(graph.program)), _variables(graph.outputs)
+def _optimized(graph: Graph) -> list[Stage]:
+    """Layouts are settled before any pass."""
+    stages, kept = list(flatten(graph.program)), [*variables_of(graph.outputs), *graph.loaders]
     if graph.recipes.folds:
-        stages = without_dead(stages, [*results, *graph.loaders])
-    if graph.fuse:
-        stages = fused(stages, {*results, *graph.loaders, *graph.inputs.values()}, graph.mappings, graph.target)
-    if not graph.in_place:
-        return stages, dict(graph.outputs)
-    names = aliases(stages, lifetimes(stages, graph.inputs.values(), results), graph.loaders, graph.mappings)
-    outputs = {name: renamed_view(view, names) for name, view in graph.outputs.items()}
-    return [renamed(stage, names) for stage in stages], outputs
+        stages = without_dead(stages, kept)
+    kept += between_pins(stages, graph.deployment.pins)
+    return fused(stages, {*kept, *graph.inputs.values()}, graph.mappings, graph.target) if graph.fuse else stages
 
 
-def _instructions(
-    stages: Sequence[Stage], steps: Sequence[int], depth: int, releases: Mapping[tuple[int, int], list[Variable]]
-) -> Iterator[Instruction]:
-    """Nests the steps in their blocks again, and frees each variable after the step or block that last needs it."""
-    for key, members in itertools.groupby(steps, lambda step: stages[step].blocks[depth : depth + 1] or step):
-        inside = list(members)
-        if isinstance(key, int):
-            yield Run(key)
-        else:
-            yield replace(key[0].nest, body=tuple(_instructions(stages, inside, depth + 1, releases)))
-        if variables := releases.get((inside[-1], depth)):
-            yield Release(tuple(variables))
+def _deployed(graph: Graph, stages: list[Stage], layers: Layers, chips: list[int], progress: Progress) -> Schedule:
+    """The schedule with each layer on its chip."""
+    deployment = graph.deployment
+    parts, homes = placed(graph, stages, layers, chips)
+    stages, forward = [part for each in parts for part in each], sum(map(len, parts[: layers.forward]))
+    if deployment.recompute:
+        stages = Recomputer(graph, stages, forward, homes).stages()
+    totals = [variable for variable in graph.totals if variable in homes]
+    # Each part of the batch runs the program as far as the last term of a total; what follows runs once.
+    end = max(
+        (n + 1 for n, stage in enumerate(stages) if not stage.writes.keys().isdisjoint(totals)), default=len(stages)
+    )
+    body, rest = stages[:end], stages[end:]
+    if deployment.parts > 1 and (steered := [stage for stage in body if stage.flags]):
+        raise Error(
+            f"whether {steered[0].shares[-1][0].name} runs depends on the data, "
+            "so micro-batches and replicas could not keep in step; run the batch whole"
+        )
+    if deployment.micro_batches > 1:
+        layer_numbers = {origin.number for stage in body[:forward] for origin, _ in stage.shares}
+        backward = {stage for stage in body[forward:] if stage.shares[-1][0].number in layer_numbers}
+        body = staged(body, backward, deployment.chips, graph.loaders)
+    sums = list(all_reduce(graph, totals, homes)) if deployment.replicas > 1 else []
+    linker = Linker(graph, [*body, *sums, *rest], homes)
+    stages = linker.linked()
+    once = {*totals, *(variable for stage in rest for variable in stage.writes)}
+    joined = (name for name, view in graph.outputs.items() if view.shape and once.isdisjoint(view.variables))
+    placement = Placement(
+        chips=deployment.chips,
+        replicas=deployment.replicas,
+        micro_batches=deployment.micro_batches,
+        homes=homes,
+        originals=linker.originals,
+        split_inputs=frozenset(graph.split_inputs),
+        joined_outputs=frozenset(joined if deployment.parts > 1 else ()),
+    )
+    return assemble(graph, stages, placement, progress, in_place=graph.in_place)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ipusim.errors import Error
 from ipusim.graph.programs import Execute, If, Program, Repeat, RepeatWhile, Sequence
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.views import Variable
-from ipusim.scheduler.schedule import Branch, Loop, Nest, Shares, While
+from ipusim.scheduler.schedule import Branch, Loop, Nest, Place, Shares, While
 
 _MAX_DEPTH = 200
 
@@ -31,6 +32,7 @@ class Stage:
     blocks: tuple[Block, ...]
     #: For each variable written, whether all of it is.
     writes: dict[Variable, bool]
+    place: Place = field(default_factory=Place)
 
     @property
     def flags(self) -> list[Variable]:
@@ -65,6 +67,12 @@ def flatten(program: Program, blocks: tuple[Block, ...] = (), depth: int = 0) ->
     else:
         for child in program.programs:
             yield from flatten(child, blocks, depth + 1)
+
+
+def outermost(stages: list[Stage]) -> list[range]:
+    """The positions of each stage that is in no block, and of each run of stages that are in some."""
+    runs = itertools.groupby(range(len(stages)), lambda position: -1 if stages[position].blocks else position)
+    return [range(members[0], members[-1] + 1) for members in (list(run) for _, run in runs)]
 
 
 def without_dead(stages: list[Stage], wanted: Iterable[Variable]) -> list[Stage]:

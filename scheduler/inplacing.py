@@ -23,7 +23,7 @@ def aliases(
     for step, stage in enumerate(stages):
         vertices, *others = stage.vertices
         result = vertices.outputs[0].whole
-        if others or not isinstance(vertices.kernel, Map) or result is None or result in fixed:
+        if others or not isinstance(vertices.kernel, Map) or result is None or result in fixed or stage.place.uses_link:
             continue
         if writes[result] > 1 or not lives[result].defined or lives[result].first != step:
             continue

@@ -21,10 +21,10 @@ def layer(inner, columns):
     [
         (layer(64, 64), 30_000, [{"precision"}, {"dims"}]),
         (layer(64, 64), 10**7, [{"dims"}]),
-        (layer(2000, 2000), 1, [{"precision"}]),
+        (layer(2000, 2000), 1, [{"precision"}, {"ipus"}]),
         (layer(2000, 2000), 5000, [{"precision", "dims"}]),
         (layer(500, 500), 1800, [{"precision"}, {"dims"}, {"memory_proportion"}]),
-        (layer(4000, 4000), 8, []),
+        (layer(4000, 4000), 8, [{"ipus"}]),
     ],
 )
 def test_each_remedy_fits_as_it_says(model, batch, offered):

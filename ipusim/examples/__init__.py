@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import onnx
 
 from ipusim.errors import Error
-from ipusim.examples.bert import bert_base
+from ipusim.examples.bert import bert_base, bert_large
+from ipusim.examples.llama import llama_7b
 from ipusim.examples.resnet import resnet50
 from ipusim.examples.small import logsumexp, mlp
 
@@ -25,6 +26,8 @@ EXAMPLES: Mapping[str, Example] = {
     "mlp": Example("A 784-512-256-10 perceptron, to logits", mlp),
     "resnet50": Example("ResNet-50 v1.5 on 224 x 224 images, to logits", resnet50),
     "bert": Example("A BERT-base encoder on 128 tokens", bert_base),
+    "bert_large": Example("A BERT-large encoder on 128 tokens; in float32 it needs several chips", bert_large),
+    "llama_7b": Example("A Llama 2 7B decoder on 128 tokens, in float16; for estimates with --ipus auto", llama_7b),
 }
 
 

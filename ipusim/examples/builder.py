@@ -29,10 +29,10 @@ class Builder:
         self.model.graph.input.append(helper.make_tensor_value_info(name, element_type, ["batch", *shape]))
         return name
 
-    def output(self, name: str, shape: Sequence[int]) -> str:
+    def output(self, name: str, shape: Sequence[int], element_type: int = TensorProto.FLOAT) -> str:
         """Makes the result of the latest node an output, under a new name."""
         self.model.graph.node[-1].output[0] = name
-        self.model.graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape]))
+        self.model.graph.output.append(helper.make_tensor_value_info(name, element_type, ["batch", *shape]))
         return name
 
     def node(self, scope: str, op_type: str, *inputs: str, **attributes: Any) -> str:

@@ -6,6 +6,7 @@ import onnx
 
 from ipusim.dtypes import Array, DType, Shape, device_bytes, is_float
 from ipusim.errors import Error
+from ipusim.frontend.batch import Batch
 from ipusim.frontend.batch_norm import fold_batch_norms
 from ipusim.frontend.inputs import Input
 from ipusim.frontend.load import Model
@@ -30,6 +31,7 @@ class OnnxModel:
         self._nodes = join_log_softmax(self._nodes)
         self.initializers = initializers_of(proto)
         self.inputs = {value.name: _input(value, optional=value.name in self.initializers) for value in proto.input}
+        self.batch = Batch(self.inputs)
         self.outputs = list(dict.fromkeys(output.name for output in proto.output))
 
     @property
@@ -52,7 +54,8 @@ class OnnxModel:
         `shapes` says which inputs are fed. `feeds` is read only where a shape depends on an input's value.
         Weights that are `differentiated` become variables, and nothing that follows from them is folded.
         """
-        graph.recipes.folds, graph.recipes.feeds = True, feeds
+        parts = self.batch.part_shapes(shapes, graph.deployment.parts)
+        graph.recipes.folds, graph.recipes.feeds = True, {name: feeds[name] for name in feeds.keys() - parts.keys()}
         lowering = Lowering(self.model, graph, is_differentiated=bool(differentiated))
         values = lowering.main.values
         read = {*self.outputs, *differentiated, *(name for node in self._nodes for name in node_inputs(node))}
@@ -71,11 +74,13 @@ class OnnxModel:
             later = fold_batch_norms(later, values, self.outputs)
         used = (values.get(name) for node in later for name in node_inputs(node))
         weights = {variable for value in used if isinstance(value, Tensor) for variable in value.view.variables}
-        graph.reserved_bytes += sum(v.size * device_bytes(v.storage) for v in weights) // graph.target.tiles
+        graph.reserve(sum(v.size * device_bytes(v.storage) for v in weights))
 
-        values.update(
-            {name: graph.input(name, shapes[name], spec.dtype) for name, spec in self.inputs.items() if name in shapes}
-        )
+        for name, spec in self.inputs.items():
+            if name in parts:
+                values[name] = graph.batch_input(name, parts[name], spec.dtype)
+            elif name in shapes:
+                values[name] = graph.input(name, shapes[name], spec.dtype)
         for node in track(later, "Lowering operators", progress):
             lowering.node(node, lowering.main)
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
@@ -88,6 +93,14 @@ class OnnxModel:
                     f"the output {output.name} is declared as {onnx_type(declared)}, but its node gives {found}"
                 )
         return tensors
+
+    def add_outputs(self, graph: Graph, tensors: Mapping[str, Tensor], names: Collection[str]) -> None:
+        declared = {output.name: output for output in self.model.proto.graph.output}
+        part = min((graph.inputs[name].shape[0] for name in graph.split_inputs), default=None)
+        for name in names:
+            if part is not None:
+                self.batch.check_output(name, tensors[name].shape, declared.get(name), part)
+            graph.output(name, tensors[name])
 
 
 def _input(value: onnx.ValueInfoProto, *, optional: bool) -> Input:

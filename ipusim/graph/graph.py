@@ -93,6 +93,10 @@ class Graph:
         self.inputs: dict[str, Variable] = {}
         self.defaults: dict[str, float] = {}
         self.outputs: dict[str, View] = {}
+        #: Where a batch runs in parts, the graph is for one. These inputs are cut along their first axis, and these
+        #: variables add up a term from each part.
+        self.split_inputs: set[str] = set()
+        self.totals: list[Variable] = []
         self.mappings = Mappings(self.target, spread=spread)
         self.constants: set[Variable] = set()
         #: How to get the first value of each constant and of each variable that stays on the tiles between runs.
@@ -100,17 +104,27 @@ class Graph:
         self.recipes = Recipes()
         #: Bytes of each tile that resident data is expected to take, which the planners leave free.
         self.reserved_bytes = 0
+        self.weights_bytes = 0
         self._current = self.program
         self._origin: Origin | None = None
         self._numbers = itertools.count()
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords that make a graph like this one, beside the target."""
+        names = ("spread", "memory_proportion", "seed", "fuse", "in_place", "fold_batch_norm")
+        return {
+            "precision": self.precision.name,
+            "partials": self.partials.name,
+            "half_overflow": self.rounding.overflow,
+            "stochastic_rounding": self.rounding.is_stochastic,
+            **{name: getattr(self, name) for name in names},
+            **vars(self.deployment),
+        }
+
     def empty_copy(self, **changes: Any) -> Graph:
         """A new graph with the same target and, but for `changes`, the same options."""
-        names = ("spread", "memory_proportion", "seed", "fuse", "in_place", "fold_batch_norm")
-        options: dict[str, Any] = {"precision": self.precision.name, "partials": self.partials.name}
-        options |= {"half_overflow": self.rounding.overflow, "stochastic_rounding": self.rounding.is_stochastic}
-        options |= vars(self.deployment)
-        return Graph(self.target, **options | {name: getattr(self, name) for name in names} | changes)
+        return Graph(self.target, **self.options | changes)
 
     def extended(self, extend: Callable[[], None]) -> Graph:
         """A graph with the work, inputs and outputs that `extend` adds. This one keeps its own."""
@@ -124,6 +138,16 @@ class Graph:
             self.inputs, self.defaults, self.outputs = own
         result.program = Sequence(self.program, added)
         return result
+
+    def reserve(self, size_bytes: int) -> None:
+        """Tells the planners of resident data, which they expect to lie evenly on the tiles of all chips."""
+        self.weights_bytes += size_bytes
+        self.reserved_bytes += size_bytes // (self.target.tiles * self.deployment.chips)
+
+    def whole_shape(self, name: str) -> Shape:
+        """The shape in which the host gives an input."""
+        shape = self.inputs[name].shape
+        return (shape[0] * self.deployment.parts, *shape[1:]) if name in self.split_inputs else shape
 
     def storage_of(self, dtype: DType) -> DType:
         return self.precision if dtype == FLOAT32 else dtype
@@ -191,6 +215,15 @@ class Graph:
         if default is not None:
             self.defaults[name] = default
         self.inputs[name] = tensor.view.whole or Variable(-1, name, tensor.shape, tensor.dtype, tensor.dtype)
+        return tensor
+
+    def batch_input(self, name: str, shape: Axes, dtype: DTypeLike, *, default: float | None = None) -> Tensor:
+        """As `input`, for one part of an input whose first axis is the batch."""
+        tensor = self.input(name, shape, dtype, default=default)
+        if self.deployment.parts > 1:
+            if not tensor.ndim:
+                raise Error(f"{name} has no batch axis to share out among micro-batches or replicas")
+            self.split_inputs.add(name)
         return tensor
 
     def output(self, name: str, tensor: Tensor) -> None:

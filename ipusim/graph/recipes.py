@@ -49,6 +49,8 @@ class Recipes:
     #: The values of inputs at hand while compiling, and the names of those that a shape turned out to depend on.
     feeds: Mapping[str, Array] = field(default_factory=dict)
     deciding: set[str] = field(default_factory=set)
+    #: A number below the indices of the backward pass's variables, and above those of the forward pass.
+    first_gradient: int | None = None
 
     def record(self, recipe: Recipe) -> None:
         for variable in (variable for result in recipe.results for variable in result.view.variables):

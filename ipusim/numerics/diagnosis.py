@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ipusim.dtypes import FLOAT16, Array, is_float, largest, saturate
+from ipusim.errors import Error
 from ipusim.graph.compute_set import Origin
 from ipusim.graph.graph import Graph
 from ipusim.kernels.elementwise import Map
@@ -33,9 +34,11 @@ _HALF_OVERFLOW = 65520
 
 def diagnose(graph: Graph, feeds: Mapping[str, Array], progress: Progress) -> Numerics:
     """Runs the graph on one chip, however full, and with no pass that keeps a node's result from memory."""
+    if graph.deployment.parts > 1:
+        raise Error("numerics are diagnosed on a whole batch; leave out micro-batches and replicas")
     graph = copy.copy(graph)
     graph.fuse = graph.in_place = False
-    graph.deployment = replace(graph.deployment, ipus=1, pins={}, micro_batches=1, replicas=1, recompute=False)
+    graph.deployment = replace(graph.deployment, ipus=1, pins={}, recompute=False)
     schedule = build_schedule(graph, progress)
     with np.errstate(all="ignore"), one_blas_thread():
         watch = _Watch(schedule)

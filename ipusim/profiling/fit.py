@@ -26,8 +26,15 @@ class Remedy:
         dims = self.options.get("dims", {}).items()
         flags = list({f"--batch-size {size}" for name, size in dims if name in sample_dims})
         flags += [f"--dim {shlex.quote(f'{name}={size}')}" for name, size in dims if name not in sample_dims]
-        flags += [f"--{name.replace('_', '-')} {value}" for name, value in self.options.items() if name != "dims"]
+        others = (f"--{name.replace('_', '-')} {value}" for name, value in self.options.items() if name != "dims")
+        flags += [flag.removesuffix(" True") for flag in others]
         return f"{' '.join(flags)} (fullest tile {self.max_tile_bytes:,} bytes, {self.cycles:,} cycles)"
+
+
+def tile_name(profile: Profile, position: int) -> str:
+    """For a position in the arrays of `Memory`."""
+    chip, tile = divmod(position, profile.chip.tiles)
+    return f"tile {tile}" + f" of chip {chip}" * (profile.chip.replica_ipus > 1)
 
 
 def peak_moment(profile: Profile) -> str:
@@ -46,11 +53,11 @@ def why_not(profile: Profile, remedies: Sequence[Remedy], sample_dims: Collectio
     if any(name not in sample_dims for remedy in remedies for name in remedy.options.get("dims", ())):
         advice += "\nWith --dim, any inputs that you give must have that size too."
     if not remedies:
-        advice = "No other precision, batch or memory proportion was found that fits."
+        advice = "No other precision, batch, memory proportion or number of chips was found that fits."
     return (
-        f"the program does not fit: tile {memory.fullest_tile} needs {memory.max_tile_bytes:,} bytes "
+        f"the program does not fit: {tile_name(profile, memory.fullest_tile)} needs {memory.max_tile_bytes:,} bytes "
         f"{peak_moment(profile)} and has {memory.capacity_bytes:,}.\n"
-        f"{over:,} of {profile.chip.tiles:,} tiles are over. On this one, weights take "
+        f"{over:,} of {len(memory.peak_bytes):,} tiles are over. On this one, weights take "
         f"{int(memory.resident_bytes[memory.fullest_tile]):,} bytes; the largest items are {largest}.\n"
         f"{advice}\n"
         "To run it all the same, pass --allow-oom (in Python, allow_oom=True)."

@@ -79,7 +79,8 @@ class Study:
         source = open_source(self.model.proto if isinstance(self.model, Model) else self.model, options, self.gradients)
         if isinstance(source, OnnxSource) and isinstance(self.model, Model):
             # The proto alone does not say where external data is, or what an example's batch is unless given.
-            source.model.model, source.default_dims = self.model, self.default_dims
+            source.model.model = self.model
+            source.default_dims = dict.fromkeys(self.default_dims, source.like.deployment.parts)
         feeds = checked_feeds(source.inputs, self.inputs, complete=False)
         return Compiler(source, {**self.dims, **varied("dim")}, silent).compile(feeds).profile
 

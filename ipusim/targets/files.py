@@ -104,7 +104,7 @@ _built_in = functools.cache(_parse)
 def _apply(values: dict[str, Any], changes: Mapping[str, object], source: str) -> None:
     for key, value in changes.items():
         if key not in values:
-            close = difflib.get_close_matches(key, values, 1) or [name for name in values if name.endswith(f".{key}")]
+            close = [name for name in values if name.endswith(f".{key}")] or difflib.get_close_matches(key, values, 1)
             hint = f"did you mean {close[0]}?" if close else f"`ipusim targets {_ROOT}` lists them all"
             raise Error(f"{source} has no value called {key}; {hint}")
         try:

@@ -26,6 +26,14 @@ class Exchange:
 
 
 @dataclass(frozen=True)
+class Link:
+    bytes_per_second: float
+    latency_seconds: float
+    hop_seconds: float
+    sync_cycles: float
+
+
+@dataclass(frozen=True)
 class Host:
     bytes_per_second: float
     latency_seconds: float
@@ -95,6 +103,7 @@ class Target:
     tile_memory_bytes: int
     tile: Tile
     exchange: Exchange
+    link: Link
     host: Host
     reduce: Reduce
     matrix: Matrix

@@ -33,7 +33,7 @@ def _cross_entropy(logits: Tensor) -> Terms:
             "for one logit, the loss is binary_cross_entropy"
         )
     graph, classes = logits.graph, logits.shape[-1]
-    labels = graph.input(LABELS, logits.shape[:-1], INT64)[..., None]
+    labels = graph.batch_input(LABELS, logits.shape[:-1], INT64)[..., None]
     counts = ops.map(lambda label: label != IGNORED_LABEL, labels)
     chosen = ops.map(lambda label, counts: expr.where(counts, label, 0), labels, counts)
     chosen = checked(chosen, "a label", 0, classes - 1)
@@ -57,7 +57,7 @@ def _cross_entropy(logits: Tensor) -> Terms:
 
 def _elementwise(value: Callable[[Expr, Expr], Expr], slope: Callable[[Expr, Expr], Expr]) -> Callable[[Tensor], Terms]:
     def terms(y: Tensor) -> Terms:
-        labels = y.graph.input(LABELS, y.shape, y.dtype)
+        labels = y.graph.batch_input(LABELS, y.shape, y.dtype)
 
         def gradient(factor: Tensor) -> Tensor:
             return ops.map(lambda x, label, factor: expr.cast(slope(x, label) * factor, y.dtype), y, labels, factor)

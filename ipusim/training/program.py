@@ -11,6 +11,7 @@ from ipusim.dtypes import BOOL, FLOAT32, Array, Shape, device_bytes, is_float
 from ipusim.errors import Error
 from ipusim.frontend.inputs import Input
 from ipusim.frontend.load import Model
+from ipusim.graph.compute_set import Origin
 from ipusim.graph.graph import Graph
 from ipusim.graph.programs import Execute, If
 from ipusim.graph.tensor import Tensor, concatenate
@@ -18,6 +19,7 @@ from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import ExprFunction
 from ipusim.ops.autodiff import backpropagate
+from ipusim.ops.chips import total_over_parts
 from ipusim.progress import Progress
 from ipusim.sources import OnnxSource
 from ipusim.training.losses import LOSSES
@@ -76,36 +78,46 @@ class TrainingSource:
         elements = sum(math.prod(model.initializers[name].dims) for name in method.trainable)
         # The gradients are all alive at once, since none is applied before all are known to be finite.
         copies = 1 + slots(method.optimizer) + (method.accumulate > 1) + (graph.precision != FLOAT32)
-        graph.reserved_bytes += elements * copies * device_bytes(FLOAT32) // graph.target.tiles
+        graph.reserve(elements * (copies + (graph.deployment.parts > 1)) * device_bytes(FLOAT32))
         tensors = model.lower(graph, shapes, feeds, progress, set(self.changing))
         is_dynamic = method.loss_scale == "dynamic"
         scale = scalar(graph, "loss scale", _FIRST_SCALE) if is_dynamic else graph.full((), method.loss_scale)
-        gradients, count = _backward(method, tensors, scale)
+        row = graph.origin("loss", "Loss")
+        gradients, total, count = _backward(method, tensors, scale, row)
         for name, newer in method.statistics.items():
             with graph.scope(f"{name}.update", "RunningStatistic"):
                 old = tensors[name]
                 assign(old, lambda old, new: expr.where(expr.isfinite(new), new, old), old, tensors[newer])
 
+        # A gradient is that of the mean loss, until the parts' are added up: then it is that of the sum.
+        mean_of = count
+        if graph.deployment.parts > 1:
+            gradients, total, count = _over_parts(gradients, total, count)
+            mean_of = graph.full((), 1)
+        with graph.attributed(row):
+            graph.output("loss", ops.map(lambda total, n: total / expr.maximum(n, 1), total, count, wide=True))
+            graph.output("loss_scale", _wide(graph, "loss scale used", lambda x: x, scale))
+
         updated = graph.variable((), BOOL, "(updated)")
         graph.output("updated", updated)
         if method.accumulate > 1:
-            _accumulate(method, gradients, count, scale, updated)
+            _accumulate(method, gradients, mean_of, count, scale, updated)
         else:
             graph.output("is_due", graph.full((), True, BOOL))
-            _update_if_finite(method, gradients, graph.full((), 1), scale, updated)
+            _update_if_finite(method, gradients, graph.full((), 1) if mean_of is count else count, scale, updated)
         return graph
 
 
-def _backward(method: Method, tensors: Mapping[str, Tensor], scale: Tensor) -> tuple[dict[Weight, Tensor], Tensor]:
-    """The gradients of the scaled loss, and how many terms that is the mean of."""
+def _backward(
+    method: Method, tensors: Mapping[str, Tensor], scale: Tensor, row: Origin
+) -> tuple[dict[Weight, Tensor], Tensor, Tensor]:
+    """The gradients of the scaled loss, and the sum and the number of the terms that the loss is the mean of."""
     graph, y = scale.graph, tensors[method.output]
     if not is_float(y.dtype) or not y.size:
         raise Error(f"the loss needs some floats, but the output {method.output} is {y.dtype}{list(y.shape)}")
-    with graph.scope("loss", "Loss"):
+    with graph.attributed(row):
         terms = LOSSES[method.loss](y)
         total = ops.reduce(terms.values, "sum", wide=True)
-        graph.output("loss", ops.map(lambda total, n: total / expr.maximum(n, 1), total, terms.count, wide=True))
-        graph.output("loss_scale", _wide(graph, "loss scale used", lambda x: x, scale))
     with graph.scope("loss.grad", "LossGrad"):
         seed = terms.gradient(_wide(graph, "loss factor", lambda s, n: s / expr.maximum(n, 1), scale, terms.count))
     weights = [Weight(name, tensors[name]) for name in method.trainable]
@@ -113,7 +125,19 @@ def _backward(method: Method, tensors: Mapping[str, Tensor], scale: Tensor) -> t
     gradients = {weight: gradient for weight, gradient in zip(weights, found, strict=True) if gradient}
     if not gradients:
         raise Error(f"no gradient reaches a trainable weight from the output {method.output}")
-    return gradients, terms.count
+    return gradients, total, terms.count
+
+
+def _over_parts(
+    gradients: dict[Weight, Tensor], total: Tensor, count: Tensor
+) -> tuple[dict[Weight, Tensor], Tensor, Tensor]:
+    """The sums over micro-batches and replicas. A part weighs as much as it has terms."""
+    graph, sums = total.graph, {}
+    for weight, gradient in gradients.items():
+        with graph.scope(f"{weight.name}.accumulate", "Accumulate"):
+            sums[weight] = total_over_parts(gradient, count, weight.temporary("gradient of the batch"))
+    with graph.scope("loss.accumulate", "Accumulate"):
+        return sums, total_over_parts(total), total_over_parts(count)
 
 
 def _wide(graph: Graph, name: str, function: ExprFunction, *scalars: Tensor) -> Tensor:
@@ -121,14 +145,16 @@ def _wide(graph: Graph, name: str, function: ExprFunction, *scalars: Tensor) -> 
     return assign(graph.variable((), FLOAT32, f"({name})", full_precision=True), function, *scalars)
 
 
-def _accumulate(method: Method, gradients: dict[Weight, Tensor], count: Tensor, scale: Tensor, updated: Tensor) -> None:
+def _accumulate(
+    method: Method, gradients: dict[Weight, Tensor], mean_of: Tensor, count: Tensor, scale: Tensor, updated: Tensor
+) -> None:
     """A batch weighs as much as it has terms, so that batches of any sizes add up to one large one."""
     graph = scale.graph
     sums = {weight: weight.zeros("accumulated gradient") for weight in gradients}
     batches, terms = scalar(graph, "accumulated batches", dtype="int32"), scalar(graph, "accumulated terms")
     for weight, gradient in gradients.items():
         with graph.scope(f"{weight.name}.accumulate", "Accumulate"):
-            assign(sums[weight], lambda total, gradient, count: total + gradient * count, sums[weight], gradient, count)
+            assign(sums[weight], lambda total, gradient, n: total + gradient * n, sums[weight], gradient, mean_of)
     with graph.scope("accumulation", "Accumulate"):
         row = graph.origin()
         assign(batches, lambda batches: batches + 1, batches)

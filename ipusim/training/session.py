@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Unpack
 
 import numpy as np
@@ -107,7 +107,9 @@ class TrainingSession(BaseSession):
         compiled = self._runner.compile(feeds)
         feeds |= {RATE: np.array(rate, np.float32), FLUSH: np.array(bool(flush))}
         if (wanted := compiled.graph.inputs.get(LABELS)) is not None:
-            feeds[LABELS] = _checked_labels(labels, wanted, self._method.loss)
+            feeds[LABELS] = _checked_labels(
+                labels, replace(wanted, shape=compiled.graph.whole_shape(LABELS)), self._method.loss
+            )
         elif labels is not None:
             raise Error("the model's output is the loss, so it takes no labels beside its inputs")
         results = self._runner.run(compiled, feeds)

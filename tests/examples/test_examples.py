@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from ipusim.errors import Error
-from ipusim.examples import EXAMPLES, load_example
+from ipusim.examples import load_example
 from support.models import onnxruntime_outputs
 
 BATCH = 2
@@ -24,7 +24,7 @@ def random_input(value, random):
     return random.standard_normal(shape(value), np.float32)
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", MILLIONS_OF_WEIGHTS)
 def test_an_example_is_valid_and_its_values_suit_float16(name):
     model = load_example(name)
     graph = model.graph
@@ -43,6 +43,14 @@ def test_an_example_is_valid_and_its_values_suit_float16(name):
         assert not np.allclose(values[output][0], values[output][1], rtol=1e-4)
     for value_name, value in values.items():
         assert 0.1 < np.abs(value).max() < 100, value_name
+
+
+def test_llama_has_its_published_number_of_weights_and_holds_none():
+    model = load_example("llama_7b")
+    onnx.checker.check_model(model, full_check=True)
+    shapes = (onnx.numpy_helper.to_array(each) for each in model.graph.initializer if "weight_shape" in each.name)
+    assert sum(math.prod(shape.tolist()) for shape in shapes) == 6_738_415_616
+    assert model.ByteSize() < 1e6
 
 
 def test_the_seed_decides_the_weights():

@@ -1,0 +1,86 @@
+"""Finds the batch among a model's inputs and outputs, so that micro-batches and replicas can each take a part."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import onnx
+
+from ipusim.dtypes import Shape
+from ipusim.errors import Error
+from ipusim.frontend.inputs import Input
+
+
+class Batch:
+    """The batch is the first axis of the first input, or else the dimension that is named for it.
+
+    A model with a fixed batch is a model of one part, so it takes that many times more.
+    """
+
+    def __init__(self, inputs: Mapping[str, Input]) -> None:
+        self._inputs = {name: spec for name, spec in inputs.items() if not spec.optional and spec.shape != ()}
+        self._firsts = {name: spec.shape[0] if spec.shape else "" for name, spec in self._inputs.items()}
+        named = (name for name, first in self._firsts.items() if _names_batch(first))
+        self._leader = next(named, next(iter(self._firsts), None))
+        self._is_fixed = self._leader is not None and isinstance(self._firsts[self._leader], int)
+
+    def whole_inputs(self, inputs: Mapping[str, Input], parts: int) -> dict[str, Input]:
+        """The inputs as the host gives them."""
+        found = dict(inputs)
+        for name, first in self._firsts.items():
+            if isinstance(first, int) and first == self._firsts[self._leader or ""]:
+                found[name] = replace(inputs[name], shape=(first * parts, *(inputs[name].shape or ())[1:]))
+        return found
+
+    def samples(self, shapes: Mapping[str, Shape]) -> int:
+        """0 if the first axis may as well be the rows of a matrix, or the batch lies elsewhere."""
+        if self._leader is None or not shapes[self._leader] or self._misplaced():
+            return 0
+        shape, first = shapes[self._leader], self._firsts[self._leader]
+        return shape[0] if not self._is_fixed or first == 1 or len(shape) > 2 else 0
+
+    def part_shapes(self, shapes: Mapping[str, Shape], parts: int) -> dict[str, Shape]:
+        """The shape of a part of each input that holds the batch. Every part gets the other inputs whole."""
+        if parts == 1:
+            return {}
+        if self._leader is None or not shapes[self._leader]:
+            raise Error("micro-batches and replicas share out the first axis of the inputs, but this model has none")
+        if misplaced := self._misplaced():
+            raise Error(
+                f"micro-batches and replicas need the batch as the first axis, but {misplaced} has it elsewhere"
+            )
+        size = shapes[self._leader][0]
+        if not size or size % parts:
+            raise Error(
+                f"the input {self._leader} has a batch of {size}, which is no multiple of the {parts} "
+                "micro-batches of all replicas together"
+            )
+        inner = {each for spec in self._inputs.values() for each in (spec.shape or ())[1:] if isinstance(each, str)}
+        if self._firsts[self._leader] in inner:
+            raise Error(
+                f"the first axis of {self._leader} is no batch: {self._firsts[self._leader]} is also a later axis"
+            )
+        names = (
+            name
+            for name, first in self._firsts.items()
+            if isinstance(first, int) == self._is_fixed and first not in inner and shapes[name][:1] == (size,)
+        )
+        return {name: (size // parts, *shapes[name][1:]) for name in names}
+
+    def check_output(self, name: str, shape: Shape, declared: onnx.ValueInfoProto | None, part: int) -> None:
+        """The parts' outputs are joined along their first axis, which must therefore follow the batch."""
+        dims = list(declared.type.tensor_type.shape.dim) if declared else []
+        is_other = bool(dims) and not self._is_fixed and dims[0].dim_value > 0
+        if not shape or shape[0] % part or is_other or any(_names_batch(dim.dim_param) for dim in dims[1:]):
+            raise Error(
+                f"the output {name} does not have the batch as its first axis, "
+                "so it cannot be put together from micro-batches or replicas"
+            )
+
+    def _misplaced(self) -> str | None:
+        return next(
+            (name for name, spec in self._inputs.items() if any(map(_names_batch, (spec.shape or ())[1:]))), None
+        )
+
+
+def _names_batch(dimension: int | str) -> bool:
+    return isinstance(dimension, str) and "batch" in dimension.lower()

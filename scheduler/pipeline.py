@@ -1,0 +1,138 @@
+"""Pipelining. In each tick every stage works on another micro-batch, and then the chips pass their results on.
+
+The stages visit the chips from first to last and, for a backward pass, back again.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from ipusim.errors import Error
+from ipusim.layout.views import Variable
+from ipusim.scheduler.flatten import Stage, outermost
+from ipusim.scheduler.liveness import Lifetime
+from ipusim.scheduler.schedule import Schedule
+
+
+def staged(body: list[Stage], backward: Collection[Stage], chips: int, state: Collection[Variable]) -> list[Stage]:
+    """Gives each step the first stage on its chip that is not before what it waits for, and sorts them so."""
+    written: dict[Variable, int] = defaultdict(int)
+    used: dict[Variable, int] = defaultdict(int)
+    changing = {variable for stage in body for variable in stage.writes if variable in state}
+    members: dict[int, list[Stage]] = defaultdict(list)
+    for group in ([body[position] for position in positions] for positions in outermost(body)):
+        reads, writes = [v for each in group for v in each.reads], [v for each in group for v in each.writes]
+        name, chip = group[0].shares[-1][0].name, group[0].place.chip
+        if any(each.place.chip != chip for each in group):
+            raise Error(f"the loop around {name} lies on several chips, so it cannot be pipelined; pin it to one")
+        earliest = max(
+            [(chips - 1) * (group[0] in backward), *map(written.__getitem__, reads), *map(used.__getitem__, writes)]
+        )
+        number = next(number for number in itertools.count(earliest) if _chip_of(number, chips) == chip)
+        if stale := [v for v in (*reads, *writes) if v in changing and used.setdefault(v, number) != number]:
+            raise Error(f"{stale[0].name} passes from one micro-batch to the next, so its users must share a chip")
+        written.update(dict.fromkeys(writes, number))
+        used.update({variable: max(used.get(variable, 0), number) for variable in (*reads, *writes)})
+        members[number] += group
+    stages = enumerate(members[number] for number in sorted(members))
+    return [replace(each, place=replace(each.place, stage=number)) for number, own in stages for each in own]
+
+
+def _chip_of(stage: int, chips: int) -> int:
+    turn = chips - 1
+    return turn - abs(turn - stage % (2 * turn)) if turn else 0
+
+
+def pipelined(
+    stages: list[Stage], lives: Mapping[Variable, Lifetime], shared: Collection[Variable], split: Collection[Variable]
+) -> tuple[dict[Variable, Lifetime], frozenset[Variable]]:
+    """The temporaries' lifetimes in a pipeline, and those of which each micro-batch has its own.
+
+    What all share lives as long as the pipeline. The host hands over a micro-batch's inputs when the first stage that
+    reads them begins, and takes its outputs when the last one ends.
+    """
+    body = [stage for stage in stages if stage.place.stage is not None]
+    starts = {stage.place.stage: position for position, stage in reversed(list(enumerate(body)))}
+    ends = {stage.place.stage: position for position, stage in enumerate(body)}
+    first: dict[Variable, int] = {}
+    last: dict[Variable, int] = {}
+    for stage in body:
+        for variable in (*stage.reads, *stage.writes):
+            first.setdefault(variable, starts[stage.place.stage])
+            last[variable] = ends[stage.place.stage]
+    found = dict(lives)
+    for variable in first.keys() & lives.keys():
+        life = lives[variable]
+        if variable in shared:
+            found[variable] = replace(life, first=min(life.first, 0), last=max(life.last, len(body) - 1), depth=0)
+        else:
+            begin = first[variable] if life.first < 0 else life.first
+            found[variable] = replace(life, first=begin, last=min(life.last, last[variable]))
+    return found, frozenset(v for v in lives if (v in first and v not in shared) or v in split)
+
+
+class Pipeline:
+    """The order in which a schedule's steps run, and what the micro-batches in other stages hold meanwhile."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._places = schedule, [step.place for step in schedule.steps]
+        #: How many of the first steps each micro-batch runs.
+        self.length = sum(place.stage is not None for place in self._places)
+        #: For each stage its own work, and its copies to later stages.
+        self._stages: dict[int, tuple[range, range]] = {}
+        for stage, members in itertools.groupby(range(self.length), lambda step: self._places[step].stage or 0):
+            steps = list(members)
+            end = max((step + 1 for step in steps if self._places[step].sender is None), default=steps[0])
+            self._stages[stage] = range(steps[0], end), range(end, steps[-1] + 1)
+        self._others: dict[tuple[int, bool], Counter[Variable]] = {}
+
+    def order(self) -> Iterator[tuple[range, int | None]]:
+        """Runs of steps, each with its micro-batch."""
+        count = self._schedule.placement.micro_batches
+        for tick in range(count + max(self._stages, default=-count)):
+            active = [
+                (*self._stages[stage], tick - stage) for stage in reversed(self._stages) if 0 <= tick - stage < count
+            ]
+            yield from ((work, part) for work, _, part in active if work)
+            # Every second pair of neighbours goes first, so that no copy waits for a whole chain of others.
+            copies = [(range(step, step + 1), part) for _, steps, part in active for step in steps]
+            yield from sorted(copies, key=lambda copy: min(self._places[copy[0].start].chips) % 2)
+        yield range(self.length, len(self._places)), None
+
+    def held_by_others(self, step: int) -> Counter[Variable]:
+        """How many other micro-batches hold each variable while one runs a step."""
+        if not 0 <= step < self.length:
+            return Counter()
+        own = self._places[step].stage or 0
+        is_copy = step in self._stages[own][1]
+        if (own, is_copy) not in self._others:
+            # Each other micro-batch holds what is alive from before the first of two steps until the second or later.
+            moments = [
+                (copies.stop, copies.start)
+                if is_copy
+                else (work.stop, work.stop)
+                if stage > own
+                else (work.start, work.start)
+                for stage, (work, copies) in self._stages.items()
+                if stage != own
+            ]
+            most = self._schedule.placement.micro_batches - 1
+            self._others[own, is_copy] = +Counter(
+                {
+                    variable: min(most, sum(first < before and until <= last for before, until in moments))
+                    for variable, (first, last) in self._lasting
+                }
+            )
+        return self._others[own, is_copy]
+
+    @cached_property
+    def _lasting(self) -> Sequence[tuple[Variable, tuple[int, int]]]:
+        """The micro-batches' variables that outlive the work of one stage."""
+        lives = ((variable, self._schedule.lifetimes[variable]) for variable in self._schedule.placement.in_flight)
+        return [
+            (v, (first, last))
+            for v, (first, last) in lives
+            if first >= 0 and last >= self._stages[self._places[first].stage or 0][0].stop
+        ]

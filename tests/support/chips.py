@@ -1,0 +1,97 @@
+"""Small models with a batch, and a check of the machine's rules across chips."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+import ipusim
+from ipusim.dtypes import device_bytes
+from ipusim.runtime.engine import Engine
+from support.running import CountingBackend, assert_same_bits
+
+
+def text_model(text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in weights.items())
+    for node in model.graph.node:
+        node.name = node.output[0]
+    return model
+
+
+def residual_network(layers=6, width=16, classes=5):
+    """Every layer reads the mask, and every second has a skip connection."""
+    random, lines, weights = np.random.default_rng(0), ["h0 = Tanh(x)"], {}
+    for n in range(layers):
+        weights[f"w{n}"] = random.standard_normal((width, width), np.float32) / np.float32(width**0.5)
+        lines += [f"p{n} = MatMul(h{n}, w{n})", f"t{n} = Tanh(p{n})", f"m{n} = Mul(t{n}, mask)"]
+        lines.append(f"h{n + 1} = Add(m{n}, h{n - 1})" if n % 2 else f"h{n + 1} = Sigmoid(m{n})")
+    weights["head"] = random.standard_normal((width, classes), np.float32)
+    signature = f"g (float[batch, {width}] x, float[{width}] mask) => (float[batch, {classes}] y)"
+    return text_model(f"{signature} {{ {' '.join(lines)} y = MatMul(h{layers}, head) }}", **weights)
+
+
+def feeds_for(batch, width=16, seed=1):
+    random = np.random.default_rng(seed)
+    return {"x": random.standard_normal((batch, width), np.float32), "mask": random.random(width, np.float32)}
+
+
+class WeighingBackend(CountingBackend):
+    """Also notes the most that each group ever holds of what the tiles have computed or keep."""
+
+    peak_bytes = 0
+
+    def run(self, inputs, progress):
+        self._host = {*self._schedule.inputs.values()}
+        self._host |= {variable for view in self._schedule.outputs.values() for variable in view.variables}
+        return super().run(inputs, progress)
+
+    def superstep(self, step):
+        super().superstep(step)
+        held = [
+            sum(array.size * device_bytes(array.dtype) for v, array in group._memory.items() if v not in self._host)
+            for group in self._groups
+        ]
+        self.peak_bytes = np.maximum(self.peak_bytes, held)
+
+
+def check_rules(session, feeds, outputs):
+    """With each tile in a group of its own: the same bits, the profile's traffic, and no more than its memory."""
+    compiled = session._runner.compile(feeds)
+    schedule, profile = compiled.schedule, compiled.profile
+    backend = WeighingBackend(schedule.target.tiles)
+    engine = Engine(schedule, compiled.loaders({}), backend)
+    assert_same_bits(engine.run(compiled.with_defaults(feeds)), outputs)
+    profile = compiled.profile_of(engine.trips)
+
+    delivered_bytes, expected_bytes = Counter(), np.zeros((profile.chip.replica_ipus, profile.chip.tiles), np.int64)
+    for number, trips in engine.trips.items():
+        delivered_bytes.update({tile: trips * size for tile, size in enumerate(backend.delivered_bytes[number])})
+    for step in profile.steps:
+        expected_bytes[list(step.chips)] += step.trips * step.received_bytes.reshape(len(step.chips), -1)
+    assert [delivered_bytes[tile] for tile in range(expected_bytes.size)] == expected_bytes.reshape(-1).tolist()
+    assert delivered_bytes.total() == profile.summary()["exchange_bytes"]
+    assert (backend.peak_bytes[: expected_bytes.size] <= profile.memory.peak_bytes - profile.memory.code_bytes).all()
+    check_timeline(profile)
+
+
+def check_timeline(profile):
+    """No chip does two things at once, every trip is drawn, and the totals are those of the last chip to finish."""
+    free, trips = Counter(), Counter()
+    for event in profile.events():
+        step = profile.steps[event.step]
+        assert event.start_cycle == max(free[chip] for chip in step.chips)
+        for chip in step.chips:
+            free[chip] = event.start_cycle + event.trips * step.trip_cycles.total
+        trips[event.step] += event.trips
+    assert [trips[number] for number in range(len(profile.steps))] == [step.trips for step in profile.steps]
+    summary = profile.summary()
+    assert summary["cycles"]["total"] == max(free.values(), default=0) == sum(op["cycles"] for op in summary["ops"])
+
+
+def run_on_chips(model, feeds, **options):
+    session = ipusim.Session(model, allow_oom=True, **options)
+    outputs = session.run(feeds)
+    check_rules(session, feeds, outputs)
+    return outputs, session.profile
