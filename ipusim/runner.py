@@ -1,19 +1,22 @@
 """What every kind of session does: it loads a compiled program on a backend and runs it."""
 
 import contextlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 
 from ipusim.compiler import Compiled, Compiler
 from ipusim.dtypes import Array
-from ipusim.errors import DoesNotFitError, RunError
+from ipusim.errors import DoesNotFitError, Error, RunError
+from ipusim.graph.graph import Loader
 from ipusim.host_memory import host_memory, planning
+from ipusim.layout.views import Variable
 from ipusim.profiling.fit import why_not
 from ipusim.profiling.profile import Profile
 from ipusim.progress import Progress
-from ipusim.runtime.backend import Backend
-from ipusim.runtime.engine import Engine
+from ipusim.runtime.engine import hidden_state
 from ipusim.runtime.home import Home
+from ipusim.runtime.recovery import DurableEngine
+from ipusim.runtime.stash import Stash
 from ipusim.sources import Source
 
 
@@ -40,10 +43,10 @@ class Runner:
         self._latest: Compiled | None = None
         #: That of the last run, or of a program compiled since.
         self.profile: Profile | None = None
-        self._backend: Backend | None = None
-        self._loaded: tuple[Compiled, Engine] | None = None
-        #: The state on the host, and whether the tiles have, or had, a newer one.
-        self._state: dict[str, Array] = {}
+        self._engine = DurableEngine(home, progress)
+        self._loaded: Compiled | None = None
+        #: The state on the host, and whether the tiles have a newer one.
+        self._state: Mapping[str, Array] = {}
         self._is_stale = False
 
     def compile(self, feeds: Mapping[str, Array]) -> Compiled:
@@ -52,53 +55,86 @@ class Runner:
             self._latest, self.profile = compiled, compiled.profile
         return compiled
 
-    def load(self, compiled: Compiled) -> Engine:
-        if self._loaded is None or self._loaded[0] is not compiled:
+    def load(self, compiled: Compiled) -> None:
+        if self._loaded is not compiled:
             if not compiled.profile.memory.fits and not self._allow_oom:
                 raise DoesNotFitError(why_not(compiled.profile, self.compiler.remedies(compiled)))
             with planning():
                 self._bring_state_home()
                 self._loaded = None
-                loaders = compiled.loaders({name: partial(self._state.__getitem__, name) for name in self._state})
-                self._backend = self._backend or self._home.start(compiled.schedule.target.tiles)
-                self._loaded = compiled, Engine(compiled.schedule, loaders, self._backend, self._progress)
-        return self._loaded[1]
+                state: dict[str, Loader] = {
+                    name: partial(_value_for, variable, self._state, name)
+                    for name, variable in _state_of(compiled).items()
+                    if name in self._state
+                }
+                hidden = {each: state[each.name] for each in hidden_state(compiled.schedule) if each.name in state}
+                self._engine.load(compiled.schedule, {**compiled.loaders(state), **hidden})
+                self._loaded = compiled
 
     def run(self, compiled: Compiled, feeds: Mapping[str, Array]) -> dict[str, Array]:
         try:
             with host_memory():
-                engine = self.load(compiled)
+                self.load(compiled)
                 self._is_stale = self._keeps_state
-                outputs = engine.run(compiled.with_defaults(feeds), self._progress)
+                outputs, trips = self._engine.run(compiled.with_defaults(feeds))
         except RunError:
-            self.close()  # so that the next run starts afresh
+            # So that the next run starts afresh.
+            (self._engine.close if self._home.can_fail else self.close)()
             raise
-        self.profile = compiled.profile_of(engine.trips)
+        self.profile = compiled.profile_of(trips)
         return outputs
 
-    def state(self, names: Collection[str] | None = None) -> dict[str, Array]:
-        """Copies of the state, or of some of it. Before the first run there is none."""
-        found = {}
-        if self._is_stale:
-            if self._loaded is None:
-                raise RunError("the trained weights were lost with the tiles; start a new session from a saved model")
-            compiled, engine = self._loaded
-            variables = {name: variable for name, variable in compiled.state.items() if names is None or name in names}
-            with planning():
-                found = dict(zip(variables, engine.read(list(variables.values())), strict=True))
-        rest = (name for name in self._state if name not in found and (names is None or name in names))
-        return found | {name: self._state[name].copy() for name in rest}
+    def state(self, names: Collection[str] | None = None) -> Iterator[tuple[str, Array]]:
+        """Copies of the state, or of some of it, one after another. Before the first run there is none."""
+        if self._is_stale and not self._engine.is_loaded:
+            with contextlib.closing(self._engine):
+                self._bring_state_home()
+        return self._read_state(names)
+
+    def restore(self, state: Iterable[tuple[str, Array]]) -> None:
+        """Replaces the state, wholly or not at all."""
+        with host_memory():
+            self._state, self._loaded, self._is_stale = self._kept(state), None, False
 
     def close(self) -> None:
         try:
-            with contextlib.suppress(RunError):  # Whatever needs the state later is told that it was lost.
-                self._bring_state_home()
+            if self._engine.is_loaded:
+                with contextlib.suppress(RunError):  # Whatever needs the state later tries again.
+                    self._bring_state_home()
         finally:
-            backend, self._backend, self._loaded = self._backend, None, None
-            if backend:
-                backend.close()
+            # Tiles in this process cannot be built again, so they stay if they have the only copy of the state.
+            if self._home.can_fail or not self._is_stale:
+                self._engine.close()
+            if not self._is_stale:
+                self._engine, self._loaded = DurableEngine(self._home, self._progress), None
+
+    def _read_state(self, names: Collection[str] | None) -> Iterator[tuple[str, Array]]:
+        on_tiles = _state_of(self._loaded) if self._loaded and self._is_stale else {}
+        variables = {name: variable for name, variable in on_tiles.items() if names is None or name in names}
+        yield from zip(variables, self._engine.read(list(variables.values())), strict=True)
+        for name in self._state:
+            if name not in on_tiles and (names is None or name in names):
+                yield name, self._state[name].copy()
 
     def _bring_state_home(self) -> None:
         if self._is_stale:
-            self._state = self.state()
-            self._is_stale = False
+            with host_memory():
+                self._state, self._is_stale = self._kept(self._read_state(None)), False
+
+    def _kept(self, state: Iterable[tuple[str, Array]]) -> Mapping[str, Array]:
+        """Where actors share the state, it may be more than this process can hold."""
+        return Stash(state) if self._home.can_fail else dict(state)
+
+
+def _state_of(compiled: Compiled) -> dict[str, Variable]:
+    return compiled.state | {variable.name: variable for variable in hidden_state(compiled.schedule)}
+
+
+def _value_for(variable: Variable, state: Mapping[str, Array], name: str) -> Array:
+    value = state[name]
+    if (value.shape, value.dtype) != (variable.shape, variable.storage):
+        raise Error(
+            f"the saved state of {variable.name} is {value.dtype}{list(value.shape)}, "
+            f"but the program needs {variable.storage}{list(variable.shape)}"
+        )
+    return value

@@ -112,7 +112,7 @@ def test_actors_keep_their_own_share_of_the_weights_between_runs(ray, monkeypatc
         monkeypatch.delattr(RayBackend, "store")
         assert (session.run(feeds)["y"] == 256).all()
         assert (
-            ray.get([actor.held_bytes.remote() for actor in session._runner._backend.actors])
+            ray.get([actor.held_bytes.remote() for actor in session._runner._engine._backend.actors])
             == [weights.nbytes // 2] * 2
         )
 
@@ -126,9 +126,7 @@ def test_a_failure_on_the_actors_is_an_error_and_the_session_goes_on(ray):
         with pytest.raises(ipusim.Error, match="Gather node words: index 31 is outside"):
             session.run(feeds | {"ids": bad})
         assert_same_bits(session.run(feeds), expected)
-        ray.kill(session._runner._backend.actors[1])
-        with pytest.raises(ipusim.RunError, match="a Ray actor failed"):
-            session.run(feeds)
+        ray.kill(session._runner._engine._backend.actors[1])
         assert_same_bits(session.run(feeds), expected)
 
 

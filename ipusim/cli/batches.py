@@ -41,11 +41,15 @@ class Batches:
             raise Error(f"the model takes batches of {fixed}, but the data set has only {samples} sample(s)")
         return Batches(arrays, samples, fixed, samples // fixed)
 
-    def endless(self, seed: int | None) -> Iterator[dict[str, Array]]:
-        """Epoch after epoch, each in a new order unless the seed is None. An order depends on no earlier one."""
-        for epoch in itertools.count():
+    def endless(self, seed: int | None, start: int = 0) -> Iterator[dict[str, Array]]:
+        """Epoch after epoch, each in a new order unless the seed is None. An order depends on no earlier one.
+
+        The first `start` batches are left out.
+        """
+        for epoch in itertools.count(start // self.per_epoch):
             order = np.arange(self.samples)
             if seed is not None:
                 np.random.default_rng([seed, epoch]).shuffle(order)
-            for start in range(0, self.per_epoch * self.size, self.size):
-                yield {name: array[order[start : start + self.size]] for name, array in self.arrays.items()}
+            for batch in range(max(0, start - epoch * self.per_epoch), self.per_epoch):
+                chosen = order[batch * self.size : (batch + 1) * self.size]
+                yield {name: array[chosen] for name, array in self.arrays.items()}

@@ -47,13 +47,24 @@ class MethodOptions:
     frozen: Annotated[list[str] | None, _method(metavar="NAME", help="Do not train these weights. Repeatable.")] = None
 
 
+@dataclass(frozen=True)
+class SavingOptions:
+    save: Annotated[str | None, result_option(metavar="F.onnx", help="Save the trained model.")] = None
+    checkpoint: Annotated[
+        str | None, result_option(metavar="F", help="Keep the training's state in this file. If it exists, resume.")
+    ] = None
+    checkpoint_every: Annotated[
+        int | None, result_option(metavar="N", min=1, help="Steps between checkpoints.", show_default="100")
+    ] = None
+
+
 def train(
     model: ModelOptions,
     data: DataOptions,
     method: MethodOptions,
     backend: BackendOptions,
     showing: ShowOptions,
-    save: Annotated[str | None, result_option(metavar="F.onnx", help="Save the trained model.")] = None,
+    saving: SavingOptions,
     estimate: Annotated[
         bool, result_option("--estimate", help="Only print a step's cycles and memory. Needs no data.")
     ] = False,
@@ -64,4 +75,4 @@ def train(
     """
     from ipusim.cli.training import run_training
 
-    run_training(model, data, method, backend, showing, save, only_estimate=estimate)
+    run_training(model, data, method, backend, showing, saving, only_estimate=estimate)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,13 +10,14 @@ from typing import Any
 from ipusim.cli.batches import Batches
 from ipusim.cli.opening import given_inputs, opening
 from ipusim.cli.options import BackendOptions, ModelOptions
+from ipusim.cli.resuming import Checkpoints
 from ipusim.cli.show_options import ShowOptions
 from ipusim.cli.showing import show
 from ipusim.cli.streams import say
-from ipusim.cli.train import DataOptions, MethodOptions
+from ipusim.cli.train import DataOptions, MethodOptions, SavingOptions
 from ipusim.dtypes import Array
 from ipusim.errors import DoesNotFitError, Error
-from ipusim.files import check_apart
+from ipusim.files import check_apart, check_writable
 from ipusim.frontend.tensor_files import read_arrays
 from ipusim.profiling.fit import why_not
 from ipusim.profiling.profile import Profile
@@ -36,7 +36,7 @@ def run_training(
     method: MethodOptions,
     backend: BackendOptions,
     showing: ShowOptions,
-    save: str | None,
+    saving: SavingOptions,
     *,
     only_estimate: bool,
 ) -> None:
@@ -46,13 +46,18 @@ def run_training(
         raise Error("give a data set with --data F.npz; for a step's cycles and memory alone, pass --estimate")
     if data.data is None and data.batch_size:
         raise Error("--batch-size cuts up a data set; without one, give the batch's dimension, as in --dim batch=32")
-    if save is not None:
-        if only_estimate:
-            raise Error("--estimate trains nothing, so there is nothing for --save")
-        check_destination(save)
+    save, checkpoint = saving.save, saving.checkpoint
+    if saving.checkpoint_every and checkpoint is None:
+        raise Error("--checkpoint-every needs a file; name one with --checkpoint")
+    for flag, path, check in (("--save", save, check_destination), ("--checkpoint", checkpoint, check_writable)):
+        if path is not None:
+            if only_estimate:
+                raise Error(f"--estimate trains nothing, so there is nothing for {flag}")
+            check(path)
     read = model.files() | {"--data": data.data}
-    check_apart(showing.files(), read)
-    check_apart({"--save": save, **showing.files()}, read | {"the model": None})  # It may replace that.
+    written = {"--checkpoint": checkpoint, **showing.files()}
+    check_apart(written, read)
+    check_apart({"--save": save, **written}, read | {"the model": None})  # It may replace that.
     keywords, fixed = _keywords(method), given_inputs(model) or {}
     arrays = None if data.data is None else read_arrays(data.data)
     labels = None if method.loss == "output" else data.labels
@@ -76,10 +81,21 @@ def run_training(
                 if not only_estimate:
                     if misfit:
                         raise DoesNotFitError(misfit)
-                    stream = batches.endless(None if data.no_shuffle else model.seed)
+                    steps, checkpoints = data.steps or (data.epochs or 1) * batches.per_epoch, None
+                    if checkpoint is not None:
+                        checkpoints = Checkpoints(
+                            checkpoint,
+                            saving.checkpoint_every,
+                            session,
+                            batches,
+                            fixed,
+                            labels=labels,
+                            is_shuffled=not data.no_shuffle,
+                        )
+                        results += checkpoints.resume(steps)
+                    stream = batches.endless(None if data.no_shuffle else model.seed, len(results))
                     feeds = (_split(fixed | batch, session, labels) for batch in stream)
-                    steps = data.steps or (data.epochs or 1) * batches.per_epoch
-                    profile = _train(session, batches, itertools.islice(feeds, steps), steps, results, progress, save)
+                    profile = _train(session, batches, feeds, steps, results, progress, save, checkpoints) or profile
     except DoesNotFitError:
         show(session.profile, showing)
         raise
@@ -148,21 +164,23 @@ def _train(
     results: list[StepResult],
     progress: Progress,
     save: str | None,
-) -> Profile:
-    """Returns the profile of a whole batch with its update."""
+    checkpoints: Checkpoints | None,
+) -> Profile | None:
+    """Takes the steps that `results` lack. Returns the profile of a whole batch with its update, if there was one."""
     say(
         f"Training {len(session.trainable):,} weight tensor(s) on {batches.samples:,} samples, {batches.size:,} a step."
     )
     if (left_out := batches.samples - batches.per_epoch * batches.size) > 0:
         say(f"The model's batch size is fixed, so each epoch leaves out {left_out:,} sample(s).")
-    every, shown, profile = min(math.ceil(steps / _LINES), _MAX_STEPS_PER_LINE), 0, None
+    every, shown, profile = min(math.ceil(steps / _LINES), _MAX_STEPS_PER_LINE), len(results), None
     try:
-        for done, (inputs, labels) in enumerate(feeds, 1):
-            profile = profile or session.estimate(inputs)
+        for done, (inputs, labels) in zip(range(len(results) + 1, steps + 1), feeds, strict=False):
             results.append(session.step(inputs, labels, flush=done == steps))
             is_whole = (done - 1) % batches.per_epoch < batches.samples // batches.size
             if is_whole and results[-1].updated:
                 profile = session.profile
+            if checkpoints:
+                checkpoints.after_step(results, steps)
             progress("Training", done, steps)
             if done in (1, steps) or done % every == 0:
                 say(_line(results[shown:], done, steps, math.ceil(done / batches.per_epoch)))
@@ -176,7 +194,6 @@ def _train(
     if save is not None:
         session.save(save)
         say(f"Saved {save}.")
-    assert profile
     return profile
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -32,9 +33,14 @@ def read_tensor(tensor: TensorProto, folder: Path | None) -> np.ndarray:
         raise Error(f"{subject} has the unknown element type {tensor.data_type}; export it again")
     if tensor.data_location == TensorProto.EXTERNAL:
         try:
-            tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=_external_bytes(tensor, folder))
+            data = _external_bytes(tensor, folder)
         except Error as error:
             raise Error(f"external data of {subject}: {error}") from error
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        if data and tensor.data_type not in _PACKED_BITS and not dtype.hasobject and sys.byteorder == "little":
+            # The way through a message would hold three copies.
+            return np.frombuffer(data, dtype).reshape(tensor.dims)
+        tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data)
     try:
         return onnx.numpy_helper.to_array(tensor)
     except ValueError as error:

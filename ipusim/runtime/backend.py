@@ -7,12 +7,20 @@ from typing import Protocol
 
 from threadpoolctl import ThreadpoolController
 
+from ipusim.errors import RunError
 from ipusim.layout.views import Variable
 from ipusim.progress import Progress
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.schedule import Schedule
 
 Trips = Mapping[int, int]
+
+# Resident data travels in batches of about this size: a call for each variable is slow, and one for all holds them all.
+BATCH_BYTES = 16 << 20
+
+
+class TilesLostError(RunError):
+    """A group is gone, with its memory, and the backend is good only for closing. The message is a clause."""
 
 
 class Backend(Protocol):

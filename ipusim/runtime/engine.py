@@ -11,9 +11,11 @@ from ipusim.layout.views import Variable
 from ipusim.progress import Progress, silent, track
 from ipusim.runtime.access import Access, from_messages
 from ipusim.runtime.backend import Backend, Trips
+from ipusim.runtime.bounds import choose_bounds
 from ipusim.runtime.copies import Copies, plan_copies
+from ipusim.runtime.group import CLOCK
 from ipusim.runtime.launches import Planner
-from ipusim.runtime.routes import even_bounds, host_rank, memory_layout, output_needs
+from ipusim.runtime.routes import Message, host_rank, memory_layout, output_needs
 from ipusim.scheduler.schedule import Schedule
 
 
@@ -26,11 +28,13 @@ class Engine:
         self._schedule, self._backend = schedule, backend
         #: How often each step ran in the last run.
         self.trips: Trips = {}
-        self._bounds = even_bounds(schedule.target.tiles, backend.groups)
+        self._bounds = choose_bounds(schedule, backend.groups)
         backend.load(schedule, self._bounds)
         for variable in track(schedule.resident, "Loading weights", progress):
             shards = self._shards(saturate(loaders[variable](), variable.storage), self._cuts(variable))
             backend.store([{variable: shard} for shard in shards])
+        if CLOCK in loaders:
+            backend.store([{CLOCK: loaders[CLOCK]()}] * backend.groups)
         self._input_cuts = {name: self._cuts(variable) for name, variable in schedule.inputs.items()}
         inbox = Planner(schedule, self._bounds, host_rank(self._bounds)).inbox(output_needs(schedule))
         self._outputs = {
@@ -54,14 +58,17 @@ class Engine:
             }
 
     def read(self, variables: Sequence[Variable]) -> list[Array]:
-        """The values that resident variables have now, in their storage types."""
-        messages, arrays = self._backend.fetch(variables), []
-        for variable in variables:
-            flat = np.empty(variable.size, variable.storage)
-            for rank, copies in self._cuts(variable).items():
-                copies.read(flat, messages[rank][variable])
-            arrays.append(flat.reshape(variable.shape))
-        return arrays
+        """The values that resident variables, or hidden ones, have now, in their storage types."""
+        messages = self._backend.fetch(variables)
+        return [self._joined(variable, messages) for variable in variables]
+
+    def _joined(self, variable: Variable, messages: Sequence[Message]) -> Array:
+        if variable == CLOCK:
+            return messages[0][CLOCK].copy()
+        flat = np.empty(variable.size, variable.storage)
+        for rank, copies in self._cuts(variable).items():
+            copies.read(flat, messages[rank][variable])
+        return flat.reshape(variable.shape)
 
     def _cuts(self, variable: Variable) -> Mapping[int, Copies]:
         layout = memory_layout(self._schedule.mappings[variable], self._bounds)
@@ -75,6 +82,11 @@ class Engine:
         for rank, copies in cuts.items():
             copies.write(flat, shards[rank])
         return shards
+
+
+def hidden_state(schedule: Schedule) -> list[Variable]:
+    """What one run leaves for the next outside the tiles' memory. A loader may give it a value."""
+    return [CLOCK] if schedule.rounding.is_stochastic else []
 
 
 def _with_one_nan(values: Array) -> Array:

@@ -7,7 +7,6 @@ from ipusim.runtime.backend import Backend
 from ipusim.runtime.local import LocalBackend
 from ipusim.runtime.ray_backend import RayBackend
 
-_DEFAULT_ACTORS = 2
 # An actor is a process of about 90 MB.
 _MAX_PRIVATE_ACTORS = 64
 
@@ -29,10 +28,15 @@ class Home:
         if actors and actors > _MAX_PRIVATE_ACTORS and address is None:
             raise Error(f"at most {_MAX_PRIVATE_ACTORS} actors run on one machine; for more, give a cluster's address")
 
-    def start(self, tiles: int) -> Backend:
+    @property
+    def can_fail(self) -> bool:
+        """Whether the tiles can be lost while this process lives."""
+        return self.backend == "ray"
+
+    def start(self, tiles: int, *, or_fewer: bool = False) -> Backend:
+        """With `or_fewer`, a cluster that has no room for all the actors gets as many as fit."""
         if self.backend == "local":
             return LocalBackend()
-        actors = self.actors or min(_DEFAULT_ACTORS, tiles)
-        if actors > tiles:
-            raise Error(f"{actors} actors are more than the {tiles} tile(s); each actor needs at least one")
-        return RayBackend(actors, self.address)
+        if self.actors and self.actors > tiles:
+            raise Error(f"{self.actors} actors are more than the {tiles} tile(s); each actor needs at least one")
+        return RayBackend(self.actors, tiles, self.address, or_fewer=or_fewer)

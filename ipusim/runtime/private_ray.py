@@ -142,6 +142,8 @@ def _head(environment: dict[str, str], log: IO[bytes]) -> Iterator[subprocess.Po
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_enable_metrics_collection": "0",
+            # Ray lowers its workers' priority, so that beside any other busy program they would all but stop.
+            "RAY_worker_niceness": "0",
         }
         head = subprocess.Popen(
             _script("ray_head.py", folder, os.getpid()),

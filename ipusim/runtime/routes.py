@@ -21,10 +21,6 @@ Bounds = tuple[int, ...]
 Message = Mapping[Variable, Array]
 
 
-def even_bounds(tiles: int, groups: int) -> Bounds:
-    return tuple(tiles * group // groups for group in range(groups + 1))
-
-
 def host_rank(bounds: Bounds) -> int:
     return len(bounds) - 1
 

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -32,16 +32,14 @@ def check_destination(path: str | os.PathLike[str]) -> None:
     check_writable(path)
 
 
-def save_model(model: Model, weights: Mapping[str, Array], path: str | os.PathLike[str]) -> None:
+def save_model(model: Model, weights: Iterable[tuple[str, Array]], path: str | os.PathLike[str]) -> None:
     """Two files cannot be replaced at once, so external data goes to a new file and the model is replaced last."""
     check_destination(path)
     path, proto = Path(path), onnx.ModelProto()
     proto.CopyFrom(model.proto)
     sources = _data_files(model)
     has_data = bool(sources) or sum(map(_size_bytes, _tensors(proto))) > _MAX_INLINE_BYTES
-    for tensor in proto.graph.initializer:
-        if tensor.name in weights:
-            tensor.CopyFrom(numpy_helper.from_array(weights[tensor.name], tensor.name))
+    initializers = {tensor.name: tensor for tensor in proto.graph.initializer}
     # The session may still have to read the weights that it does not train.
     superseded = _own_data_files(path) - sources
     names = (f"{path.name}{f'.{number}' if number else ''}.data" for number in itertools.count())
@@ -50,8 +48,18 @@ def save_model(model: Model, weights: Mapping[str, Array], path: str | os.PathLi
         with write_whole(path) as file:
             if has_data:
                 with write_whole(data) as data_file:
+                    new = {name: _stored(values, name, data_file, data.name) for name, values in weights}
+                    for name in new:
+                        initializers[name].Clear()
                     for tensor in _tensors(proto):
-                        _move_out(tensor, model.folder, data_file, data.name)
+                        if _size_bytes(tensor) >= _MIN_EXTERNAL_BYTES or tensor.data_location == TensorProto.EXTERNAL:
+                            tensor.CopyFrom(
+                                _stored(read_tensor(tensor, model.folder), tensor.name, data_file, data.name)
+                            )
+            else:
+                new = {name: numpy_helper.from_array(values, name) for name, values in weights}
+            for name, tensor in new.items():
+                initializers[name].CopyFrom(tensor)
             file.write(proto.SerializeToString())
     except BaseException:
         if data.exists() and data.resolve() not in _own_data_files(path):
@@ -94,13 +102,16 @@ def _own_data_files(path: Path) -> set[Path]:
     return set()
 
 
-def _move_out(tensor: TensorProto, folder: Path | None, file: BinaryIO, location: str) -> None:
-    is_large = _size_bytes(tensor) >= _MIN_EXTERNAL_BYTES
-    if is_large or tensor.data_location == TensorProto.EXTERNAL:
-        inline = numpy_helper.from_array(read_tensor(tensor, folder), tensor.name)
-        if is_large:
-            file.write(bytes(-file.tell() % _ALIGNMENT_BYTES))
-            offset = file.tell()
-            onnx.external_data_helper.set_external_data(inline, location, offset, file.write(inline.raw_data))
-            inline.ClearField("raw_data")
-        tensor.CopyFrom(inline)
+def _stored(values: Array, name: str, file: BinaryIO, location: str) -> TensorProto:
+    """A tensor whose data is appended to `file`, unless it is small."""
+    tensor = numpy_helper.from_array(values, name)
+    if _size_bytes(tensor) < _MIN_EXTERNAL_BYTES:
+        return tensor
+    file.write(bytes(-file.tell() % _ALIGNMENT_BYTES))
+    offset = file.tell()
+    onnx.external_data_helper.set_external_data(tensor, location, offset, file.write(tensor.raw_data))
+    tensor.ClearField("raw_data")
+    # A copy, since a message frees the memory of a cleared field only when it goes itself.
+    stub = TensorProto()
+    stub.CopyFrom(tensor)
+    return stub

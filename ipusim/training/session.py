@@ -1,9 +1,10 @@
 """The training session."""
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Literal, Unpack
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, Unpack
 
 import numpy as np
 import onnx
@@ -21,6 +22,7 @@ from ipusim.runner import Runner
 from ipusim.runtime.home import Home
 from ipusim.session import BaseSession
 from ipusim.sources import OnnxSource, open_source
+from ipusim.training.checkpoint import model_digest, open_checkpoint, write_checkpoint
 from ipusim.training.losses import LABELS
 from ipusim.training.optimizers import Optimizer, check_number
 from ipusim.training.parameters import running_statistics, trainable_names
@@ -81,7 +83,7 @@ class TrainingSession(BaseSession):
         statistics = {name: newer for name, newer in running_statistics(self._model.proto).items() if name not in names}
         self._method = Method(optimizer, loss, output or outputs[0], accumulate, loss_scale, names, statistics)
         training = TrainingSource(source, self._method)
-        self._changing = training.changing
+        self._changing, self._like = training.changing, source.like
         super().__init__(training, Runner(training, home, dims, progress, allow_oom=allow_oom, keeps_state=True))
 
     @property
@@ -119,18 +121,60 @@ class TrainingSession(BaseSession):
 
     def weights(self) -> dict[str, Array]:
         """Copies of the trainable weights and the running statistics as they are now, in the model's own types."""
-        names = set(self._changing)
-        state, found = self._runner.state({*names, *map(master_name, names)}), {}
-        for tensor in self._model.proto.graph.initializer:
-            if tensor.name in names:
-                value = state.get(master_name(tensor.name), state.get(tensor.name))
-                value = read_tensor(tensor, self._model.folder) if value is None else value
-                found[tensor.name] = value.astype(onnx_type(tensor.data_type))
-        return found
+        found = dict(self._weights())
+        return {
+            tensor.name: found[tensor.name] for tensor in self._model.proto.graph.initializer if tensor.name in found
+        }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model with its present weights as ONNX, whole or not at all."""
-        save_model(self._model, self.weights(), path)
+        save_model(self._model, self._weights(), path)
+
+    def save_checkpoint(self, path: str | os.PathLike[str], position: Any = None) -> None:
+        """Writes all that later steps depend on, whole or not at all.
+
+        `position` is for the caller's place in its data: anything that JSON can hold.
+        """
+        write_checkpoint(path, self._settings, position, self._runner.state())
+
+    def load_checkpoint(self, path: str | os.PathLike[str]) -> Any:
+        """Goes back, or on, to a checkpoint of the same model and method, and returns its position."""
+        with open_checkpoint(path, self._settings) as (position, state):
+            self._runner.restore(state)
+        return position
+
+    def _weights(self) -> Iterator[tuple[str, Array]]:
+        """One after another, so that they need not all be in memory."""
+        changing = set(self._changing)
+        left = {tensor.name: tensor for tensor in self._model.proto.graph.initializer if tensor.name in changing}
+        for key in (master_name, str):
+            names = {key(name): name for name in left}
+            for found, value in self._runner.state(names):
+                yield names[found], value.astype(onnx_type(left.pop(names[found]).data_type), copy=False)
+        for name, tensor in left.items():
+            yield name, read_tensor(tensor, self._model.folder).copy()
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        """What a checkpoint must share with the session. Where the tiles are, and how many, may differ."""
+        method, like = self._method, self._like
+        return {
+            "model": model_digest(self._model),
+            "optimiser": type(method.optimizer).__name__,
+            **{
+                name.replace("_", " "): np.asarray(value, float).tolist()
+                for name, value in asdict(method.optimizer).items()
+            },
+            "loss": method.loss,
+            "output": method.output,
+            "choice of weights": method.trainable,
+            "accumulation": int(method.accumulate),
+            "loss scale": method.loss_scale if method.loss_scale == "dynamic" else float(method.loss_scale),
+            "precision": like.precision.name,
+            "seed": int(like.seed),
+            "count of replicas": int(like.deployment.replicas),
+            "count of micro-batches": int(like.deployment.micro_batches),
+        }
 
 
 def _checked_labels(labels: ArrayLike | None, wanted: Variable, loss: str) -> Array:

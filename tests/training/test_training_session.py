@@ -1,4 +1,3 @@
-import os
 import signal
 
 import numpy as np
@@ -38,18 +37,6 @@ def test_closing_errors_and_interruptions_lose_nothing(mlp, batch, backend):
                 session.close()
             assert session.step(inputs, labels) == calm.step(inputs, labels)
     assert_same_bits(session.weights(), calm.weights())
-
-
-def test_state_that_died_with_an_actor_is_not_silently_replaced(mlp, batch):
-    with TrainingSession(mlp, SGD(0.1), tiles=4, spread=True, backend="ray") as session:
-        session.step(*batch())
-        backend = session._runner._backend
-        backend._ray.kill(backend.actors[1])
-        with pytest.raises(ipusim.RunError, match="actor failed"):
-            [session.step(*batch()) for _ in range(100)]
-        for use in (session.weights, lambda: session.step(*batch()), lambda: session.save(os.devnull)):
-            with pytest.raises(ipusim.RunError, match="weights were lost"):
-                use()
 
 
 def test_neither_a_new_learning_rate_nor_a_recurring_short_batch_compiles_again(mlp, batch):
