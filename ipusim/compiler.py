@@ -102,12 +102,7 @@ class Compiler:
         compiled = next((each for each in self._programs if each.suits(shapes, feeds)), None)
         if compiled is None:
             with planning():
-                graph = self._source.graph(shapes, feeds, self._progress)
-                deciding = {name: feeds[name].copy() for name in graph.recipes.deciding}
-                if graph.deployment.ipus == "auto":
-                    compiled = fewest_chips(lambda ipus: self._variant(shapes, deciding, ipus=ipus), graph)
-                else:
-                    compiled = self._compiled(graph, shapes, deciding)
+                compiled = self._new(shapes, feeds)
         if not self._programs or compiled is not self._programs[0]:
             self._programs = [compiled, *self._programs[:1]]
         return compiled
@@ -118,7 +113,7 @@ class Compiler:
         symbols = {name: self._source.inputs[name].shape or () for name in compiled.shapes}
 
         def estimate(options: Mapping[str, Any]) -> Compiled:
-            changes = {"ipus": compiled.graph.deployment.ipus, **options}
+            changes = {"ipus": compiled.graph.deployment.chips, **options}
             dims = changes.pop("dims", {})
             shapes = {
                 name: tuple(dims.get(symbol, size) for symbol, size in zip_longest(symbols[name], shape))
@@ -128,6 +123,14 @@ class Compiler:
 
         with planning():
             return find_remedies(estimate, compiled.graph, batch_dims(self._source.inputs, compiled.shapes))
+
+    def _new(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]) -> Compiled:
+        graph = self._source.graph(shapes, feeds, self._progress)
+        deciding = {name: feeds[name].copy() for name in graph.recipes.deciding}
+        first, guess = self._compiled(graph, shapes, deciding), graph.deployment.chips
+        if not graph.seeks_chips:
+            return first
+        return fewest_chips(lambda n: first if n == guess else self._variant(shapes, deciding, ipus=n), graph, guess)
 
     def _variant(self, shapes: Mapping[str, Shape], deciding: Mapping[str, Array], **changes: Any) -> Compiled:
         return self._compiled(self._source.graph(shapes, deciding, self._progress, **changes), shapes, deciding)

@@ -7,7 +7,6 @@ from typing import Any, Protocol, TypeVar
 from ipusim.dtypes import FLOAT16, Shape
 from ipusim.errors import Error
 from ipusim.frontend.inputs import Input
-from ipusim.graph.deployment import MAX_CHIPS
 from ipusim.graph.graph import Graph
 from ipusim.profiling.fit import Remedy
 from ipusim.profiling.profile import Profile
@@ -44,18 +43,15 @@ def batch_dims(inputs: Mapping[str, Input], shapes: Mapping[str, Shape]) -> dict
     return {symbol: size for symbol, size, axis in found if [size, axis] == place}
 
 
-def fewest_chips(estimate: Callable[[int], E], graph: Graph, least: int = 1) -> E:
+def fewest_chips(estimate: Callable[[int], E], graph: Graph, count: int) -> E:
     """The estimate for the fewest chips that fit or, once more chips stop helping, the one that comes nearest.
 
-    `graph` is the model for any number of chips. It is assumed that a model which fits also fits on more.
+    The search starts at `count`. It assumes that a model which fits also fits on more chips.
     """
-    deployment, capacity_bytes = graph.deployment, graph.target.tile_memory_bytes
-    most, weights_bytes = MAX_CHIPS // deployment.replicas, graph.weights_bytes / graph.target.tiles
-    count = min(
-        most, max(least, math.ceil(weights_bytes / capacity_bytes), *(chip + 1 for chip in deployment.pins.values()))
-    )
-    too_few, nearest = count - 1, (count, estimate(count))
-    best = nearest[1]
+    capacity_bytes, most = graph.target.tile_memory_bytes, graph.deployment.most_chips
+    too_few = max(graph.deployment.least_chips - 1, graph.weights_bytes // graph.target.memory_bytes)
+    best = estimate(count)
+    nearest = count, best
     while not best.profile.memory.fits:
         peak_bytes = best.profile.memory.max_tile_bytes
         if peak_bytes < _WORTHWHILE * nearest[1].profile.memory.max_tile_bytes:
@@ -65,7 +61,7 @@ def fewest_chips(estimate: Callable[[int], E], graph: Graph, least: int = 1) -> 
         too_few, count = count, min(most, max(count + 1, int(count * min(2, math.sqrt(peak_bytes / capacity_bytes)))))
         best = estimate(count)
     while count - too_few > 1:
-        middle = (too_few + count) // 2
+        middle = (too_few + count + 1) // 2
         if (other := estimate(middle)).profile.memory.fits:
             count, best = middle, other
         else:
@@ -84,8 +80,10 @@ def find_remedies(estimate: Estimator, graph: Graph, batch: Mapping[str, int]) -
         return _if_it_fits(options, profile)
 
     def more_chips() -> Remedy | None:
+        guess = graph.deployment.first_guess(graph.weights_bytes / graph.target.memory_bytes).chips
         try:
-            profile = fewest_chips(lambda ipus: estimate({"ipus": ipus}), graph, graph.deployment.chips + 1).profile
+            start = max(guess, graph.deployment.chips + 1)
+            profile = fewest_chips(lambda ipus: estimate({"ipus": ipus}), graph, start).profile
         except Error:
             return None
         return _if_it_fits({"ipus": profile.chip.replica_ipus}, profile)

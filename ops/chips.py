@@ -17,7 +17,7 @@ _LARGE_SHARE, _PIECE_SHARE = 1 / 2, 1 / 5
 def in_pieces(run: Callable[[Tensor], Tensor], weight: Tensor, axis: int, result_axis: int) -> Tensor:
     """Runs an operation on a weight or, if that is too large for a chip, on pieces of it, each a layer of its own."""
     graph, length = weight.graph, weight.shape[axis]
-    chip_bytes = graph.target.tiles * graph.target.tile_memory_bytes
+    chip_bytes = graph.target.memory_bytes
     size_bytes = min(weight.size, sum(v.size for v in weight.view.variables)) * device_bytes(weight.view.storage)
     is_constant = graph.constants.issuperset(weight.view.variables)
     if graph.deployment.chips == 1 or not is_constant or size_bytes <= _LARGE_SHARE * chip_bytes:

@@ -18,7 +18,7 @@ from ipusim.scheduler.schedule import Schedule
 _MAX_CUTS = 1024
 # Summing this power of the chips' cycles comes close to taking their maximum, and still evens out the others.
 _POWER = 6
-_LIMIT_RESOLUTION = 1.01
+_FIRST_RAISE, _LIMIT_RESOLUTION = 0.03, 1.01
 # About how much of the activations is still kept when they are recomputed.
 _CHECKPOINT_SHARE = 0.25
 
@@ -59,7 +59,7 @@ class Partitioner:
         found = self._best(limit_bytes)
         low, high = limit_bytes, limit_bytes if found else np.inf
         while found is None or high > low * _LIMIT_RESOLUTION:
-            middle = min(low * 2, (low + high) / 2)
+            middle = min(low + 2 * (low - limit_bytes) + _FIRST_RAISE * limit_bytes, (low + high) / 2)
             if better := self._best(middle):
                 found, high = better, middle
             else:
@@ -87,7 +87,7 @@ class Partitioner:
         pins, target = self._layers.pins, self._graph.target
         stretches = np.array_split(np.arange(len(pins)), min(_MAX_CUTS, len(pins)))
         cuts = {0, len(pins), *(int(each[crossing_bytes[each].argmin()]) for each in stretches)}
-        large_bytes = target.tiles * target.tile_memory_bytes / 32
+        large_bytes = target.memory_bytes / 32
         large = {layer for variable, layer in homes.items() if variable.size * variable.storage.itemsize > large_bytes}
         pinned = {layer for layer in range(1, len(pins)) if pins[layer] != pins[layer - 1]}
         return np.array(sorted(cuts | pinned | large | {layer + 1 for layer in large}))

@@ -41,7 +41,7 @@ def all_reduce(graph: Graph, variables: Sequence[Variable], homes: Mapping[Varia
 
 def _batches(graph: Graph, variables: list[Variable]) -> list[list[Variable]]:
     batches: dict[float, list[Variable]] = {}
-    before_bytes, batch_bytes = 0, _BATCH_SHARE * graph.target.tiles * graph.target.tile_memory_bytes
+    before_bytes, batch_bytes = 0, _BATCH_SHARE * graph.target.memory_bytes
     for variable in variables:
         batches.setdefault(before_bytes // batch_bytes, []).append(variable)
         before_bytes += variable.size * device_bytes(variable.storage)

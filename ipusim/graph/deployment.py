@@ -1,14 +1,16 @@
 """How a graph, which is written for one chip, is spread over several."""
 
+import math
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ipusim.errors import Error
 
 MAX_CHIPS = 256
 MAX_MICRO_BATCHES = 1024
+_LIKELY_FILL = 0.88
 
 
 def _check_count(name: str, value: object, low: int, high: int, besides: str = "") -> None:
@@ -32,17 +34,29 @@ class Deployment:
             _check_count("ipus", self.ipus, 1, MAX_CHIPS, "auto or ")
         _check_count("micro_batches", self.micro_batches, 1, MAX_MICRO_BATCHES)
         _check_count("replicas", self.replicas, 1, MAX_CHIPS)
-        if self.chips * self.replicas > MAX_CHIPS:
-            raise Error(f"{self.replicas} replicas of {self.ipus} chips are past the limit of {MAX_CHIPS} chips")
         if not isinstance(self.pins, Mapping) or not all(isinstance(pattern, str) for pattern in self.pins):
             raise Error(f"pins must be a mapping from names of nodes to chips, not {self.pins!r}")
         for pattern, chip in self.pins.items():
             _check_count(f"the chip of {pattern}", chip, 0, (MAX_CHIPS if self.ipus == "auto" else self.ipus) - 1)
+        if self.chips > self.most_chips:
+            raise Error(f"{self.replicas} replicas of {self.chips} chips are past the limit of {MAX_CHIPS} chips")
+
+    def first_guess(self, weights_chips: float) -> "Deployment":
+        """With as many chips as are likely to fit weights that would fill so many."""
+        return replace(self, ipus=min(self.most_chips, max(self.chips, math.ceil(weights_chips / _LIKELY_FILL))))
+
+    @property
+    def most_chips(self) -> int:
+        return MAX_CHIPS // self.replicas
+
+    @property
+    def least_chips(self) -> int:
+        return int(max(self.pins.values(), default=0)) + 1
 
     @property
     def chips(self) -> int:
-        """Those of one replica. Until a search has settled `auto`, it is one."""
-        return 1 if self.ipus == "auto" else int(self.ipus)
+        """Those of one replica. Until a search has settled `auto`, it is the fewest that the pins allow."""
+        return self.least_chips if self.ipus == "auto" else int(self.ipus)
 
     @property
     def parts(self) -> int:

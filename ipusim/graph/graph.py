@@ -89,6 +89,8 @@ class Graph:
         self.fuse, self.in_place, self.fold_batch_norm = fuse, in_place, fold_batch_norm
         self.rounding = Rounding(half_overflow, bool(stochastic_rounding), int(seed))
         self.deployment = Deployment(ipus, {} if pins is None else pins, micro_batches, replicas, bool(recompute))
+        #: With `ipus="auto"`, the deployment is the first guess of a search.
+        self.seeks_chips = ipus == "auto"
         self.program = Sequence()
         self.inputs: dict[str, Variable] = {}
         self.defaults: dict[str, float] = {}
@@ -142,7 +144,9 @@ class Graph:
     def reserve(self, size_bytes: int) -> None:
         """Tells the planners of resident data, which they expect to lie evenly on the tiles of all chips."""
         self.weights_bytes += size_bytes
-        self.reserved_bytes += size_bytes // (self.target.tiles * self.deployment.chips)
+        if self.seeks_chips:
+            self.deployment = self.deployment.first_guess(self.weights_bytes / self.target.memory_bytes)
+        self.reserved_bytes = self.weights_bytes // (self.target.tiles * self.deployment.chips)
 
     def whole_shape(self, name: str) -> Shape:
         """The shape in which the host gives an input."""

@@ -111,5 +111,9 @@ class Target:
     code: Code
     functions: Mapping[str, FunctionCycles]
 
+    @property
+    def memory_bytes(self) -> int:
+        return self.tiles * self.tile_memory_bytes
+
     def with_tiles(self, tiles: int) -> "Target":
         return replace(self, tiles=tiles)
