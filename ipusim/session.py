@@ -77,11 +77,12 @@ class Session(BaseSession):
         backend: str = "local",
         actors: int | None = None,
         address: str | None = None,
+        threads: int | None = None,
         allow_oom: bool = False,
         progress: Progress = silent,
         **options: Unpack[Options],
     ) -> None:
-        home = Home(backend, actors, address)
+        home = Home(backend, actors, address, threads)
         source = open_source(model, given_options(options), _names(gradients))
         self._progress = progress
         #: The program without `tensors`, if it has to fit the tiles in place of the one that runs.

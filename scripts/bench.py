@@ -1,9 +1,10 @@
 """Measures ipusim beside its peers in one run, so that the ratios say more of ipusim than of the machine.
 
-To add a row, write a function from a `Workload` to a `Result` and list it in `ROWS`.
+To add a row, write a function that gives a `Result` and list it in `ROWS`.
 """
 
 import argparse
+import functools
 import os
 import platform
 import re
@@ -12,7 +13,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -20,30 +20,29 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import onnxruntime
+from bench_workloads import Workload, elements, layers, log_sum_exp, minilm_8x128, resnet50
 from onnx.reference import ReferenceEvaluator
 from threadpoolctl import threadpool_limits
 
 import ipusim
-from ipusim.examples import load_example
-from support.models import minilm, minilm_inputs
 
 MB = 10**6
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+# onnxruntime's threads spin for a while after a run, and would take cores from the next turn.
+PAUSE_SECONDS = 0.2
 
 # On Linux ru_maxrss starts from the parent's size, and VmHWM does not. macOS gives ru_maxrss in bytes.
 LOAD_AND_RUN = r"""
-import pathlib, re, resource, sys, numpy, ipusim
-ipusim.Session(sys.argv[1]).run(dict(numpy.load(sys.argv[2])))
-if sys.platform == "linux":
-    print(1024 * int(re.search(r"VmHWM:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1]))
-else:
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+import pathlib, re, resource, sys, time, numpy
+from ipusim import Session
+def peak_bytes():
+    if sys.platform == "linux":
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+imports_bytes, start = peak_bytes(), time.perf_counter()
+Session(sys.argv[1], threads=1).run(dict(numpy.load(sys.argv[2])))
+print(time.perf_counter() - start, peak_bytes(), imports_bytes)
 """
-
-
-@dataclass(frozen=True)
-class Workload:
-    path: Path
-    inputs: dict[str, np.ndarray]
 
 
 class Result(NamedTuple):
@@ -53,28 +52,29 @@ class Result(NamedTuple):
 
 
 class Row(NamedTuple):
-    workload: Callable[[Path], Workload]
-    measure: Callable[[Workload], Result]
+    #: Takes a folder for its files.
+    measure: Callable[[Path], Result]
     peer: str
     #: The most that ours may be, as a multiple of the peer's.
     limit: float
 
 
-def resnet50(folder: Path) -> Workload:
-    path = folder / "resnet50.onnx"
-    if not path.exists():
-        onnx.save(load_example("resnet50"), path)
-    return Workload(path, ipusim.Session(path, dims={"batch": 1}).random_inputs())
+class Cost(NamedTuple):
+    """Of a fresh process that reads, compiles and runs a model. The time is without its imports."""
+
+    seconds: float
+    peak_bytes: float
+    imports_bytes: float
 
 
-def minilm_8x128(_folder: Path) -> Workload:
-    return Workload(minilm(), minilm_inputs(8, 128))
+Make = Callable[[Path], Workload]
 
 
 def race(ours: Callable[[], object], peer: Callable[[], object], rounds: int) -> Result:
-    """The best time of each. They take turns, so that a busy spell slows both."""
+    """The best time of each, which is never a cold one. They take turns, so that a busy spell slows both."""
     seconds = np.empty((rounds, 2))
     for turn, side in np.ndindex(seconds.shape):
+        time.sleep(PAUSE_SECONDS)
         start = time.perf_counter()
         (ours, peer)[side]()
         seconds[turn, side] = time.perf_counter() - start
@@ -82,27 +82,79 @@ def race(ours: Callable[[], object], peer: Callable[[], object], rounds: int) ->
     return Result(best_ours, best_peer, "ms")
 
 
-def warm_run(work: Workload) -> Result:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
+def warm_run(make: Make, threads: int, folder: Path) -> Result:
+    work, options = make(folder), onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     peer = onnxruntime.InferenceSession(work.path, options, providers=["CPUExecutionProvider"])
-    with ipusim.Session(work.path) as session:
-        runs = lambda: session.run(work.inputs), lambda: peer.run(None, work.inputs)
-        race(*runs, rounds=1)
-        return race(*runs, rounds=5)
+    with ipusim.Session(work.path, threads=threads) as session:
+        return race(lambda: session.run(work.inputs), lambda: peer.run(None, work.inputs), rounds=7)
 
 
-def peak_memory(work: Workload) -> Result:
-    weights_bytes = sum(onnx.numpy_helper.to_array(each).nbytes for each in onnx.load(work.path).graph.initializer)
+def half_run(make: Make, folder: Path) -> Result:
+    work = make(folder)
+    with (
+        ipusim.Session(work.path, threads=1, precision="float16") as half,
+        ipusim.Session(work.path, threads=1) as full,
+    ):
+        return race(lambda: half.run(work.inputs), lambda: full.run(work.inputs), rounds=4)
+
+
+def log_sum_exp_run(axis: int, folder: Path) -> Result:
+    work = log_sum_exp(folder, axis)
+
+    def formula() -> object:
+        top = work.inputs["x"].max(axis, keepdims=True)
+        return np.log(np.exp(work.inputs["x"] - top).sum(axis, keepdims=True)) + top
+
+    with ipusim.Session(work.path, threads=1) as session:
+        return race(lambda: session.run(work.inputs), formula, rounds=7)
+
+
+def start_up(words: str, folder: Path) -> Result:
+    """Both sides have their bytecode after the first turn, as installed packages do."""
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+
+    def python(*arguments: str) -> Callable[[], object]:
+        command = [sys.executable, "-P", *arguments]
+        return partial(subprocess.run, command, env=environment, capture_output=True, check=True)
+
+    return race(python("-m", "ipusim", *words.split()), python("-c", "import numpy, onnx"), rounds=6)
+
+
+def cost_of(work: Workload) -> Cost:
     with tempfile.TemporaryDirectory() as folder:
         inputs = Path(folder, "inputs.npz")
         np.savez(inputs, allow_pickle=False, **work.inputs)
-        peak_bytes = int(subprocess.check_output([sys.executable, "-P", "-c", LOAD_AND_RUN, work.path, inputs]))
-    return Result(peak_bytes / MB, 4 * weights_bytes / MB + 500, "MB")
+        printed = subprocess.check_output([sys.executable, "-P", "-c", LOAD_AND_RUN, work.path, inputs])
+    return Cost(*map(float, printed.split()))
 
 
-def compile_time(work: Workload) -> Result:
+@functools.cache
+def tenfold(make: Callable[[Path, int], Workload], size: int, folder: Path) -> tuple[Cost, Cost]:
+    """The cost at a size, and at a tenth of it, which is taken before and after."""
+    before, large, after = (cost_of(make(folder, each)) for each in (size // 10, size, size // 10))
+    return large, min(before, after)
+
+
+def tenfold_time(make: Callable[[Path, int], Workload], size: int, folder: Path) -> Result:
+    large, small = tenfold(make, size, folder)
+    return Result(1000 * large.seconds, 1000 * small.seconds, "ms")
+
+
+def tenfold_memory(make: Callable[[Path, int], Workload], size: int, folder: Path) -> Result:
+    large, small = ((cost.peak_bytes - cost.imports_bytes) / MB for cost in tenfold(make, size, folder))
+    return Result(large, small, "MB")
+
+
+def peak_memory(make: Make, folder: Path) -> Result:
+    work = make(folder)
+    weights_bytes = sum(onnx.numpy_helper.to_array(each).nbytes for each in onnx.load(work.path).graph.initializer)
+    return Result(cost_of(work).peak_bytes / MB, 4 * weights_bytes / MB + 500, "MB")
+
+
+def compile_time(make: Make, folder: Path) -> Result:
     """From the file to weights on the tiles. A session keeps no plans for the next, so each round does all of it."""
+    work = make(folder)
     reference = ReferenceEvaluator(onnx.load(work.path))
 
     def compile_and_load() -> None:
@@ -112,33 +164,46 @@ def compile_time(work: Workload) -> Result:
     return race(compile_and_load, lambda: reference.run(None, work.inputs), rounds=2)
 
 
-def estimate_time(work: Workload) -> Result:
+def estimate_time(make: Make, folder: Path) -> Result:
+    work = make(folder)
     reference = ReferenceEvaluator(onnx.load(work.path))
     return race(lambda: ipusim.estimate(work.path, work.inputs), lambda: reference.run(None, work.inputs), rounds=2)
 
 
-def estimate_at_batch_32(work: Workload) -> Result:
-    large, small = (partial(ipusim.estimate, work.path, dims={"batch": batch}) for batch in (32, 1))
+def estimate_at_batch_32(make: Make, folder: Path) -> Result:
+    large, small = (partial(ipusim.estimate, make(folder).path, dims={"batch": batch}) for batch in (32, 1))
     return race(large, small, rounds=3)
 
 
+NODES, ELEMENTS = 20_000, 20_000_000
 ROWS = {
-    "run/resnet50": Row(resnet50, warm_run, "onnxruntime", 6),
-    "run/minilm": Row(minilm_8x128, warm_run, "onnxruntime", 6),
-    "memory/resnet50": Row(resnet50, peak_memory, "4 x weights + 500 MB", 1),
-    "memory/minilm": Row(minilm_8x128, peak_memory, "4 x weights + 500 MB", 1),
-    "compile/resnet50": Row(resnet50, compile_time, "onnx.reference run", 2),
-    "compile/minilm": Row(minilm_8x128, compile_time, "onnx.reference run", 2),
-    "estimate/resnet50": Row(resnet50, estimate_time, "onnx.reference run", 1),
-    "estimate/batch32": Row(resnet50, estimate_at_batch_32, "estimate at batch 1", 1.5),
+    "run/resnet50": Row(partial(warm_run, resnet50, 1), "onnxruntime", 3.5),
+    "run/minilm": Row(partial(warm_run, minilm_8x128, 1), "onnxruntime", 2.5),
+    "cores/resnet50": Row(partial(warm_run, resnet50, CORES), "onnxruntime", 5),
+    "cores/minilm": Row(partial(warm_run, minilm_8x128, CORES), "onnxruntime", 3.5),
+    "float16/resnet50": Row(partial(half_run, resnet50), "float32", 2),
+    "float16/minilm": Row(partial(half_run, minilm_8x128), "float32", 2),
+    "logsumexp/axis0": Row(partial(log_sum_exp_run, 0), "NumPy", 1.5),
+    "logsumexp/axis1": Row(partial(log_sum_exp_run, 1), "NumPy", 1.5),
+    "start/help": Row(partial(start_up, "--help"), "import numpy, onnx", 1),
+    "start/example": Row(partial(start_up, "run example:logsumexp"), "import numpy, onnx", 3),
+    "nodes/time": Row(partial(tenfold_time, layers, NODES), "a tenth as many", 12),
+    "nodes/space": Row(partial(tenfold_memory, layers, NODES), "a tenth as many", 12),
+    "elements/time": Row(partial(tenfold_time, elements, ELEMENTS), "a tenth as many", 12),
+    "elements/space": Row(partial(tenfold_memory, elements, ELEMENTS), "a tenth as many", 12),
+    "memory/resnet50": Row(partial(peak_memory, resnet50), "4 x weights + 500 MB", 1),
+    "memory/minilm": Row(partial(peak_memory, minilm_8x128), "4 x weights + 500 MB", 1),
+    "compile/resnet50": Row(partial(compile_time, resnet50), "onnx.reference run", 2),
+    "compile/minilm": Row(partial(compile_time, minilm_8x128), "onnx.reference run", 2),
+    "estimate/resnet50": Row(partial(estimate_time, resnet50), "onnx.reference run", 1),
+    "estimate/batch32": Row(partial(estimate_at_batch_32, resnet50), "estimate at batch 1", 1.5),
 }
 
 
 def hardware() -> str:
     listing = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", listing.read_text()) if listing.exists() else None
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    return f"{named[1] if named else platform.processor() or platform.machine()}, {cores} cores, {platform.system()}"
+    return f"{named[1] if named else platform.processor() or platform.machine()}, {CORES} cores, {platform.system()}"
 
 
 def line(name: str, ours: str, theirs: str, peer: str, ratio: str, limit: str, verdict: str = "") -> None:
@@ -159,14 +224,14 @@ def main() -> int:
         *(f"{m.__name__} {m.__version__}" for m in (np, onnx, onnxruntime)),
         sep=", ",
     )
-    print("One thread each, best of a few turns. ResNet-50 at batch 1, MiniLM at 8 x 128.\n")
+    print("One thread each but in cores/, best of a few turns. ResNet-50 at batch 1, MiniLM at 8 x 128.\n")
     line("Row", "ipusim", "Against", "", "Ratio", "Limit")
     missed = False
     with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
         for name, row in ROWS.items():
             if words and not any(word in name for word in words):
                 continue
-            ours, peer, unit = row.measure(row.workload(Path(folder)))
+            ours, peer, unit = row.measure(Path(folder))
             over = ours / peer > row.limit
             missed |= over
             figures = f"{ours:,.0f} {unit}", f"{peer:,.0f} {unit}", row.peer, f"{ours / peer:.2f}", f"{row.limit:g}"

@@ -19,6 +19,7 @@ from ipusim.kernels.matrix import (
     product_type,
     runs,
 )
+from ipusim.kernels.moving import converted
 from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work, by_tile
 from ipusim.kernels.window import Sliding, count_taps
 from ipusim.targets import Target
@@ -43,7 +44,7 @@ class _Blocked(Kernel):
     def _patches(self, x: Array, c: Run, region: Sequence[Run]) -> Array:
         """Unrolls each tile's block of x (group, channel, batch, *field).
 
-        The result is (channel's part, group, block of the field, 1, channel and tap, position).
+        The result is (channel's part, group, *block of the field, 1, channel and tap, position).
         """
         sliding = (Sliding(), *self.sliding)
         x = x[:, c.span, *(slice(run.start * axis.stride, None) for run, axis in zip(region, sliding, strict=True))]
@@ -57,8 +58,8 @@ class _Blocked(Kernel):
             *((run.length, move) for run, move in zip(region, moves, strict=True)),
         ]
         shape, strides = zip(*axes, strict=True)
-        blocks, positions = math.prod(run.number for run in region), math.prod(run.length for run in region)
-        unrolled = (c.number, len(x), blocks, 1, c.length * count_taps(sliding), positions)
+        blocks, positions = [run.number for run in region], math.prod(run.length for run in region)
+        unrolled = (c.number, len(x), *blocks, 1, c.length * count_taps(sliding), positions)
         return packed(as_strided(x, shape, strides), unrolled, x.dtype)
 
 
@@ -67,6 +68,11 @@ def _by_block(y: Array, f: Run, region: Sequence[Run]) -> Array:
     split = [size for run in (f, *region) for size in run.shape]
     y = y[:, :, f.span, *(run.span for run in region)].reshape(*y.shape[:2], *split)
     return y.transpose(0, 1, *range(4, y.ndim, 2), 2, 3, *range(5, y.ndim, 2))
+
+
+def _as_matrices(blocks: Array, stacked: int) -> Array:
+    """Without the axes of size 1 among a block's positions, so that one line of the field is a matrix."""
+    return blocks.squeeze(tuple(axis for axis in range(stacked + 1, blocks.ndim - 1) if blocks.shape[axis] == 1))
 
 
 def convolution_cycles(
@@ -103,17 +109,17 @@ class Convolution(_Blocked):
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
         (x, w), (out,) = inputs, outputs
         groups, dtype = len(w), product_type(x, w, self.channels * count_taps(self.sliding))
-        x, out = np.moveaxis(x.astype(dtype, copy=False), 0, 2), np.moveaxis(out, 1, 3)
+        x, out = np.moveaxis(converted(x, dtype), 0, 2), np.moveaxis(out, 1, 3)
         for c in runs(x.shape[1], self.channels):
             filters = []
             for f in runs(w.shape[1], self.filters):
                 weights = w[:, f.span, c.span].reshape(groups, *f.shape, c.number, -1).transpose(3, 0, 1, 2, 4)
-                filters.append((f, packed(weights, (c.number, groups, 1, *weights.shape[2:]), dtype)))
+                shape = (c.number, groups, *[1] * (1 + len(self.field)), *weights.shape[2:])
+                filters.append((f, packed(weights, shape, dtype)))
             for region in self._regions(out.shape[3:]):
                 patches = self._patches(x, c, region)
                 for f, weights in filters:
-                    partials = _by_block(out[c.blocks], f, region)
-                    partials[...] = multiply(weights, patches, out.dtype).reshape(partials.shape)
+                    multiply(weights, patches, _as_matrices(_by_block(out[c.blocks], f, region), weights.ndim - 2))
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         tiles, start, stop = work.boxes.corners(work.shape)
@@ -157,22 +163,21 @@ class WeightsGradient(_Blocked):
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
         (x, dy), (out,) = inputs, outputs
         dtype, summed = product_type(x, dy, self.batch * math.prod(self.field)), 1 + len(self.field)
-        x, dy = np.moveaxis(x.astype(dtype, copy=False), 0, 2), np.moveaxis(dy, 0, 2)
+        x, dy = np.moveaxis(converted(x, dtype), 0, 2), np.moveaxis(dy, 0, 2)
         for region in self._regions(dy.shape[2:]):
-            blocks, positions = math.prod(run.number for run in region), math.prod(run.length for run in region)
+            blocks, positions = [run.number for run in region], math.prod(run.length for run in region)
             filters = [
-                (f, packed(_by_block(dy[None], f, region), (len(x), blocks, *f.shape, positions), dtype))
+                (f, packed(_by_block(dy[None], f, region), (1, len(x), *blocks, *f.shape, positions), dtype))
                 for f in runs(dy.shape[1], self.filters)
             ]
             for c in runs(x.shape[1], self.channels):
-                patches = self._patches(x, c, region).swapaxes(4, 5)
+                patches = self._patches(x, c, region).swapaxes(-2, -1)
                 for f, changes in filters:
                     partials = out[*(run.blocks for run in region), :, f.span, c.span]
                     partials = partials.reshape(
                         *partials.shape[: summed + 1], *f.shape, *c.shape, *out.shape[summed + 3 :]
                     )
-                    partials = np.moveaxis(partials, (summed + 3, summed), (0, 1))
-                    partials[...] = multiply(changes, patches, out.dtype).reshape(partials.shape)
+                    multiply(changes, patches, np.moveaxis(partials, (summed + 3, summed), (0, 1)))
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         tiles, start, stop = work.boxes.corners(work.shape)

@@ -1,28 +1,17 @@
 """The map kernel: a formula applied to each element. A copy is the formula that does nothing."""
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, device_bytes, is_float
 from ipusim.kernels.formula import Formula
+from ipusim.kernels.moving import copy
 from ipusim.kernels.rounding import Rounder
+from ipusim.kernels.threads import Chunk, chunks, share
 from ipusim.kernels.vertices import Cycles, Kernel, Work
 from ipusim.targets import Target
-
-# A formula's temporaries for this many elements stay in the host's cache.
-_CHUNK_ELEMENTS = 24_576
-
-
-def chunks(shape: Shape, limit: int = _CHUNK_ELEMENTS) -> Iterator[tuple[slice, ...]]:
-    """Indices that cut an array into runs of about `limit` elements, keeping its rank."""
-    axis = next((axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= limit), 0)
-    rows = max(1, limit // math.prod(shape[axis + 1 :]))
-    outer = [[slice(i, i + 1) for i in range(size)] for size in shape[:axis]]
-    return itertools.product(*outer, [slice(i, i + rows) for i in range(0, shape[axis], rows)])
 
 
 def is_half(work: Work) -> bool:
@@ -51,17 +40,16 @@ class Map(Kernel):
         return tuple(step.function for step in self.formula.operations)
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
-        (out,) = outputs
-        if self.formula.is_copy and len(inputs) == 1:
-            out[...] = inputs[0]
-            return
-        for chunk in chunks(out.shape):
-            self.formula.evaluate([array[chunk] for array in inputs], out[chunk])
+        self._map(inputs, outputs[0], None)
 
     def run_rounding(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape, rounder: Rounder) -> None:
-        (out,) = outputs
-        for chunk in chunks(out.shape):
-            self.formula.evaluate([array[chunk] for array in inputs], out[chunk], rounder.part(chunk))
+        self._map(inputs, outputs[0], rounder)
+
+    def _map(self, inputs: Sequence[Array], out: Array, rounder: Rounder | None) -> None:
+        def apply(chunk: Chunk) -> None:
+            self.formula.evaluate([array[chunk] for array in inputs], out[chunk], rounder and rounder.part(chunk))
+
+        share(apply, chunks(out.shape))
 
     def rounds(self, work: Work) -> bool:
         is_move = self.formula.is_copy and work.input_types == work.output_types
@@ -85,7 +73,7 @@ class Rearrange(Kernel):
     """Transposes a tile's shard in its memory. The order of bytes within a tile is not simulated, only its cost."""
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
-        outputs[0][...] = inputs[0]
+        copy(outputs[0], inputs[0])
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         return work.elements(target) * (device_bytes(work.input_types[0]) / target.tile.transpose_bytes_per_cycle)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from ipusim.dtypes import FLOAT16, FLOAT32, Array, DType, compute_type, is_float
 from ipusim.errors import Error
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.functions import FUNCTIONS
+from ipusim.kernels.moving import assign, converted
 from ipusim.kernels.rounding import Rounder
 from ipusim.targets import Target
 
@@ -25,6 +27,24 @@ class Instruction(NamedTuple):
     dtype: DType
     arguments: tuple[int, ...]
     payload: int | bytes
+
+
+class _Step(NamedTuple):
+    """An instruction with what running it needs."""
+
+    instruction: Instruction
+    compute_type: DType
+    #: The function, if it can write straight to the output.
+    ufunc: np.ufunc | None
+    #: The values that no later instruction reads.
+    spent: list[int]
+
+
+def _ufunc(step: Instruction) -> np.ufunc | None:
+    if step.function == "divide" and is_float(step.dtype):
+        return np.divide
+    run = FUNCTIONS[step.function].run if step.function in FUNCTIONS else None
+    return run if isinstance(run, np.ufunc) else None
 
 
 @dataclass(frozen=True)
@@ -86,7 +106,7 @@ class Formula:
     def is_copy(self) -> bool:
         return self.instructions[-1].function == "input"
 
-    @property
+    @cached_property
     def narrows(self) -> bool:
         """Whether it casts to float16."""
         return any(step.function == "cast" and step.dtype == FLOAT16 for step in self.instructions)
@@ -117,30 +137,47 @@ class Formula:
             entries = FUNCTIONS[step.function].priced_as
         return sum(target.functions[name].float16 if half else target.functions[name].float32 for name in entries)
 
+    @cached_property
+    def _steps(self) -> list[_Step]:
+        last_use = {argument: n for n, step in enumerate(self.instructions) for argument in step.arguments}
+        return [
+            _Step(
+                step,
+                compute_type(step.dtype),
+                _ufunc(step),
+                [argument for argument in step.arguments if last_use[argument] == number],
+            )
+            for number, step in enumerate(self.instructions)
+        ]
+
     def evaluate(self, inputs: Sequence[Array], out: Array | None = None, rounder: Rounder | None = None) -> Array:
         """Returns the result in its compute type, or stores it in `out`. `rounder` makes every float16 value."""
-        values: list[Array] = []
-        is_half = self.narrows or (out is not None and out.dtype == FLOAT16) if rounder else False
-        for function, dtype, arguments, payload in self.instructions:
-            operands = [values[number] for number in arguments]
-            wide = compute_type(dtype)
-            stores = out is not None and out.dtype == dtype and len(values) == len(self.instructions) - 1
+        values: dict[int, Array] = {}
+        last = len(self.instructions) - 1
+        is_half = rounder is not None and (self.narrows or (out is not None and out.dtype == FLOAT16))
+        for number, ((function, dtype, arguments, payload), wide, ufunc, spent) in enumerate(self._steps):
+            operands = [values[argument] for argument in arguments]
+            stores = number == last and out is not None and out.dtype == dtype
             if isinstance(payload, bytes):
-                values.append(np.frombuffer(payload, wide))
+                result = np.frombuffer(payload, wide)
             elif function == "input":
-                values.append(inputs[payload].astype(wide, copy=False))
+                result = inputs[payload] if stores else converted(inputs[payload], wide)
             elif function == "cast" and stores:
-                values.append(operands[0])
+                result = operands[0]
             elif function == "cast":
-                narrow = rounder.stream(len(values))(operands[0]) if rounder and dtype == FLOAT16 else operands[0]
-                values.append(narrow.astype(dtype, copy=False).astype(wide, copy=False))
+                narrow = rounder.stream(number)(operands[0]) if rounder and dtype == FLOAT16 else operands[0]
+                result = converted(converted(narrow, dtype), wide)
             elif rounder and is_half:
-                values.append(rounder.bounded(function, operands, FUNCTIONS[function].run(*operands)))
-            elif stores and dtype == wide and isinstance(run := FUNCTIONS[function].run, np.ufunc):
-                result: Array = run(*operands, out=out)
-                return result
+                result = rounder.bounded(function, operands, FUNCTIONS[function].run(*operands))
+            elif ufunc and stores and dtype == wide:
+                stored: Array = ufunc(*operands, out=out)
+                return stored
             else:
-                values.append(FUNCTIONS[function].run(*operands))
+                result = FUNCTIONS[function].run(*operands)
+            values[number] = result
+            # The next result then gets memory that is still in the cache.
+            for argument in spent:
+                values.pop(argument, None)
         if out is not None:
-            out[...] = rounder(values[-1]) if rounder and out.dtype == FLOAT16 else values[-1]
-        return values[-1]
+            assign(out, rounder(result) if rounder and out.dtype == FLOAT16 else result)
+        return result

@@ -24,7 +24,7 @@ def _approximate(function: Callable[..., Array], *priced_as: str) -> Function:
     """NumPy picks among loops that round differently by its operands' strides, so they are made the same everywhere."""
 
     def run(*arguments: Array) -> Array:
-        arrays = np.broadcast_arrays(*arguments)
+        arrays = np.broadcast_arrays(*arguments) if len(arguments) > 1 else arguments
         if arrays[0].size == 1:
             return function(*(np.repeat(array, 2) for array in arrays))[:1].reshape(arrays[0].shape)
         return function(*map(np.ascontiguousarray, arrays))

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.dtypes import Array, DType, Shape
-from ipusim.kernels.elementwise import chunks, whole_rounds
+from ipusim.kernels.elementwise import whole_rounds
 from ipusim.kernels.functions import FUNCTIONS
 from ipusim.kernels.rounding import random_bits
+from ipusim.kernels.threads import chunks
 from ipusim.kernels.vertices import Cycles, Kernel, Reaches, Work
 from ipusim.layout.boxes import strides_of
 from ipusim.targets import Target

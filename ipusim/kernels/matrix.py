@@ -21,6 +21,8 @@ from ipusim.dtypes import (
     is_float,
 )
 from ipusim.kernels.elementwise import lanes
+from ipusim.kernels.moving import assign, copy
+from ipusim.kernels.threads import CHUNK_ELEMENTS, Chunk, chunks, share
 from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work, by_tile
 from ipusim.targets import Target
 
@@ -108,14 +110,33 @@ def product_type(a: Array, b: Array, terms: int) -> DType:
 def packed(array: Array, shape: Shape, dtype: DType) -> Array:
     """A fresh contiguous copy. BLAS then takes the same path however tiles are grouped."""
     blocks = np.empty(shape, dtype)
-    blocks.reshape(array.shape)[...] = array
+    copy(blocks.reshape(array.shape), array)
     return blocks
 
 
-def multiply(left: Array, right: Array, out_type: DType) -> Array:
-    """Whole numbers come back as integers, which wrap when they are stored. Floats would not."""
-    products: Array = np.matmul(left, right)
-    return products.astype(INT64) if is_float(products.dtype) and not is_float(out_type) else products
+def multiply(left: Array, right: Array, out: Array) -> None:
+    """Stores the products of two stacks of blocks. The axes of `out` behind the stack's hold a block in order."""
+    (rows, inner), columns, stack = left.shape[-2:], right.shape[-1], out.shape[: left.ndim - 2]
+    left, right = (np.broadcast_to(blocks, stack + blocks.shape[-2:]) for blocks in (left, right))
+    # A vector, or rows that are not dense, could take another routine than a fresh array does.
+    is_direct = (
+        out.dtype == left.dtype
+        and out.shape[len(stack) :] == (rows, columns)
+        and min(rows, inner, columns) > 1
+        and out.strides[-1] == out.itemsize
+        and out.strides[-2] >= columns * out.itemsize
+    )
+
+    def store(chunk: Chunk) -> None:
+        if is_direct:
+            np.matmul(left[chunk], right[chunk], out=out[chunk])
+            return
+        products = np.matmul(left[chunk], right[chunk])
+        if is_float(products.dtype) and not is_float(out.dtype):
+            products = products.astype(INT64)  # Integers wrap when they are stored. Floats would not.
+        assign(out[chunk], products.reshape(out[chunk].shape))
+
+    share(store, chunks(stack, CHUNK_ELEMENTS // (rows * columns)))
 
 
 def inner_lengths(first: Ints, block: int, size: int) -> Ints:
@@ -150,7 +171,7 @@ class MatMul(Kernel):
                 left = packed(left, (k.number, groups, m.number, 1, m.length, k.length), dtype)
                 for n, right in rights:
                     partials = out[k.blocks, :, m.span, n.span].reshape(k.number, groups, *m.shape, *n.shape)
-                    partials[...] = multiply(left, right, out.dtype).swapaxes(3, 4)
+                    multiply(left, right, partials.swapaxes(3, 4))
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         tiles, start, stop = work.boxes.corners(work.shape)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, device_bytes, extremes, is_float
-from ipusim.kernels.elementwise import chunks, is_half, lanes, whole_rounds
+from ipusim.kernels.elementwise import is_half, lanes, whole_rounds
 from ipusim.kernels.formula import Formula
 from ipusim.kernels.rounding import Rounder
+from ipusim.kernels.threads import CHUNK_ELEMENTS, Chunk, chunks, share
 from ipusim.kernels.vertices import Cycles, Kernel, Work
 from ipusim.targets import Target
 
@@ -25,7 +26,7 @@ COMBINE: dict[str, np.ufunc] = {
 
 # Below this length NumPy's loop along a row is slower than one call for each term, above it the reverse.
 _FEW_TERMS = 32
-_CHUNK_TERMS = 1 << 17
+_CHUNK_TERMS = 1 << 16
 
 
 def identity(operation: str, dtype: DType) -> float:
@@ -75,6 +76,16 @@ def _in_order(combine: np.ufunc, terms: Array) -> Array:
     return total
 
 
+def _strided_outputs(count: int) -> int:
+    """Outputs in a chunk, when each call takes one term of all of them. Few terms need no temporaries but the total."""
+    return CHUNK_ELEMENTS // 2 if count <= _FEW_TERMS else max(4 * _CHUNK_TERMS // count, 4096)
+
+
+def _in_own_order(chunk: Chunk, order: list[int]) -> Chunk:
+    cuts = dict(zip(order, chunk, strict=False))
+    return tuple(cuts.get(axis, slice(None)) for axis in range(len(order)))
+
+
 @functools.cache
 def _unchanged(dtype: DType) -> Formula:
     return Formula.trace(lambda x: x, dtype)
@@ -105,17 +116,27 @@ class Fold(Kernel):
         lead = source.ndim - out.ndim
         count = math.prod(source.shape[:lead])
         combine = COMBINE[self.operation]
-        for chunk in chunks(out.shape, max(_CHUNK_TERMS // count, 1 if self.along_rows else 4096)):
+        is_long = self.along_rows and count > _FEW_TERMS
+
+        def fold(chunk: Chunk) -> None:
             first, last = (rounder.part(chunk).stream(0), rounder.part(chunk).stream(1)) if rounder else (None, None)
             terms = source[(slice(None),) * lead + chunk]
             shape = terms.shape[lead:]
+            if self.along_rows and not is_long:
+                terms = np.ascontiguousarray(terms)
             terms = (self.before or _unchanged(terms.dtype)).evaluate([terms], rounder=first)
-            if self.along_rows and count > _FEW_TERMS:
-                rows = np.ascontiguousarray(np.moveaxis(terms, range(lead), range(-lead, 0)))
+            if is_long:
+                rows = np.ascontiguousarray(terms.transpose(*range(lead, terms.ndim), *range(lead)))
                 total = combine.reduce(rows.reshape(*shape, count), axis=-1, dtype=rows.dtype)
             else:
                 total = _in_order(combine, terms.reshape(count, *shape))
             (self.after or _unchanged(total.dtype)).evaluate([total], out[chunk], last)
+
+        # Chunks follow the order of the terms in memory, so that each line of the cache is fetched once.
+        order = sorted(range(out.ndim), key=lambda axis: -abs(source.strides[lead + axis]))
+        outputs = _CHUNK_TERMS // count if self.along_rows else _strided_outputs(count)
+        cuts = chunks(tuple(out.shape[axis] for axis in order), outputs)
+        share(fold, (_in_own_order(chunk, order) for chunk in cuts))
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         count, outputs = math.prod(work.lead()), work.elements(target)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ipusim.dtypes import FLOAT16, FLOAT64, Array, is_float, largest
 from ipusim.errors import Error
+from ipusim.kernels.moving import converted
 
 # A float16 has 11 significant bits, and none below 2**-24.
 _DIGITS, _LAST_PLACE = 11, -24
@@ -44,7 +45,7 @@ class Rounding:
     def nearest(self, values: Array) -> Array:
         """Rounds to the nearest float16. An infinity is exact, and has not overflowed."""
         with np.errstate(over="ignore"):
-            halves = values.astype(FLOAT16)
+            halves = converted(values, FLOAT16)
         if self.overflow != "inf" and (infinite := np.isinf(halves)).any():
             beyond = np.copysign(largest(FLOAT16), halves) if self.overflow == "clip" else np.nan
             np.copyto(halves, beyond, where=infinite & np.isfinite(values))

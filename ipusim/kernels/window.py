@@ -10,6 +10,7 @@ import numpy as np
 
 from ipusim.dtypes import Array, DType, Ints, Shape, compute_type, is_float
 from ipusim.kernels.elementwise import lanes, whole_rounds
+from ipusim.kernels.moving import converted, copy
 from ipusim.kernels.reduce import COMBINE
 from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work
 from ipusim.targets import Target
@@ -79,12 +80,12 @@ class Window(Kernel):
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
         (x,), (out,) = inputs, outputs
-        x, combine = x.astype(compute_type(x.dtype), copy=False), COMBINE[self.operation]
+        x, combine = converted(x, compute_type(x.dtype)), COMBINE[self.operation]
         for axis, sliding in enumerate(self.sliding):
             x, *taps = (x[(slice(None),) * axis + (sliding.tap(at, out.shape[axis]),)] for at in sliding.offsets)
             for number, tap in enumerate(taps):
                 x = combine(x, tap, out=x if number else None)
-        out[...] = x
+        copy(out, x)
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         return _cycles(target, work, self.sliding)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ipusim.dtypes import Array, Ints, Shape
+from ipusim.kernels.moving import copy
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.memo import memo
 from ipusim.layout.regions import elements, meet
@@ -15,6 +16,7 @@ from ipusim.layout.regions import elements, meet
 # Past this many blocks, one pass with an index array is quicker than a call for each, unless the blocks are large.
 _MAX_BLOCKS = 100
 _LARGE_BLOCK_ELEMENTS = 1024
+_FEW_BLOCKS = 4
 
 
 class Strided(NamedTuple):
@@ -41,13 +43,13 @@ class Copies:
         if self.indices:
             window[self.indices[0]] = store[self.indices[1]]
         for in_window, in_store in self.blocks:
-            in_window.of(window)[...] = in_store.of(store)
+            copy(in_window.of(window), in_store.of(store))
 
     def write(self, window: Array, store: Array) -> None:
         if self.indices:
             store[self.indices[1]] = window[self.indices[0]]
         for in_window, in_store in self.blocks:
-            in_store.of(store)[...] = in_window.of(window)
+            copy(in_store.of(store), in_window.of(window))
 
     def places(self) -> Ints:
         """The place in the store of each element of a window that these copies fill."""
@@ -83,12 +85,34 @@ def plan_copies(wanted: Boxes, stored: Boxes) -> dict[int, Copies]:
 
 def _copies(lengths: Ints, offsets: Ints, strides: Ints) -> Copies:
     """`offsets` and `strides` have the window's first and the store's second."""
+    while (before := lengths.shape[1]) > _FEW_BLOCKS:
+        lengths, offsets, strides = _stacked(lengths, offsets, strides)
+        if 2 * lengths.shape[1] > before:
+            break
     blocks, count = lengths.shape[1], int(lengths.prod(axis=0).sum())
     if blocks > _MAX_BLOCKS and count < blocks * _LARGE_BLOCK_ELEMENTS:
         in_window, in_store = (elements(lengths, offsets[side], strides[side])[1] for side in (0, 1))
         return Copies(count, indices=(in_window, in_store))
     rows = zip(lengths.T.tolist(), offsets.T.tolist(), strides.T.tolist(), strict=True)
     return Copies(count, tuple(_block(*row) for row in rows))
+
+
+def _stacked(lengths: Ints, offsets: Ints, strides: Ints) -> tuple[Ints, Ints, Ints]:
+    """Joins equal blocks at equal distances along a new axis. A table has to list the rows of a strided view apart."""
+    strides = strides * (lengths > 1)
+    form = np.concatenate([lengths, *strides])
+    order = np.lexsort((offsets[0], *form))
+    form, offsets = form[:, order], offsets[:, order]
+    distances = np.diff(offsets, append=0)
+    is_like_next = np.append((form[:, 1:] == form[:, :-1]).all(axis=0), False)
+    first_of_form = np.maximum.accumulate(np.arange(len(order)) * ~np.roll(is_like_next, 1))
+    joins_next = is_like_next & (distances == distances[:, first_of_form]).all(axis=0)
+    firsts = np.flatnonzero(~np.roll(joins_next, 1))
+    return (
+        np.concatenate([lengths[:, order[firsts]], np.diff(firsts, append=len(order))[None]]),
+        offsets[:, firsts],
+        np.concatenate([strides[..., order[firsts]], distances[:, None, firsts]], axis=1),
+    )
 
 
 def _block(lengths: list[int], offsets: list[int], strides: list[list[int]]) -> tuple[Strided, Strided]:

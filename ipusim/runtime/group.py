@@ -6,10 +6,12 @@ import numpy as np
 
 from ipusim.dtypes import Array
 from ipusim.errors import Error
+from ipusim.kernels.moving import copy
 from ipusim.kernels.rounding import Rounder, random_bits
 from ipusim.layout.views import Variable
 from ipusim.runtime.launches import Launch, Planner, Sends, Site
 from ipusim.runtime.routes import Bounds, Message, host_rank, output_needs
+from ipusim.runtime.spares import Spares
 from ipusim.scheduler.schedule import Schedule
 
 #: How many supersteps have run, which keys stochastic rounding. It stands for the state of the tiles' hardware
@@ -32,6 +34,7 @@ class TileGroup:
             v for step in schedule.steps for each in step.vertices for o in each.outputs for v in o.variables
         }
         self._memory: dict[Variable, Array] = {}
+        self._spares = Spares()
         if schedule.rounding.is_stochastic:
             self._memory[CLOCK] = np.zeros(CLOCK.shape, CLOCK.storage)
             self._written.add(CLOCK)
@@ -43,7 +46,12 @@ class TileGroup:
     def store(self, shards: Message) -> None:
         """Takes this group's part of weights or inputs. The host's arrays are never written to."""
         for variable, shard in shards.items():
-            self._memory[variable] = shard.copy() if variable in self._written else shard
+            if variable not in self._written:
+                self._memory[variable] = shard
+            elif variable in self._schedule.lifetimes:
+                copy(self._buffer(variable), shard)
+            else:
+                self._memory[variable] = shard.copy()
 
     def fetch(self, variables: Iterable[Variable]) -> Message:
         """Copies of this group's part of resident variables."""
@@ -58,7 +66,8 @@ class TileGroup:
 
     def release(self, variables: Iterable[Variable]) -> None:
         for variable in variables:
-            self._memory.pop(variable, None)
+            if variable in self._memory:
+                self._spares.give_back(self._memory.pop(variable))
 
     def flag(self, variable: Variable) -> bool:
         """A predicate, of which each tile has a copy."""
@@ -125,7 +134,7 @@ class TileGroup:
 
     def _buffer(self, variable: Variable) -> Array:
         if variable not in self._memory:
-            allocate = np.zeros if variable in self._schedule.zeroed else np.empty
+            allocate = np.zeros if variable in self._schedule.zeroed else self._spares.take
             self._memory[variable] = allocate(self._sizes[variable], variable.storage)
         return self._memory[variable]
 

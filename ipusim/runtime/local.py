@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from ipusim.kernels.threads import using_threads
 from ipusim.layout.views import Variable
 from ipusim.progress import Progress
 from ipusim.runtime.backend import Trips, one_blas_thread
@@ -12,8 +13,8 @@ from ipusim.scheduler.schedule import Schedule
 
 
 class LocalBackend:
-    def __init__(self, groups: int = 1) -> None:
-        self.groups = groups
+    def __init__(self, groups: int = 1, threads: int = 1) -> None:
+        self.groups, self._threads = groups, threads
         self._groups: list[TileGroup] = []
 
     def load(self, schedule: Schedule, bounds: Bounds) -> None:
@@ -31,7 +32,7 @@ class LocalBackend:
         snapshots = [group.snapshot() for group in self._groups]
         try:
             self.store(inputs)
-            with one_blas_thread():
+            with one_blas_thread(), using_threads(self._threads, one_blas_thread):
                 trips = run_program(self._schedule, self, progress)
             return [group.outputs() for group in self._groups], trips
         except BaseException:

@@ -1,0 +1,69 @@
+"""The models that scripts/bench.py measures, as files with their inputs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper, parser
+
+import ipusim
+from ipusim.examples import load_example
+from support.models import minilm, minilm_inputs
+
+# A residual layer of ten nodes, from x{n} to x{next}.
+_LAYER = """
+    a{n} = MatMul(x{n}, w{n})  b{n} = Add(a{n}, bias)  c{n} = Tanh(b{n})  d{n} = Transpose(c{n})
+    e{n} = Softmax(d{n})  f{n} = Transpose(e{n})  g{n} = Mul(f{n}, c{n})  h{n} = Add(g{n}, x{n})
+    i{n} = ReduceMean<axes = [1]>(h{n})  x{next} = Sub(h{n}, i{n})
+"""
+
+
+@dataclass(frozen=True)
+class Workload:
+    path: Path
+    inputs: dict[str, np.ndarray]
+
+
+def _saved(model: onnx.ModelProto, path: Path) -> Workload:
+    onnx.save(model, path)
+    return Workload(path, ipusim.Session(path).random_inputs())
+
+
+def _parsed(graph: str) -> onnx.ModelProto:
+    return parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}')
+
+
+def resnet50(folder: Path) -> Workload:
+    path = folder / "resnet50.onnx"
+    if not path.exists():
+        onnx.save(load_example("resnet50"), path)
+    return Workload(path, ipusim.Session(path, dims={"batch": 1}).random_inputs())
+
+
+def minilm_8x128(_folder: Path) -> Workload:
+    return Workload(minilm(), minilm_inputs(8, 128))
+
+
+def log_sum_exp(folder: Path, axis: int) -> Workload:
+    graph = f"g (float[4096, 4096] x) => (float[m, n] y) {{ y = ReduceLogSumExp<axes = [{axis}]>(x) }}"
+    return _saved(_parsed(graph), folder / "logsumexp.onnx")
+
+
+def _residual(path: Path, count: int, rows: int, width: int) -> Workload:
+    body = "".join(_LAYER.format(n=n, next=n + 1) for n in range(count))
+    model = _parsed(f"g (float[{rows}, {width}] x0) => (float[{rows}, {width}] x{count}) {{ {body} }}")
+    random = np.random.default_rng(0)
+    for name, shape in {"bias": (width,), **{f"w{n}": (width, width) for n in range(count)}}.items():
+        model.graph.initializer.append(numpy_helper.from_array(random.normal(0, 0.1, shape).astype(np.float32), name))
+    return _saved(model, path)
+
+
+def layers(folder: Path, nodes: int) -> Workload:
+    """Many small layers, each with weights of its own."""
+    return _residual(folder / "layers.onnx", nodes // 10, 16, 16)
+
+
+def elements(folder: Path, count: int) -> Workload:
+    """One layer, with so many elements in each tensor."""
+    return _residual(folder / "elements.onnx", 1, count // 100, 100)
