@@ -279,7 +279,7 @@ def test_several_chips_have_bands_and_links_and_binning_is_declared(browser, tmp
     drawn(page)
     assert {"seconds", "latency_seconds", "bubble_share"} <= check_figures(page, profile.summary())
     assert rows(page, "link-table") == [["chip 0 to chip 1", "48 B", "600", "15%"]]
-    assert "90%, with 400 cycles of bubbles" in page.inner_text("#chip-list .card")
+    assert rows(page, "chip-table")[1] == ["1", "bias", "relu", "2", "45%", "", "2,200 cycles", "0 B", "70% full"]
     bands = chart(page, "timeline-chart", "layout.yaxis.tickvals")
     colours = painted(page, [[cycle, band] for band in bands for cycle in (700, 1150, 1450)])
     assert colours == ["compute", "link", "exchange", "waiting", "link", "compute"]

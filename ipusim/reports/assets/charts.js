@@ -5,7 +5,14 @@ const literal = (text) => text.replace(/[&<>%$]/g, (character) => `&#${character
 
 function axis(title, settings = {}) {
   const text = { text: title, standoff: 8, font: { color: theme("quiet") } };
-  return { title: text, gridcolor: theme("rule"), zeroline: false, automargin: true, ...settings };
+  return {
+    title: text,
+    gridcolor: theme("rule"),
+    zeroline: false,
+    ticklabelstandoff: 3,
+    automargin: true,
+    ...settings,
+  };
 }
 
 /** Draws a chart, or changes the one that is there. */
@@ -22,17 +29,14 @@ function draw(id, height, traces, layout, config = {}) {
   return Plotly.react(id, traces, { ...common, ...layout }, { displayModeBar: false, responsive: true, ...config });
 }
 
-/** A layer of a stacked chart of memory. */
-const memoryLayer = (name, colour, x, bytes) => ({
-  name,
-  x,
-  y: bytes.map((each) => each / KIB),
-  mode: "lines",
-  stackgroup: "memory",
-  line: { width: 0, shape: "hvh" },
-  fillcolor: theme(colour),
-  hovertemplate: "%{y:,.1f} KiB",
-});
+const MAX_BARS = 64;
+
+/** A layer of a stacked chart of memory: bars if they are few, and else an area, which is quicker to draw. */
+function memoryLayer(name, colour, x, bytes) {
+  const layer = { name, x, y: bytes.map((each) => each / KIB), hovertemplate: "%{y:,.1f} KiB" };
+  if (x.length <= MAX_BARS) return { ...layer, type: "bar", marker: { color: theme(colour) } };
+  return { ...layer, mode: "lines", stackgroup: "memory", line: { width: 0, shape: "hvh" }, fillcolor: theme(colour) };
+}
 
 /** The axis and the dashed line of a chart of memory. */
 function memoryLayout({ tile_capacity, max_tile_bytes }) {
@@ -44,6 +48,7 @@ function memoryLayout({ tile_capacity, max_tile_bytes }) {
     shapes: [{ type: "line", xref: "paper", x0: 0, x1: 1, y0: limit, y1: limit, line }],
     annotations: [{ ...label, xref: "paper", x: 1, y: limit, yanchor: "bottom", yshift: 2, showarrow: false }],
     hovermode: "x unified",
+    barmode: "stack",
   };
 }
 

@@ -1,27 +1,48 @@
 // Several chips: what each holds and does, and what the links carry.
 
+const CHIP_ROWS = 8;
+
 function showChips({ chip, chips, links, operators, summary: { cycles, memory } }) {
-  const card = (load, number) => {
-    const bubbles = cycles.total - load.busy_cycles;
-    const [first, last] = [load.operators[0], load.operators.at(-1)].map((row) => operators[row]);
-    const className = load.max_tile_bytes > memory.tile_capacity ? "bad" : "";
-    const fullest = `${size(load.max_tile_bytes)}, ${share(load.max_tile_bytes, memory.tile_capacity)} full`;
-    const list = facts([
-      ["Busy", `${share(load.busy_cycles, cycles.total)}, with ${count(bubbles)} cycles of bubbles`],
-      ["Operators", count(load.operators.length)],
-      first && ["First", operatorLink(first)],
-      last && ["Last", operatorLink(last)],
-      ["Weights", size(load.resident_bytes)],
-      ["Fullest tile", element("span", { className }, fullest)],
-    ]);
-    const busy = bar([["compute", load.busy_cycles], ["rule", bubbles]], cycles.total);
-    return element("div", { className: "card" }, element("h3", {}, `Chip ${number}`), busy, element("dl", {}, list));
-  };
-  fill(byId("chip-list"), chips.map(card));
+  const layer = (row) => (row === undefined ? "–" : operatorLink(operators[row]));
+  const fullest = ({ max_tile_bytes: bytes }) =>
+    element(
+      "span",
+      { className: bytes > memory.tile_capacity ? "bad" : "" },
+      `${share(bytes, memory.tile_capacity)} full`,
+    );
+  const bubbles = (load) => cycles.total - load.busy_cycles;
+  showTable(
+    byId("chip-table"),
+    [
+      { title: "Chip", show: (load) => count(chips.indexOf(load)), isText: true },
+      { title: "First operator", show: (load) => layer(load.operators[0]), isText: true },
+      { title: "Last operator", show: (load) => layer(load.operators.at(-1)), isText: true },
+      { title: "Operators", show: (load) => count(load.operators.length) },
+      { title: "Busy", show: (load) => share(load.busy_cycles, cycles.total) },
+      {
+        title: "",
+        show: (load) =>
+          bar(
+            [
+              ["ink", load.busy_cycles],
+              ["rule", bubbles(load)],
+            ],
+            cycles.total,
+          ),
+      },
+      { title: "Bubbles", show: (load) => counted(bubbles(load), "cycle") },
+      { title: "Weights", show: (load) => size(load.resident_bytes) },
+      { title: "Fullest tile", show: fullest },
+    ],
+    chips,
+    { shown: CHIP_ROWS },
+  );
   fill(
     byId("chips-caption"),
-    chips.length > 1 && "Each chip holds some of the layers; the grey of its bar is bubbles, in which it waits for another. ",
-    chip.replicas > 1 && `${chip.replicas} replicas each do this work on a part of the batch, and the page shows the first.`,
+    chips.length > 1 &&
+      "Each chip holds some of the layers; bubbles are the cycles in which it waits for another chip. ",
+    chip.replicas > 1 &&
+      `${chip.replicas} replicas each do this work on a part of the batch, and the page shows the first.`,
   );
   if (!links.length) return;
   showTable(
@@ -33,6 +54,6 @@ function showChips({ chip, chips, links, operators, summary: { cycles, memory } 
       { title: "Busy", show: (link) => share(link.cycles, cycles.total) },
     ],
     links,
-    { shown: 40 },
+    { shown: CHIP_ROWS },
   );
 }

@@ -3,7 +3,13 @@
 const CHANGES_DRAWN = 10;
 
 function showComparison({ comparison: { before, after, fits, totals, operators } }) {
-  fill(byId("compared-runs"), facts([["Before", before], ["After", after]]));
+  fill(
+    byId("compared-runs"),
+    facts([
+      ["Before", before],
+      ["After", after],
+    ]),
+  );
 
   const formats = { count, bytes: size, seconds: (value) => metric(value, "s"), verdict: (is) => (is ? "yes" : "no") };
   const relative = (row) => {
@@ -40,7 +46,8 @@ function showComparison({ comparison: { before, after, fits, totals, operators }
     .filter((row) => row.change_cycles)
     .sort((a, b) => Math.abs(b.change_cycles) - Math.abs(a.change_cycles))
     .slice(0, CHANGES_DRAWN);
-  if (!largest.length) return fill(byId("changes-chart").parentElement, quiet("No type of operator has other cycles than before."));
+  if (!largest.length)
+    return fill(byId("changes-chart").parentElement, quiet("Each type of operator takes as many cycles as before."));
   const bars = {
     type: "bar",
     orientation: "h",

@@ -12,7 +12,8 @@ function fill(parent, ...children) {
   return parent;
 }
 
-const element = (tag, properties, ...children) => fill(Object.assign(document.createElement(tag), properties), children);
+const element = (tag, properties, ...children) =>
+  fill(Object.assign(document.createElement(tag), properties), children);
 const quiet = (...children) => element("div", { className: "quiet" }, children);
 const plainButton = (text, onclick) => element("button", { className: "plain", onclick }, text);
 const swatch = (colour) => element("span", { className: "swatch", style: `background: var(--${colour})` });

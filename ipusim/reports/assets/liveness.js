@@ -18,7 +18,11 @@ async function showLiveness({ memory, summary, steps, operators }) {
       const [colour, words] = KINDS[item.kind] ?? ["code", item.kind];
       return [swatch(colour), words];
     };
-    const columns = [textColumn("Tensor", "name"), textColumn("Kind", "kind", kind), figureColumn("On this tile", "size_bytes", size)];
+    const columns = [
+      textColumn("Tensor", "name"),
+      textColumn("Kind", "kind", kind),
+      figureColumn("On this tile", "size_bytes", size),
+    ];
     showTable(byId("live-table"), columns, items, { shown: 8, sortedBy: 2 });
     fill(byId("live-title"), title);
     byId("live-peak").hidden = isPeak;
@@ -36,7 +40,11 @@ async function showLiveness({ memory, summary, steps, operators }) {
       { name: "code and vertex state", kind: "code", size_bytes: code },
     ];
     const { name, type } = operatorAt(step);
-    list(`Live in step ${step} (${type} ${name})`, items.filter((item) => item.size_bytes), false);
+    list(
+      `Live in step ${step} (${type} ${name})`,
+      items.filter((item) => item.size_bytes),
+      false,
+    );
   }
 
   fill(byId("liveness-title"), `What the fullest tile, ${memory.fullest_name}, holds at each step`);
@@ -52,7 +60,14 @@ async function showLiveness({ memory, summary, steps, operators }) {
     layer("weights", "resident", () => resident),
     layer("temporary", "temporary", (moment) => moment.held_bytes - moment.received_bytes - resident - code),
     layer("received", "exchange", (moment) => moment.received_bytes),
-    { x, y: x.map(() => 0), text: x.map(nameAt), mode: "none", showlegend: false, hovertemplate: "%{text}<extra></extra>" },
+    {
+      x,
+      y: x.map(() => 0),
+      text: x.map(nameAt),
+      mode: "none",
+      showlegend: false,
+      hovertemplate: "%{text}<extra></extra>",
+    },
   ];
   const layout = { ...memoryLayout(summary.memory), xaxis: countingAxis("step", steps.length) };
   // A limit far above would leave the steps too flat to tell apart.

@@ -14,8 +14,8 @@ async function showReport() {
     chips: data.chip.ipus > 1 && showChips,
     timeline: data.events.step.length > 0 && showTimeline,
     memory: showMemory,
-    liveness: showLiveness,
-    operators: showOperators,
+    liveness: data.memory.liveness.length > 0 && showLiveness,
+    operators: data.operators.length > 0 && showOperators,
     roofline: data.operators.some(isOnRoofline) && showRoofline,
   };
   for (const [id, show] of Object.entries(sections)) {

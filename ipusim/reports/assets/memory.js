@@ -29,15 +29,22 @@ function drawTileMemory({ chip, chips, summary, memory: { peak_bytes, resident_b
   const layers = [
     layer("code", "code", (tile) => code_bytes[tile]),
     layer("weights", "resident", (tile) => resident_bytes[tile]),
-    layer("temporary and received data", "temporary", (tile) => peak_bytes[tile] - resident_bytes[tile] - code_bytes[tile]),
+    layer(
+      "temporary and received data",
+      "temporary",
+      (tile) => peak_bytes[tile] - resident_bytes[tile] - code_bytes[tile],
+    ),
   ];
-  // Few tiles are bars, since an area would halve the first and the last.
-  const asBar = ({ name, x, y, fillcolor, hovertemplate }) => ({ type: "bar", name, x, y, marker: { color: fillcolor }, hovertemplate });
-  const chipTicks = { tickvals: chips.map((_, number) => number * chip.tiles), ticktext: chips.map((_, number) => `${number}`) };
-  return draw("memory-chart", MEMORY_HEIGHT, tiles.length <= 64 ? layers.map(asBar) : layers, {
+  const middles = {
+    tickvals: chips.map((_, number) => (number + 0.5) * chip.tiles - 0.5),
+    ticktext: range(chips.length),
+  };
+  return draw("memory-chart", MEMORY_HEIGHT, layers, {
     ...memoryLayout(summary.memory),
-    barmode: "stack",
-    xaxis: chips.length > 1 ? axis("tiles, from the start of each chip", chipTicks) : countingAxis("tile", tiles.length),
+    xaxis:
+      chips.length > 1
+        ? axis("the tiles of each chip", { ...middles, showgrid: false })
+        : countingAxis("tile", tiles.length),
   });
 }
 
@@ -48,7 +55,8 @@ function drawChipMap({ chip, chips, summary, memory: { peak_bytes } }) {
   const across = Math.ceil(Math.sqrt(chips.length));
   const gap = chips.length > 1 ? Math.ceil((rows * across) / 12) : 0;
   const corner = (number) => [(number % across) * (columns + gap), Math.floor(number / across) * (rows + gap)];
-  const grid = () => range(corner(chips.length - 1)[1] + rows).map(() => Array(across * (columns + gap) - gap).fill(null));
+  const grid = () =>
+    range(corner(chips.length - 1)[1] + rows).map(() => Array(across * (columns + gap) - gap).fill(null));
 
   const [within, beyond, text] = [grid(), grid(), grid()];
   peak_bytes.forEach((bytes, position) => {
@@ -61,7 +69,12 @@ function drawChipMap({ chip, chips, summary, memory: { peak_bytes } }) {
   const seam = chips.length <= 2 ? 1 : 0;
   const cells = { type: "heatmap", text, xgap: seam, ygap: seam, hoverongaps: false };
   cells.hovertemplate = "tile %{text}: %{z:.1f}% full<extra></extra>";
-  const shades = [[0, "#f1f8f6"], [0.4, theme("temporary")], [0.8, theme("resident")], [1, "#123c3b"]];
+  const shades = [
+    [0, "#f1f8f6"],
+    [0.4, theme("temporary")],
+    [0.8, theme("resident")],
+    [1, "#123c3b"],
+  ];
   const colorbar = { ticksuffix: "%", thickness: 10, outlinewidth: 0, title: { text: "full" } };
   const name = (_, number) => {
     const [x, y] = corner(number).map((edge) => edge - 0.5);
@@ -72,9 +85,18 @@ function drawChipMap({ chip, chips, summary, memory: { peak_bytes } }) {
     MEMORY_HEIGHT,
     [
       { ...cells, z: within, zmin: 0, zmax: 100, colorscale: shades, colorbar },
-      { ...cells, z: beyond, colorscale: [[0, theme("bad")], [1, theme("bad")]], showscale: false },
+      {
+        ...cells,
+        z: beyond,
+        colorscale: [
+          [0, theme("bad")],
+          [1, theme("bad")],
+        ],
+        showscale: false,
+      },
     ],
     {
+      margin: { l: 10, r: 10, t: 20, b: 10 },
       xaxis: { visible: false, fixedrange: true },
       yaxis: { visible: false, fixedrange: true, autorange: "reversed", scaleanchor: "x" },
       annotations: chips.length > 1 ? chips.map(name) : [],

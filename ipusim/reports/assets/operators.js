@@ -9,7 +9,14 @@ function showOperators({ operators, steps, summary }) {
       textColumn("Type", "type"),
       figureColumn("Cycles", "cycles"),
       { title: "Share", show: (row) => `${decimal((100 * row.cycles) / (summary.cycles.total || 1), 1)}%` },
-      { title: "", show: (row) => bar(PHASES.map((phase) => [phase, row[phase]]), longest) },
+      {
+        title: "",
+        show: (row) =>
+          bar(
+            PHASES.map((phase) => [phase, row[phase]]),
+            longest,
+          ),
+      },
       figureColumn("Compute", "compute"),
       figureColumn("Exchange", "exchange"),
       figureColumn("Sync", "sync"),

@@ -30,7 +30,9 @@ function paintTimeline(data, events, { left, right, top, bottom }, width, height
   const cover = new Float32Array(width * height * colours.length);
   const [bins, scale] = [binsPerChip(data), width / (right - left)];
 
-  const visible = range(events.step.length).filter((index) => events.end[index] >= left && events.start[index] <= right);
+  const visible = range(events.step.length).filter(
+    (index) => events.end[index] >= left && events.start[index] <= right,
+  );
   const affordable = Math.floor((MAX_STROKES * data.chips.length) / (visible.length * height));
   const samples = clamp(affordable, 1, Math.min(Math.ceil((bottom - top) / height), 8));
 

@@ -30,6 +30,7 @@ async function showRoofline({ operators, chip }) {
     marker: {
       color: TYPE_COLOURS[index],
       opacity: 0.7,
+      line: { width: 0 },
       size: own.map((operator) => 5 + 15 * Math.sqrt(operator.work_cycles / drawn[0].work_cycles)),
     },
   }));
@@ -55,7 +56,7 @@ async function showRoofline({ operators, chip }) {
     missing > 0 && `Not drawn: ${counted(missing, "operator")} with no arithmetic or no exchange. `,
     placed.length > MAX_DOTS && `Only the longest ${count(MAX_DOTS)} are drawn.`,
   );
-  const logarithmic = { type: "log", dtick: 1 };
+  const logarithmic = { type: "log", minorloglabels: "complete" };
   const chart = await draw("roofline-chart", 400, traces, {
     xaxis: axis("FLOPs for each byte exchanged", logarithmic),
     yaxis: axis("FLOP/s achieved", { ...logarithmic, exponentformat: "SI" }),

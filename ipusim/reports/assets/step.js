@@ -10,10 +10,16 @@ function showStep(data, number, microBatch) {
   fill(
     byId("step-facts"),
     facts([
-      [operators.length > 1 ? "Operators, fused" : "Operator", operators.map((each) => `${each.name} (${each.type})`).join(", ")],
+      [
+        operators.length > 1 ? "Operators, fused" : "Operator",
+        operators.map((each) => `${each.name} (${each.type})`).join(", "),
+      ],
       data.chips.length > 1 && ["Where", step.chips.map((chip) => `chip ${chip}`).join(" to ")],
       microBatch >= 0 && data.summary.micro_batches > 1 && ["Micro-batch", count(microBatch)],
-      ["Cycles", `${count(tripCycles(step))} = ${phases.map((phase) => `${count(step[phase])} ${phase}`).join(" + ") || 0}`],
+      [
+        "Cycles",
+        `${count(tripCycles(step))} = ${phases.map((phase) => `${count(step[phase])} ${phase}`).join(" + ") || 0}`,
+      ],
       step.trips > 1 && ["Repeats", `${count(step.trips)} times; these figures are for one`],
       step.split && ["Work is split", step.split],
       step.busy_tiles > 0 && ["Balance", `${count(step.busy_tiles)} of ${counted(tiles, "tile")} compute; ${balance}`],

@@ -16,6 +16,7 @@ function showSummary({ model, machine, settings, samples, chip, summary }) {
     element("div", { className: "card" }, quiet(title), element("b", { className }, value), quiet(remark));
   const flopRate = summary.flops / (summary.seconds || 1);
   const peak = chip.peak_flops_per_second * chip.ipus;
+  const perSecond = (value) => decimal(value, value < 100 ? 2 : 0);
   const rate = summary.samples_per_second;
   const total = [summary.exact ? "" : "about ", figure("cycles.total", count(cycles.total)), " cycles"];
   const latency = figure("latency_seconds", metric(summary.latency_seconds, "s"));
@@ -35,20 +36,31 @@ function showSummary({ model, machine, settings, samples, chip, summary }) {
       memory.fits ? "good" : "bad",
     ),
     summary.micro_batches > 1
-      ? [card("Whole batch", time, total), card("Latency", latency, `for one of ${summary.micro_batches} micro-batches`)]
+      ? [
+          card("Whole batch", time, total),
+          card("Latency", latency, `for one of ${summary.micro_batches} micro-batches`),
+        ]
       : card("Latency", latency, [total, " in ", figure("supersteps", count(summary.supersteps)), " steps"]),
     rate
       ? card(
           "Throughput",
-          [figure("samples_per_second", decimal(rate, rate < 100 ? 2 : 0)), " samples/s"],
+          [figure("samples_per_second", perSecond(rate)), " samples/s"],
           `in batches of ${count(samples)}`,
         )
-      : card("Throughput", summary.seconds ? `${count(1 / summary.seconds)} runs/s` : "–", "one after another"),
+      : card("Throughput", summary.seconds ? `${perSecond(1 / summary.seconds)} runs/s` : "–", "one after another"),
     peak
-      ? card("Share of peak FLOP/s", share(flopRate, peak), `${metric(flopRate, "FLOP/s")} of ${metric(peak, "FLOP/s")}`)
+      ? card(
+          "Share of peak FLOP/s",
+          share(flopRate, peak),
+          `${metric(flopRate, "FLOP/s")} of ${metric(peak, "FLOP/s")}`,
+        )
       : card("Arithmetic", metric(flopRate, "FLOP/s"), "the profile lacks the chip's peak"),
     summary.chips.length > 1 &&
-      card("Bubbles", figure("bubble_share", share(summary.bubble_share, 1)), "of their time, chips wait for each other"),
+      card(
+        "Bubbles",
+        figure("bubble_share", share(summary.bubble_share, 1)),
+        "of their time, chips wait for each other",
+      ),
   );
 
   const meanings = {
@@ -63,7 +75,13 @@ function showSummary({ model, machine, settings, samples, chip, summary }) {
     const amount = [" · ", figure(`cycles.${name}`, count(cycles[name])), " cycles"];
     return element("div", {}, isTimed && swatch(name), element("b", {}, heading), amount, quiet(meanings[name]));
   };
-  fill(byId("phase-bar"), bar(PHASES.map((name) => [name, cycles[name]]), cycles.total));
+  fill(
+    byId("phase-bar"),
+    bar(
+      PHASES.map((name) => [name, cycles[name]]),
+      cycles.total,
+    ),
+  );
   fill(byId("phases"), Object.keys(meanings).map(phase));
 
   const notes = [
@@ -71,7 +89,10 @@ function showSummary({ model, machine, settings, samples, chip, summary }) {
     !summary.exact && "Control flow depends on data here, so the cycles rest on a guess at it.",
     "Cycles and memory are estimates, calibrated on published figures.",
   ];
-  fill(byId("notes"), notes.filter(Boolean).map((note) => element("p", {}, note)));
+  fill(
+    byId("notes"),
+    notes.filter(Boolean).map((note) => element("p", {}, note)),
+  );
 }
 
 // An option, with its value if that is a placeholder or one of the words that advice uses.

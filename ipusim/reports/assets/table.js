@@ -35,7 +35,12 @@ function showTable(container, columns, rows, { shown = 15, search, sortedBy } = 
     headings.forEach((heading, index) => {
       heading.ariaSort = index !== sortedBy ? null : descending ? "descending" : "ascending";
     });
-    const line = (row) => element("tr", {}, columns.map((column) => cell("td", column, column.show(row))));
+    const line = (row) =>
+      element(
+        "tr",
+        {},
+        columns.map((column) => cell("td", column, column.show(row))),
+      );
     fill(body, found.slice(0, shown).map(line));
     more.hidden = found.length <= shown;
     if (!found.length) fill(status, "Nothing to list");
@@ -52,7 +57,12 @@ function showTable(container, columns, rows, { shown = 15, search, sortedBy } = 
   update();
 }
 
-const textColumn = (title, field, show = (row) => row[field]) => ({ title, show, key: (row) => row[field], isText: true });
+const textColumn = (title, field, show = (row) => row[field]) => ({
+  title,
+  show,
+  key: (row) => row[field],
+  isText: true,
+});
 
 /** A figure that is missing is shown as a dash, and sorts lowest. */
 const figureColumn = (title, field, format = count) => ({

@@ -8,7 +8,10 @@ async function showTimeline(data) {
   const chips = data.chips.length;
   const height = clamp(60 * chips, 340, 640);
   const margin = { l: 64, r: 10, t: chips === 1 ? 20 : 4, b: 44 };
-  const [plotWidth, plotHeight] = [() => Math.max(chart.clientWidth - margin.l - margin.r, 100), height - margin.t - margin.b];
+  const [plotWidth, plotHeight] = [
+    () => Math.max(chart.clientWidth - margin.l - margin.r, 100),
+    height - margin.t - margin.b,
+  ];
   const whole = {
     left: 0,
     right: greatest(events.end) || 1,
@@ -31,15 +34,17 @@ async function showTimeline(data) {
       else runs.push({ operator: operatorOf(index), start, end });
     }
     const pixels = (run) => ((run.end - run.start) / (view.right - view.left)) * plotWidth();
-    return runs.filter((run) => pixels(run) >= LABEL_PIXELS).map((run) => ({
-      text: literal(shortened(run.operator.name, Math.floor(pixels(run) / 7))),
-      x: (run.start + run.end) / 2,
-      y: 1,
-      yref: "paper",
-      yanchor: "bottom",
-      showarrow: false,
-      font: { size: 11 },
-    }));
+    return runs
+      .filter((run) => pixels(run) >= LABEL_PIXELS)
+      .map((run) => ({
+        text: literal(shortened(run.operator.name, Math.floor(pixels(run) / 7))),
+        x: (run.start + run.end) / 2,
+        y: 1,
+        yref: "paper",
+        yanchor: "bottom",
+        showarrow: false,
+        font: { size: 11 },
+      }));
   }
 
   function outlines() {
@@ -60,11 +65,11 @@ async function showTimeline(data) {
       tickvals: range(chips).map((chip) => chip * bandPitch(data) + (data.chip.tiles - 1) / 2),
       ticktext: range(chips).map((chip) => `chip ${chip}`),
     };
-    const free = { automargin: false, showgrid: false };
+    const free = { automargin: false, showgrid: false, ticks: "outside" };
     const tiles = { ...free, range: [view.bottom, view.top] };
     const layout = {
       margin,
-      xaxis: axis("cycles", { ...free, range: [view.left, view.right], tickformat: ",d", ticks: "outside" }),
+      xaxis: axis("cycles", { ...free, range: [view.left, view.right], tickformat: ",d" }),
       yaxis: chips === 1 ? countingAxis("tile", view.bottom - view.top, tiles) : axis("", { ...tiles, ...bands }),
       images: [{ source, ...extent, xref: "x", yref: "y", sizing: "stretch", layer: "below" }],
       shapes: outlines(),
@@ -111,12 +116,19 @@ async function showTimeline(data) {
 
   const legend = { compute: "compute", exchange: "exchange", sync: "sync", waiting: "waiting for other tiles" };
   if (data.links.length) Object.assign(legend, { waiting: "waiting", link: "copy between chips" });
-  fill(byId("timeline-legend"), Object.entries(legend).map(([colour, text]) => element("span", {}, swatch(colour), text)));
+  fill(
+    byId("timeline-legend"),
+    Object.entries(legend).map(([colour, text]) => element("span", {}, swatch(colour), text)),
+  );
+  const binning =
+    data.tiles_per_bin > 1 &&
+    `To keep this page small, each ${data.tiles_per_bin} neighbouring tiles are drawn as their slowest.`;
+  fill(byId("balance-remarks"), binning);
   fill(
     byId("timeline-remarks"),
     events.step.length > 100 && "Zoom in to see phases that are narrower than a pixel. ",
     events.trips.some((trips) => trips > 1) && "A step that a loop repeats is drawn once, as long as all its trips. ",
-    data.tiles_per_bin > 1 && `To keep this page small, each ${data.tiles_per_bin} neighbouring tiles are drawn as their slowest.`,
+    binning,
   );
   await Promise.all([pick(picked), redraw()]);
 
