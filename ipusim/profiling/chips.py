@@ -54,8 +54,8 @@ def describe_machine(chip: Chip) -> str:
     tiles = f"{counted(chip.tiles, 'tile')} at {metric(chip.clock_hz, 'Hz')}"
     if chip.ipus == 1:
         return f"{chip.name}, {tiles}"
-    replicas = f" as {chip.replicas} replicas" if chip.replicas > 1 else ""
-    return f"{chip.ipus} × {chip.name}{replicas}, each with {tiles}"
+    replicas = f", as {chip.replicas} replicas" if chip.replicas > 1 else ""
+    return f"{chip.ipus} × {chip.name}, each with {tiles}{replicas}"
 
 
 def name_tile(chip: Chip, tile: int) -> str:

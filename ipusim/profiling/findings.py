@@ -1,6 +1,6 @@
 """What costs a profile most, and what to change. docs/reports.md defines what each finding has at stake."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +16,9 @@ from ipusim.profiling.words import counted, share, size
 _MIN_SHARE = 0.02  # Of all cycles. Less is not worth a user's time.
 _MIN_ARITHMETIC_SHARE = 0.25
 _MIN_HOST_SHARE = 0.5
+_MIN_SLOW_SHARE = 0.15
+_MAX_SLOW_RATE = 0.1  # Of the peak.
+_MAX_FIXED_SHARE = 0.8  # Of exchange cycles. Beyond it, fewer bytes hardly help.
 _MIN_IMBALANCE = 1.25  # The slowest tile's cycles over the mean.
 _OPERATORS_NAMED = 4
 _TENSORS_NAMED = 3
@@ -50,7 +53,7 @@ class Balance(NamedTuple):
 def findings(profile: Profile) -> list[Finding]:
     """Ranked by cycles. Memory comes first if the program does not fit, and otherwise last."""
     total = profile.cycles.total
-    rules = _exchange_bound, _idle_tiles, _unbalanced_tiles, _sync, _arithmetic, _host, _links, _chips
+    rules = _exchange_bound, _idle_tiles, _unbalanced_tiles, _sync, _arithmetic, _slow_type, _host, _links, _chips
     found = [each for rule in rules for each in rule(profile) if each.cycles >= _MIN_SHARE * total] if total else []
     found.sort(key=lambda each: -each.cycles)
     return [*found, _memory(profile)] if profile.memory.fits else [_memory(profile), *found]
@@ -61,13 +64,15 @@ def _exchange_bound(profile: Profile) -> Iterator[Finding]:
     compute = _by_operator(profile, lambda step: step.trip_cycles.compute)
     bound = Counter({row: cycles for row, cycles in exchange.items() if cycles > compute[row]})
     evidence = "Their tiles spend longer fetching data from other tiles than computing on it."
-    if bound and (rate := profile.chip.exchange_bytes_per_second / profile.chip.clock_hz / profile.chip.tiles):
+    fixed = 0
+    if rate := profile.chip.exchange_bytes_per_second / profile.chip.clock_hz / profile.chip.tiles:
         moving = _by_operator(profile, lambda step: 0 if step.link_bytes else _most_moved_bytes(step) / rate)
-        if (fixed := bound.total() - sum(moving[row] for row in bound)) > 0:
-            evidence += f" Of that time, {share(fixed, bound.total())} is the fixed cost of starting exchanges."
+        fixed = bound.total() - sum(moving[row] for row in bound)
+    if fixed > 0:
+        evidence += f" Of that time, {share(fixed, bound.total())} is the fixed cost of starting exchanges."
     advice = suggest(
         f"{batch(profile, 'larger')}, which does more work for each exchange",
-        half(profile, "which halves the bytes"),
+        half(profile, "which halves the bytes") * (fixed < _MAX_FIXED_SHARE * bound.total()),
     )
     title = f"Exchange takes longer than compute in {counted(len(bound), 'operator')}"
     yield _blaming(bound, "exchange-bound", title, evidence, advice)
@@ -140,6 +145,28 @@ def _arithmetic(profile: Profile) -> Iterator[Finding]:
                 "more chips (--replicas N)",
             ),
         )
+
+
+def _slow_type(profile: Profile) -> Iterator[Finding]:
+    if not (peak := profile.chip.peak_flops_per_second / profile.chip.clock_hz):
+        return
+    least = _by_operator(profile, lambda step: step.flops / peak)
+    types = defaultdict[str, Counter[int]](Counter)
+    for row, cycles in _by_operator(profile, lambda step: step.trip_cycles.compute).items():
+        types[profile.operators[row].type.removesuffix("Inplace")][row] = cycles
+    for name, own in types.items():
+        spent, needed = own.total(), sum(least[row] for row in own)
+        if spent >= _MIN_SLOW_SHARE * profile.cycles.total and needed < _MAX_SLOW_RATE * spent:
+            yield _blaming(
+                own,
+                "slow-type",
+                f"{name} computes for long, at under {_MAX_SLOW_RATE:.0%} of the peak rate",
+                "Only large products fill a tile's matrix unit. Other work goes a few numbers at a time.",
+                suggest(
+                    f"{batch(profile, 'larger')}, if that work does not grow with it",
+                    half(profile, "in which most functions are faster"),
+                ),
+            )
 
 
 def _host(profile: Profile) -> Iterator[Finding]:

@@ -17,6 +17,11 @@ def schedule_lines(profile: Profile) -> Iterator[str]:
     chips = f"{chip.replica_ipus} chips of " if chip.replica_ipus > 1 else ""
     yield f"Schedule: {counted(len(profile.steps), 'step')} on {chips}{counted(chip.tiles, 'tile')}"
     yield "In a step, tiles sync and exchange if any data must move, and then compute."
+    if profile.micro_batches > 1:
+        yield f"Unless noted, it runs for each of {profile.micro_batches:,} micro-batches. Its cycles are for all"
+        yield "its runs, and the other figures are for one."
+    if chips:
+        yield "A step's cycles leave out the runs that another chip's work hides."
     if chip.replicas > 1:
         yield f"Each of the {chip.replicas} replicas runs these steps."
     if few:
@@ -33,14 +38,15 @@ def schedule_lines(profile: Profile) -> Iterator[str]:
         where = f", {'from' if own[1:] else 'on'} {' to '.join(f'chip {each}' for each in own)}" if chips else ""
         yield printable(label(profile.operators[operator])) + where
         for number, step in steps:
-            yield from _each_tile(number, step) if few else _all_tiles(number, step)
+            remarks = _remarks(step, profile.micro_batches)
+            yield from _each_tile(number, step, remarks) if few else (_all_tiles(number, step), *remarks)
 
 
-def _each_tile(number: int, step: Step) -> Iterator[str]:
+def _each_tile(number: int, step: Step, remarks: Iterator[str]) -> Iterator[str]:
     phases = zip(Phases._fields[::-1], step.cycles[::-1], strict=True)
     parts = " + ".join(f"{count:,} {phase}" for phase, count in phases if count) or "0"
     yield f"  Step {number}, {printable(step.name)}: {parts} cycles"
-    yield from _remarks(step)
+    yield from remarks
     columns = step.live_bytes, step.sent_bytes, step.received_bytes, step.exchange_cycles, step.compute_cycles
     yield _tile_row("Tile", "Holds", "Sends", "Receives", "Exchange", "Compute")
     for position, figures in enumerate(zip(*columns, strict=True)):
@@ -49,20 +55,18 @@ def _each_tile(number: int, step: Step) -> Iterator[str]:
         yield _tile_row(name, *(f"{figure:,}" if figure else "-" for figure in figures))
 
 
-def _all_tiles(number: int, step: Step) -> Iterator[str]:
+def _all_tiles(number: int, step: Step) -> str:
     most = (int(each.max()) for each in (step.live_bytes, step.sent_bytes, step.received_bytes))
     figures = int((step.compute_cycles > 0).sum()), *most, step.cycles.total
-    yield _step_row(str(number), printable(step.name), *(f"{figure:,}" if figure else "-" for figure in figures))
-    yield from _remarks(step)
+    return _step_row(str(number), printable(step.name), *(f"{figure:,}" if figure else "-" for figure in figures))
 
 
-def _remarks(step: Step) -> Iterator[str]:
+def _remarks(step: Step, usual_trips: int) -> Iterator[str]:
     if step.link_bytes:
         yield f"        {step.link_bytes:,} bytes cross the links between chips"
-    if step.hidden_trips:
-        counts = f"{counted(step.trips, 'time')}, {step.hidden_trips:,} hidden by other chips' work"
-        yield f"        runs {counts}: its cycles leave those out"
-    elif step.trips != 1:
+    if step.trips == 1 != usual_trips:
+        yield "        runs once"
+    elif step.trips != usual_trips:
         yield f"        runs {step.trips:,} times: the step's cycles are for all, the rest for one"
 
 

@@ -17,6 +17,7 @@ from ipusim.profiling.words import counted, label, metric, share, size
 _OPERATORS_SHOWN = 8
 _TYPES_SHOWN = 8
 _TENSORS_SHOWN = 5
+_LINKS_SHOWN = 8
 _FINDINGS_SHOWN = 3
 _CHANGES_SHOWN = 12
 _MAX_CELL_CHARACTERS = 160
@@ -102,10 +103,13 @@ def _chips(profile: Profile) -> Iterator[RenderableType]:
             held = size(load.resident_bytes), size(load.max_tile_bytes)
             rows.append((str(chip), first, f"{len(load.operators):,}", share(load.busy_cycles, total), *held))
         yield table(["Chip", "Starts at", "Operators", "Busy", "Weights", "Fullest tile"], rows, text_columns=2)
-    if links := link_loads(profile):
+    if links := sorted(link_loads(profile), key=lambda link: -link.cycles):
+        groups = [(link.name, link.size_bytes, link.cycles) for link in links[:_LINKS_SHOWN]]
+        if rest := links[_LINKS_SHOWN:]:
+            sums = sum(link.size_bytes for link in rest), sum(link.cycles for link in rest)
+            groups.append((counted(len(rest), "other"), *sums))
         yield table(
-            ["Link", "Carries", "Cycles", "Busy"],
-            [(link.name, size(link.size_bytes), f"{link.cycles:,}", share(link.cycles, total)) for link in links],
+            ["Link", "Carries", "Cycles"], [(name, size(moved), f"{cycles:,}") for name, moved, cycles in groups]
         )
 
 
@@ -124,6 +128,8 @@ def _operators(profile: Profile) -> Iterator[RenderableType]:
     if rest := [cost for _, cost in ranked[_OPERATORS_SHOWN:]]:
         rows.append([counted(len(rest), "other"), *figures(rest)])
     legend = Text("Share is of all cycles. Compute, Exchange and Sync split the row's own.", "dim")
+    if profile.chip.replica_ipus > 1:
+        legend.append("\nCycles that another chip's work hides are not counted.")
     yield Group(table(["Costliest operators", *columns], rows), legend)
 
     by_type = defaultdict(list)
@@ -175,8 +181,9 @@ def _findings(profile: Profile) -> Iterator[RenderableType]:
         return
     grid = Table.grid(padding=(0, 1))
     for rank, finding in enumerate(ranked, 1):
+        title = _shortened(printable(finding.title))
         stake = f"up to {finding.cycles:,} cycles, {share(finding.cycles, profile.cycles.total)}"
-        grid.add_row(f"{rank}.", Text.assemble(f"{finding.title} ({stake}).\n", (finding.advice, "dim")))
+        grid.add_row(f"{rank}.", Text.assemble(f"{title} ({stake}).\n", (printable(finding.advice), "dim")))
     yield Group(_headed("What to change", "the most cycles at stake; --report F.html says more"), grid)
 
 

@@ -68,7 +68,7 @@ def _events(profile: Profile) -> dict[str, list[int]]:
 
 
 def _operators(profile: Profile) -> list[dict[str, Any]]:
-    """`cycles` are those on the critical path. The other figures are for all that a replica does within chips."""
+    """`cycles` are those on the critical path. The other figures are for all that one replica does."""
     rows: list[dict[str, Any]] = [
         {"name": operator.name, "type": operator.type, "cycles": phases.total, **phases._asdict()}
         | {"flops": 0, "received_bytes": 0, "work_cycles": 0, "longest_step": None}
@@ -77,10 +77,12 @@ def _operators(profile: Profile) -> list[dict[str, Any]]:
     longest = [0] * len(rows)
     for number, step in enumerate(profile.steps):
         cycles = step.trip_cycles.total
-        work = {"flops": step.flops, "received_bytes": int(step.received_bytes.sum()), "work_cycles": cycles}
+        received_bytes = step.link_bytes // profile.chip.replicas or int(step.received_bytes.sum())
+        # The roofline is that of one chip, so work over links stays off it.
+        work = {"flops": step.flops, "received_bytes": received_bytes, "work_cycles": 0 if step.link_bytes else cycles}
         for key, amount in work.items():
             for (row, _), part in zip(step.shares, shared(step, amount * step.trips), strict=True):
-                rows[row][key] += 0 if step.link_bytes else part
+                rows[row][key] += part
         for row, _ in step.shares:
             if cycles * step.trips > longest[row]:
                 longest[row], rows[row]["longest_step"] = cycles * step.trips, number

@@ -58,9 +58,18 @@ def test_each_cause_is_found_with_its_cycles_and_operators_and_they_are_ranked()
     assert "75% is the fixed cost" in findings(EVERYTHING)[3].evidence
 
 
+def test_a_type_that_computes_far_below_the_peak_is_named():
+    found = findings(profile_of((EVEN, 0, 0, 100), (EVEN, 0, 0, 600)))[0]
+    assert (found.kind, found.cycles, found.title.split()[0]) == ("slow-type", 400, "Op")
+    assert findings(profile_of((EVEN, 0, 0, 500)))[0].kind == "memory"
+
+
 def test_sync_is_a_finding_only_where_it_matters():
-    assert [(each.kind, each.cycles) for each in findings(profile_of((EVEN, 0, 50)))] == [("sync", 100), ("memory", 0)]
-    assert [each.kind for each in findings(profile_of((EVEN, 0, 1)))] == ["memory"]
+    assert [(each.kind, each.cycles) for each in findings(profile_of((EVEN, 0, 50, 500)))] == [
+        ("sync", 100),
+        ("memory", 0),
+    ]
+    assert [each.kind for each in findings(profile_of((EVEN, 0, 1, 500)))] == ["memory"]
     assert [each.kind for each in findings(profile_of(([0] * 4,)))] == ["memory"]
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 from pathlib import Path
 
 import msgpack
@@ -7,8 +8,11 @@ import pytest
 
 import ipusim
 from ipusim.profiling import terminal
+from ipusim.profiling.listing import schedule_lines
+from ipusim.reports.page_data import page_data
 
 VERSION_1 = Path(__file__).parent.parent / "data" / "logsumexp_v1.profile"
+VERSION_2 = VERSION_1.with_name("mlp_v2.profile")
 
 
 def test_a_profile_comes_back_whole(tmp_path):
@@ -23,6 +27,24 @@ def test_a_file_of_version_1_opens():
     assert profile.steps[1].received_bytes.tolist() == [12, 0, 0, 0]
 
 
+def test_a_file_of_version_2_opens_and_gives_the_summary_that_was_saved_with_it():
+    profile = ipusim.load_profile(VERSION_2)
+    saved = json.loads(VERSION_2.with_suffix(".json").read_text())
+    assert {key: profile.summary()[key] for key in saved} == saved
+    assert (profile.model, dict(profile.settings)["batch"], len(profile.memory.peak_bytes)) == ("mlp", "8", 2 * 4)
+    assert {step.chips for step in profile.steps} == {(0,), (0, 1), (1,)}
+    assert {event.micro_batch for event in profile.events()} == {0, 1}
+    assert "on 4 tiles" in profile.steps[0].split
+    assert ("fc1.bias", "resident") in [(life.name, life.kind) for life in profile.memory.lifetimes]
+
+
+def test_the_manual_names_every_field():
+    manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text(encoding="utf-8")
+    kinds = [kind for kind in vars(ipusim.profiling.profile).values() if dataclasses.is_dataclass(kind)]
+    assert len(kinds) >= 8
+    assert [field.name for kind in kinds for field in dataclasses.fields(kind) if f"`{field.name}`" not in manual] == []
+
+
 def test_a_newer_or_foreign_file_is_named(tmp_path):
     (tmp_path / "newer").write_bytes(msgpack.packb({"format": "ipusim profile", "version": 99}))
     with pytest.raises(ipusim.Error, match="version 99"):
@@ -31,13 +53,17 @@ def test_a_newer_or_foreign_file_is_named(tmp_path):
         ipusim.load_profile(__file__)
 
 
-def test_a_damaged_file_is_an_error_or_a_profile_that_can_be_shown(tmp_path):
-    data, random, refused = VERSION_1.read_bytes(), np.random.default_rng(0), 0
+@pytest.mark.parametrize("file", [VERSION_1, VERSION_2], ids=lambda file: file.stem)
+def test_a_damaged_file_is_an_error_or_a_profile_that_can_be_shown(tmp_path, file):
+    data, random, refused = file.read_bytes(), np.random.default_rng(0), 0
     for position in random.integers(len(data), size=150):
         for damaged in (data[:position], data[:position] + random.bytes(1) + data[position + 1 :]):
             (tmp_path / "p").write_bytes(damaged)
             try:
-                terminal.summary(ipusim.load_profile(tmp_path / "p"))
+                profile = ipusim.load_profile(tmp_path / "p")
+                terminal.summary(profile)
+                assert list(schedule_lines(profile))
+                json.dumps(page_data(profile, profile), allow_nan=False)
             except ipusim.Error:
                 refused += 1
     assert refused >= 150

@@ -126,6 +126,14 @@ def test_the_summary_ends_with_what_to_change():
     assert "2. Tiles stop to synchronise 2 times (up to 200 cycles, 5%)." in text
 
 
+def test_a_type_and_a_dimension_stay_text_in_a_finding():
+    name, chip = "[red]\x1b[2J", Chip("chip", 2, 1, 1e9, peak_flops_per_second=1e12)
+    text = shown(dataclasses.replace(profile_of([("a", name)]), chip=chip, settings=((name, "3"),), samples=3))
+    assert f"{printable(name)} computes for long" in text
+    assert f"'{printable(name)}=N'" in text
+    assert "\x1b" not in text
+
+
 def test_a_pipeline_shows_its_latency_bubbles_chips_and_links():
     profile = dataclasses.replace(two_chip_profile(), samples=6)
     lines = squeezed(shown(profile).splitlines())
@@ -136,7 +144,7 @@ def test_a_pipeline_shows_its_latency_bubbles_chips_and_links():
         "Bubbles: chips wait for each other 32% of the time",
         "0 product 1 90% 0 B 30 B",
         "1 bias 2 45% 0 B 70 B",
-        "chip 0 to chip 1 48 B 600 15%",
+        "chip 0 to chip 1 48 B 600",
         "Fullest tile tile 0 of chip 1 needs 70 B, 70% of its 100 B",
     ]
     assert [line for line in lines if line in expected] == expected

@@ -9,11 +9,11 @@ import onnx
 import pytest
 
 import ipusim
+from ipusim.cli import main
 from ipusim.profiling.comparison import comparison
 from ipusim.profiling.findings import findings
 from ipusim.reports import tile_arrays
 from support.browser import chromium, open_page
-from support.pipelines import two_chip_profile
 
 NAMES = ["</script><img src=x onerror=alert(1)>", "[red]", "=1+1", "<b>%{x}&amp;$data</b>", "last"]
 MODEL = """<ir_version: 9, opset_import: ["": 18]>
@@ -104,6 +104,11 @@ def painted(page, points):
     return [COLOURS.get(bytes(pixel[:3]).hex()) for pixel in page.locator("#timeline-chart").evaluate(read, points)]
 
 
+def in_bytes(text):
+    number, unit = text.replace(",", "").split()
+    return float(number) * UNITS[unit]
+
+
 def check_figures(page, summary):
     """Each figure is the JSON's, to the last digit that is shown. Returns their keys."""
     shown = page.locator("[data-key]").evaluate_all("all => all.map(each => [each.dataset.key, each.textContent])")
@@ -137,20 +142,27 @@ def test_the_findings_are_listed_in_order_with_their_advice(page, profile):
     assert page.locator("#finding-list p").all_text_contents() == [finding.advice for finding in found]
 
 
-def test_the_timeline_colours_each_tile_by_its_phase(page, profile):
-    press(page, "#zoom-all")
-    expected = {}
-    for number, start, _, _ in profile.events():
+def check_timeline(page, profile):
+    """The middle of each phase of each tile has its colour. Returns the colours that were seen."""
+    tiles, expected = profile.chip.tiles, {}
+    middles = chart(page, "timeline-chart", "layout.yaxis.tickvals") or [(tiles - 1) / 2]
+    for number, start, trips, _ in profile.events():
         step = profile.steps[number]
         compute, exchange, sync = step.trip_cycles
-        for tile, (receiving, computing) in enumerate(zip(step.exchange_cycles, step.compute_cycles, strict=True)):
-            lengths = sync, receiving, exchange - receiving, computing, compute - computing
-            names = "sync", "exchange", "waiting", "compute", "waiting"
+        places = [middles[chip] - (tiles - 1) / 2 + tile for chip in step.chips for tile in range(tiles)]
+        names = "sync", "link" if step.link_bytes else "exchange", "waiting", "compute", "waiting"
+        for y, receiving, computing in zip(places, step.exchange_cycles, step.compute_cycles, strict=True):
+            lengths = trips * np.array([sync, receiving, exchange - receiving, computing, compute - computing])
             for name, length, end in zip(names, lengths, start + np.cumsum(lengths), strict=True):
                 if length > profile.cycles.total / 300:  # Three pixels.
-                    expected[float(end - length / 2), tile] = name
+                    expected[float(end - length / 2), y] = name
     assert painted(page, list(map(list, expected))) == list(expected.values())
-    assert set(expected.values()) == {"sync", "exchange", "compute", "waiting"}
+    return set(expected.values())
+
+
+def test_the_timeline_colours_each_tile_by_its_phase(page, profile):
+    press(page, "#zoom-all")
+    assert check_timeline(page, profile) == {"sync", "exchange", "compute", "waiting"}
 
 
 def test_dragging_zooms_and_a_click_picks_the_step_there(page, profile):
@@ -162,7 +174,7 @@ def test_dragging_zooms_and_a_click_picks_the_step_there(page, profile):
     page.mouse.down()
     page.mouse.move(*place(page, "timeline-chart", end, 3), steps=2)
     page.mouse.up()
-    page.wait_for_function("document.getElementById('timeline-chart').layout.images[0].x > 0")
+    page.wait_for_function("() => document.getElementById('timeline-chart').layout.images[0].x > 0")
     assert chart(page, "timeline-chart", "layout.xaxis.range") == pytest.approx([start, end], abs=end / 300)
     assert painted(page, [[start + step.sync_cycles / 2, 0]]) == ["sync"]
 
@@ -219,10 +231,8 @@ def test_liveness_lists_what_is_live_at_the_peak_and_at_a_step_that_is_clicked(p
     step = len(profile.steps) - 2
     page.mouse.click(*place(page, "liveness-chart", step, held[step] / 2048))
     page.wait_for_selector(f"#live-title:has-text('Live in step {step} ')")
-    sizes = [row[2].split() for row in rows(page, "live-table")]
-    assert sum(float(number.replace(",", "")) * UNITS[unit] for number, unit in sizes) == pytest.approx(
-        held[step], abs=52 * len(sizes)
-    )
+    sizes = [in_bytes(row[2]) for row in rows(page, "live-table")]
+    assert sum(sizes) == pytest.approx(held[step], abs=0.05 * 2**10 * len(sizes))
     press(page, "#live-peak")
     assert page.inner_text("#live-title").startswith("Live at the peak")
 
@@ -271,27 +281,33 @@ def test_the_page_forbids_the_network(page):
     assert sources == {"'none'", "'unsafe-inline'", "data:", "blob:"}
 
 
-def test_several_chips_have_bands_and_links_and_binning_is_declared(browser, tmp_path, monkeypatch):
-    monkeypatch.setattr(tile_arrays, "_MAX_FIGURES", 1)
-    profile = two_chip_profile()
-    ipusim.save_report(profile, tmp_path / "chips.html")
+def test_a_pipeline_of_replicas_has_its_chips_links_and_a_band_for_each_chip(browser, tmp_path):
+    command = "train example:mlp --estimate --ipus 2 --micro-batches 2 --replicas 2 --tiles 16 --dim batch=32"
+    assert main([*command.split(), "--profile", str(tmp_path / "p"), "--report", str(tmp_path / "chips.html")]) == 0
+    profile = ipusim.load_profile(tmp_path / "p")
+    summary = profile.summary()
     page, problems = open_page(browser, tmp_path / "chips.html")
     drawn(page)
-    assert {"seconds", "latency_seconds", "bubble_share"} <= check_figures(page, profile.summary())
-    assert rows(page, "link-table") == [["chip 0 to chip 1", "48 B", "600", "15%"]]
-    assert rows(page, "chip-table")[1] == ["1", "bias", "relu", "2", "45%", "", "2,200 cycles", "0 B", "70% full"]
-    bands = chart(page, "timeline-chart", "layout.yaxis.tickvals")
-    colours = painted(page, [[cycle, band] for band in bands for cycle in (700, 1150, 1450)])
-    assert colours == ["compute", "link", "exchange", "waiting", "link", "compute"]
-    page.mouse.click(*place(page, "timeline-chart", 2600, bands[1]))
-    page.wait_for_selector("#step-title:has-text('Step 2: map')")
-    assert re.search(r"bias \(Add\), relu \(Relu\)\s+Where\s+chip 1\s+Micro-batch\s+1", page.inner_text("#step-facts"))
-    assert "each 2 neighbouring tiles" in page.inner_text("#timeline-remarks")
+    assert {"seconds", "latency_seconds", "samples_per_second", "bubble_share"} <= check_figures(page, summary)
+    bubbles = [f"{summary['cycles']['total'] - chip['busy_cycles']:,} cycles" for chip in summary["chips"]]
+    assert [row[6] for row in rows(page, "chip-table")] == bubbles
+    links = {row[0]: in_bytes(row[1]) for row in rows(page, "link-table")}
+    assert {"chip 0 to chip 1", "chip 1 to chip 0", "chip 0 to its replicas"} <= set(links)
+    assert sum(links.values()) == pytest.approx(summary["link_bytes"], abs=0.05 * 2**20 * len(links))
+    assert {"link", "exchange", "compute"} <= check_timeline(page, profile)
+
+    own = [event for event in profile.events() if event.micro_batch == 1 and profile.steps[event.step].chips == (1,)]
+    number, start, _, _ = max(own, key=lambda event: profile.steps[event.step].trip_cycles.total)
+    band = chart(page, "timeline-chart", "layout.yaxis.tickvals[1]")
+    page.mouse.click(*place(page, "timeline-chart", start + profile.steps[number].trip_cycles.total / 2, band))
+    page.wait_for_selector(f"#step-title:has-text('Step {number}:')")
+    assert re.search(r"Where\s+chip 1\s+Micro-batch\s+1", page.inner_text("#step-facts"))
     assert problems == []
     page.close()
 
 
-def test_a_profile_of_version_1_shows_itself_in_a_notebook(browser, tmp_path):
+def test_a_profile_of_version_1_shows_itself_in_a_notebook_and_says_that_it_is_binned(browser, tmp_path, monkeypatch):
+    monkeypatch.setattr(tile_arrays, "_MAX_FIGURES", 1)
     profile = ipusim.load_profile(Path(__file__).parents[1] / "data" / "logsumexp_v1.profile")
     (tmp_path / "notebook.html").write_text(f"<meta charset=utf-8>{profile._repr_html_()}", encoding="utf-8")
     page, problems = open_page(browser, tmp_path / "notebook.html")
@@ -299,5 +315,6 @@ def test_a_profile_of_version_1_shows_itself_in_a_notebook(browser, tmp_path):
     drawn(frame)
     assert "cycles.total" in check_figures(frame, profile.summary())
     assert "so there is no line" in frame.inner_text("#roofline-remarks")
+    assert "each 4 neighbouring tiles" in frame.inner_text("#timeline-remarks")
     assert problems == []
     page.close()

@@ -1,7 +1,7 @@
 // The fullest tile's memory over the steps, and what is live on it.
 
 const KINDS = {
-  resident: ["resident", "weight"],
+  resident: ["resident", "weight or state"],
   input: ["temporary", "input"],
   temporary: ["temporary", "temporary"],
   exchange: ["exchange", "from other tiles"],
@@ -48,7 +48,11 @@ async function showLiveness({ memory, summary, steps, operators }) {
   }
 
   fill(byId("liveness-title"), `What the fullest tile, ${memory.fullest_name}, holds at each step`);
-  fill(byId("liveness-remarks"), lifetimes.length > 0 && "Click a step to list what is live in it.");
+  fill(
+    byId("liveness-remarks"),
+    lifetimes.length > 0 && "Click a step to list what is live in it. ",
+    liveness.length < steps.length && "Only the steps of this tile's chip are drawn.",
+  );
   byId("live-peak").onclick = listPeak;
   listPeak();
 

@@ -2,6 +2,7 @@
 
 function showOperators({ operators, steps, summary }) {
   const longest = greatest(operators.map((row) => row.cycles));
+  fill(byId("operator-remarks"), summary.chips.length > 1 && "Cycles that another chip's work hides are not counted.");
   showTable(
     byId("operator-table"),
     [

@@ -53,7 +53,7 @@ async function showRoofline({ operators, chip }) {
   fill(
     byId("roofline-remarks"),
     !hasRoof && "This profile lacks the chip's rates, so there is no line. ",
-    missing > 0 && `Not drawn: ${counted(missing, "operator")} with no arithmetic or no exchange. `,
+    missing > 0 && `Not drawn: ${counted(missing, "operator")} with no arithmetic or no exchange within a chip. `,
     placed.length > MAX_DOTS && `Only the longest ${count(MAX_DOTS)} are drawn.`,
   );
   const logarithmic = { type: "log", minorloglabels: "complete" };

@@ -44,10 +44,10 @@ function showSummary({ model, machine, settings, samples, chip, summary }) {
     rate
       ? card(
           "Throughput",
-          [figure("samples_per_second", perSecond(rate)), " samples/s"],
-          `in batches of ${count(samples)}`,
+          figure("samples_per_second", perSecond(rate)),
+          `samples a second, in batches of ${count(samples)}`,
         )
-      : card("Throughput", summary.seconds ? `${perSecond(1 / summary.seconds)} runs/s` : "–", "one after another"),
+      : card("Throughput", summary.seconds ? perSecond(1 / summary.seconds) : "–", "runs a second"),
     peak
       ? card(
           "Share of peak FLOP/s",
