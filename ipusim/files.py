@@ -1,5 +1,6 @@
 """Opening the user's files, with failures as `Error`, and writing files whole or not at all."""
 
+import io
 import os
 import secrets
 import shutil
@@ -10,12 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from ipusim.arguments import check_path
 from ipusim.errors import Error
 
 
 @contextmanager
 def open_input(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Opens a regular file that is not empty, for reading."""
+    check_path(path)
     try:
         status = Path(path).stat()
         if stat.S_ISDIR(status.st_mode):
@@ -30,6 +33,11 @@ def open_input(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise Error(f"{path} does not exist; check the path") from error
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def decoded(data: bytes) -> str:
+    """UTF-8 text, with or without a byte order mark, and with any system's line ends."""
+    return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
 
 
 @contextmanager
@@ -67,6 +75,7 @@ def check_apart(written: Mapping[str, str | None], kept: Mapping[str, str | None
 
 def _destination(path: str | os.PathLike[str]) -> Path:
     """The file to replace: where `path` leads, so that a symbolic link stays one."""
+    check_path(path)
     destination = Path(os.path.realpath(path))
     if destination.is_dir() or os.fspath(path).endswith(os.sep):
         raise Error(f"cannot write {path}: it is a folder; name a file in it")

@@ -1,6 +1,8 @@
 """If, Loop and Scan. A body is scheduled once where its shapes allow that, and is otherwise unrolled."""
 
+import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
@@ -14,9 +16,11 @@ from ipusim.graph.recipes import Recipe
 from ipusim.graph.tensor import Tensor, concatenate, normal_axis
 from ipusim.layout.views import View
 from ipusim.ops.autodiff import backpropagate
+from ipusim.ops.budget import LimitError
 from ipusim.ops.primitive import Gradients, NotStaticError, gradient_of, is_wide
 from ipusim.ops.registry import Node, Subgraph, Value, operator
 from ipusim.scheduler.flatten import flatten
+from ipusim.scheduler.schedule import Loop
 
 MAX_UNROLLED_TRIPS = 10_000
 # So few trips are unrolled in any case, which lets their maps fuse and saves the copies between trips.
@@ -33,17 +37,19 @@ def _scalar(x: Value) -> Tensor:
     return x.reshape(())
 
 
-def _either(first: Callable[[], list[Value]], second: Callable[[], list[Value]], graph: Graph) -> list[Value]:
+def _either(first: Callable[[], list[Value]], second: Callable[[], list[Value]], node: Node) -> list[Value]:
     """Lowers one way or, if that fails, the other. Only the work of the way that succeeds is kept."""
     try:
-        with graph.record() as work:
+        with node.budget.attempt(), node.graph.record() as work:
             results = first()
+    except LimitError:
+        raise
     except Error as error:
         try:
             return second()
         except NotStaticError as other:
             raise (other if isinstance(error, NotStaticError) else error) from None
-    graph.add(work)
+    node.graph.add(work)
     return results
 
 
@@ -103,7 +109,7 @@ def _if(node: Node, condition: Tensor) -> list[Value]:
         graph.recipes.record(Recipe(_run_time_if, arguments, {}, graph.origin(), tuple(results)))
         return list(results)
 
-    return chosen() if _is_constant(condition) else _either(both, chosen, graph)
+    return chosen() if _is_constant(condition) else _either(both, chosen, node)
 
 
 @gradient_of(_run_time_if)
@@ -135,7 +141,7 @@ def _loop(node: Node, limit: Tensor | None = None, condition: Tensor | None = No
     if node["body"].outputs != 1 + len(state):
         return unrolled()  # the number of trips is then part of a shape
     is_short = limit is not None and _is_constant(limit) and condition is None and node.value(limit) <= _FEW_TRIPS
-    return _either(*((unrolled, rolled) if is_short or node.is_differentiated else (rolled, unrolled)), node.graph)
+    return _either(*((unrolled, rolled) if is_short or node.is_differentiated else (rolled, unrolled)), node)
 
 
 def _rolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, initial: list[Value]) -> list[Value]:
@@ -167,6 +173,8 @@ def _rolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, ini
             raise Error(f"its {count:,} trips are past the limit of {programs.MAX_TRIPS:,}")
         count = None  # exporters write a huge count for a while loop
     if is_counted and count is not None:
+        if (total := node.budget.trips * count * _most_trips(body)) > programs.MAX_TRIPS:
+            raise LimitError(f"the trips of nested loops multiply to {total:,}; the limit is {programs.MAX_TRIPS:,}")
         loop: programs.Program = Repeat(count, body)
     else:
         loop = RepeatWhile(goes_on, body, trips=1 if count is None else count)
@@ -176,13 +184,20 @@ def _rolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, ini
     return list(state)
 
 
+def _most_trips(program: programs.Program) -> int:
+    """How often the counted loops in a program run their innermost step."""
+    nests = ([block.nest for block in stage.blocks] for stage in flatten(program))
+    return max((math.prod(each.count for each in nest if isinstance(each, Loop)) for nest in nests), default=1)
+
+
 def _unrolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, state: list[Value]) -> list[Value]:
     graph, body, carried = node.graph, node["body"], len(state)
     count, true = None if limit is None else int(node.value(limit)), graph.constant(True)
     rows: list[list[Value]] = []
     while (count is None or len(rows) < count) and (condition is None or node.value(condition)):
         _check_trips(len(rows) + 1 if condition or count is None else count)
-        again, *results = body(graph.constant(len(rows)), true, *state)
+        with node.budget.trip(len(rows), count) if count and count <= MAX_UNROLLED_TRIPS else contextlib.nullcontext():
+            again, *results = body(graph.constant(len(rows)), true, *state)
         condition, state = condition and _scalar(again), results[:carried]
         rows.append(results[carried:])
     return state + _stacked(graph, rows, lambda: body(graph.constant(0), true, *state)[1 + carried :])
@@ -209,7 +224,10 @@ def _scan(node: Node, *inputs: Tensor | None) -> list[Value]:
     if inputs[0] is not None:
         raise Error("sequence_lens is not supported; convert the model to opset 9 or later")
     # Opset 8 puts a batch axis in front of everything.
-    batch = [_unrolled_scan(node, [x[item] for x in tensors]) for item in range(tensors[0].shape[0])]
+    batch = []
+    for item in range(size := tensors[0].shape[0]):
+        with node.budget.trip(item, size):
+            batch.append(_unrolled_scan(node, [x[item] for x in tensors]))
     return [concatenate([x[None] for x in column]) for column in zip(*batch, strict=True)]
 
 
@@ -233,7 +251,8 @@ def _unrolled_scan(node: Node, inputs: list[Tensor]) -> list[Tensor]:
     _check_trips(trips := lengths.pop())
     state, rows = inputs[:carried], []
     for trip in range(trips):
-        results = body(*state, *(x[trip] for x in sequences))
+        with node.budget.trip(trip, trips):
+            results = body(*state, *(x[trip] for x in sequences))
         state = results[:carried]
         rows.append(results[carried:])
     blanks = [graph.full(x.shape[1:], 0, x.dtype) for x in sequences]

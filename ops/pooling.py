@@ -9,6 +9,7 @@ import numpy as np
 from ipusim.dtypes import INT64, Array, Shape
 from ipusim.errors import Error
 from ipusim.graph.tensor import Axes, Tensor, integers
+from ipusim.host_memory import require_host_memory
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.window import Sliding, count_taps
@@ -142,12 +143,15 @@ def _average_pool(node: Node, x: Tensor) -> Tensor:
     total = _pool(x, "sum", sliding, padding, wide=True)
     counts = []
     for size, outputs, axis, (before, after) in zip(x.shape[2:], total.shape[2:], sliding, own_padding, strict=True):
-        taps = np.arange(outputs)[:, None] * axis.stride + np.arange(axis.taps) * axis.dilation - before
+        require_host_memory(outputs * INT64.itemsize * 4, f"counting the taps of {outputs:,} windows")
+        starts = np.arange(outputs) * axis.stride - before
         # The specification does not say whether what ceil_mode adds is padding. For PyTorch and onnxruntime it is not.
         # For ONNX's reference it is, and that decides for dilated windows, which PyTorch lacks.
-        is_counted = (taps < size + after) | (axis.dilation > 1)
-        counts.append((is_counted if node.get("count_include_pad") else (taps >= 0) & (taps < size)).sum(1))
-    if all(len(set(each.tolist())) == 1 for each in counts):
+        padded = -before, size + after + axis.taps * axis.dilation * (axis.dilation > 1)
+        ends = padded if node.get("count_include_pad") else (0, size)
+        first, stop = (np.clip(-((starts - end) // axis.dilation), 0, axis.taps) for end in ends)
+        counts.append(stop - first)
+    if all(len(each) and each.min() == each.max() for each in counts):
         divisor = x.graph.full((), math.prod(int(each[0]) for each in counts), total.dtype)
     else:
         products = functools.partial(functools.reduce, np.multiply.outer, [each.astype(total.dtype) for each in counts])

@@ -17,6 +17,7 @@ from ipusim.graph.tensor import Tensor
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.views import Variable, View
 from ipusim.runtime.engine import Engine
+from ipusim.runtime.footprint import check_footprint
 from ipusim.runtime.local import LocalBackend
 from ipusim.scheduler.build import build_schedule
 
@@ -78,7 +79,7 @@ def primitive(function: Callable[P, R]) -> Callable[P, R]:
         is_constant = graph.recipes.folds and sources <= graph.constants
         first_new = graph.next_number()
         result = _fold(graph, recipe, sources) if is_constant else function(*arguments, **keywords)
-        results = _in_own_variables(_as_tuple(result), first_new)
+        results = _as_tuple(result) if is_constant else _in_own_variables(_as_tuple(result), first_new)
         graph.recipes.record(replace(recipe, results=results))
         return cast("R", results if isinstance(result, tuple) else results[0])
 
@@ -119,11 +120,15 @@ def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 def _in_own_variables(results: tuple[Tensor, ...], first_new: int) -> tuple[Tensor, ...]:
-    """A recipe belongs to a variable, so a result that is a view of something else is copied."""
+    """A recipe belongs to a variable, so a result that is a view of something else is copied.
+
+    So is one that was folded on the way, such as the mean of a constant: its own recipe is what loads it.
+    """
     own: list[Tensor] = []
     for result in results:
         variable = result.view.whole
-        if result.size and (not variable or variable.index < first_new or any(x.view.whole == variable for x in own)):
+        is_taken = variable in result.graph.constants or any(x.view.whole == variable for x in own)
+        if result.size and (not variable or variable.index < first_new or is_taken):
             own.append(result.graph.variable(result.shape, result.dtype, full_precision=is_wide(result)))
             result.graph.add(Copy(result, own[-1]))
         else:
@@ -180,7 +185,9 @@ class _Scratch:
     def run(self, tensors: Sequence[Tensor]) -> list[Array]:
         for number, tensor in enumerate(tensors):
             self._graph.output(str(number), tensor)
-        return list(Engine(build_schedule(self._graph), self._graph.loaders, LocalBackend()).run({}).values())
+        schedule = build_schedule(self._graph)
+        check_footprint(schedule, "an expression of constants")
+        return list(Engine(schedule, self._graph.loaders, LocalBackend()).run({}).values())
 
     def _view(self, variable: Variable) -> View:
         if variable not in self.views:

@@ -17,6 +17,7 @@ from ipusim.ops.registry import Node, operator
 
 #: Each step is several supersteps of the schedule, so compile time grows with the length.
 MAX_STEPS = 4096
+_NODES_PER_STEP = 8
 
 Activation = Callable[[Expr], Expr]
 
@@ -146,6 +147,7 @@ def _recurrent(node: Node, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor | 
     (steps, batch, features), size, count = x.shape, node.get("hidden_size", r.shape[2]), len(orders)
     if steps > MAX_STEPS:
         raise Error(f"the sequence has {steps:,} steps, and the limit is {MAX_STEPS:,}; run it in pieces")
+    node.budget.spend(steps * count * _NODES_PER_STEP)
     state_shape = (batch, count, size) if layout else (count, batch, size)
     _check_shapes(
         W=(w, (count, gates * size, features)),

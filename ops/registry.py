@@ -1,7 +1,7 @@
 """The table of ONNX operators, and what a lowering is told about its node."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from onnx import TensorProto, helper
@@ -10,6 +10,7 @@ from ipusim.dtypes import Array, DType, element_type
 from ipusim.errors import Error
 from ipusim.graph.graph import Graph
 from ipusim.graph.tensor import Tensor
+from ipusim.ops.budget import Budget
 from ipusim.ops.primitive import evaluate
 
 
@@ -97,6 +98,8 @@ class Node:
     outputs: int
     #: Whether a backward pass will follow.
     is_differentiated: bool = False
+    #: Shared by all the nodes of a model.
+    budget: Budget = field(default_factory=Budget)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.attributes:

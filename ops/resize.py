@@ -7,6 +7,7 @@ import numpy as np
 from ipusim.dtypes import INT64, Array, DType, Ints
 from ipusim.errors import Error
 from ipusim.graph.tensor import Tensor, normal_axes
+from ipusim.host_memory import require_host_memory
 from ipusim.ops.constants import table
 from ipusim.ops.indexing import gather
 from ipusim.ops.registry import Node, operator
@@ -21,6 +22,9 @@ _TRANSFORMS = (
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
+
+# For each entry of a table, while it is worked out: a few float64 arrays.
+_TABLE_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,7 @@ def _axes(node: Node, x: Tensor, scales: list[float], sizes: list[float]) -> lis
 
 def _coordinates(axis: _Axis, transform: str, start: float, end: float) -> Array:
     """Where in the input each output lies."""
+    require_host_memory(axis.outputs * _TABLE_BYTES, f"a table of {axis.outputs:,} coordinates")
     outputs, last = np.arange(axis.outputs, dtype=np.float64), axis.inputs - 1
     if transform == "tf_crop_and_resize" and axis.outputs == 1:
         return np.array([(start + end) * last / 2])
@@ -98,6 +103,7 @@ def _filter(node: Node, axis: _Axis, coordinates: Array, mode: str) -> tuple[Arr
     """The pixels that each output reads and their weights, both (tap, output)."""
     squeeze = min(axis.scale, 1) if node.get("antialias") else 1
     radius = int(np.ceil((1 if mode == "linear" else 2) / squeeze))
+    require_host_memory(2 * radius * axis.outputs * _TABLE_BYTES, f"a filter of {2 * radius:,} taps")
     pixels = np.floor(coordinates) + np.arange(1 - radius, radius + 1)[:, None]
     d = abs(pixels - coordinates) * squeeze
     weights = np.maximum(1 - d, 0)

@@ -4,6 +4,7 @@ import itertools
 
 from ipusim.errors import Error
 from ipusim.graph.tensor import Tensor, concatenate, normal_axis
+from ipusim.layout.views import check_parts
 from ipusim.ops.registry import Node, NoValue, TensorSequence, Value, operator
 
 
@@ -49,7 +50,10 @@ def _map(node: Node, first: TensorSequence, *others: Value) -> list[TensorSequen
     columns = [each.items if isinstance(each, TensorSequence) else [each] * size for each in (first, *others)]
     if any(len(column) != size for column in columns):
         raise Error("its sequences must have one length")
-    rows = [node["body"](*items) for items in zip(*columns, strict=True)]
+    rows = []
+    for number, items in enumerate(zip(*columns, strict=True)):
+        with node.budget.trip(number, size):
+            rows.append(node["body"](*items))
     return [TensorSequence(tuple(row[output] for row in rows)) for output in range(node["body"].outputs)]
 
 
@@ -59,9 +63,11 @@ def _split(node: Node, x: Tensor, split: Tensor | None = None) -> TensorSequence
     size, sizes = x.shape[axis], node.ints("split", split)
     if split is None or sizes is None or (split.ndim == 0 and sizes[0] > 0):
         part = sizes[0] if sizes else 1
+        check_parts(-(-size // part))
         sizes = [min(part, size - start) for start in range(0, size, part)]
     if sum(sizes) != size or min(sizes, default=0) < 0:
         raise Error(f"cannot split an axis of size {size} into {sizes}")
+    node.budget.spend(len(sizes))
     parts = [x.slice(axis, *ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
     return TensorSequence(tuple(part if split or node["keepdims"] else part.squeeze(axis) for part in parts))
 

@@ -1,5 +1,6 @@
 """What a model's inputs must look like, and the checks of what a user gives."""
 
+import math
 import numbers
 import shlex
 from collections.abc import Mapping
@@ -10,6 +11,8 @@ from numpy.typing import ArrayLike
 
 from ipusim.dtypes import FLOAT32, Array, DType, Shape, is_float
 from ipusim.errors import Error
+from ipusim.host_memory import require_host_memory
+from ipusim.layout.views import check_size
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ def _listed(names: Mapping[str, object]) -> str:
 
 
 def checked_dims(inputs: Mapping[str, Input], dims: Mapping[str, int]) -> dict[str, int]:
+    if not isinstance(dims, Mapping):
+        raise Error(f"dims must be a mapping from names of dimensions to sizes, not {dims!r}")
     symbols = dict.fromkeys(size for spec in inputs.values() for size in spec.shape or () if isinstance(size, str))
     for name, size in dims.items():
         if name not in symbols:
@@ -105,8 +110,11 @@ def bound_shapes(
 
 def random_feeds(inputs: Mapping[str, Input], shapes: Mapping[str, Shape], seed: int) -> dict[str, Array]:
     """Floats are standard normal. Integers are 0 or 1, which suits masks and indices alike."""
+    size_bytes = sum(math.prod(shape) * inputs[name].dtype.itemsize for name, shape in shapes.items())
+    require_host_memory(size_bytes, "making random inputs")
     random, feeds = np.random.default_rng(seed), {}
     for name, shape in shapes.items():
+        check_size(shape)
         dtype = inputs[name].dtype
         values = random.standard_normal(shape, np.float32) if is_float(dtype) else random.integers(2, size=shape)
         feeds[name] = np.asarray(values).astype(dtype, copy=False)

@@ -11,7 +11,8 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from ipusim.errors import Error
-from ipusim.files import open_input
+from ipusim.files import decoded, open_input
+from ipusim.frontend.structure import check_structure
 
 _EXPORT = "export the model to ONNX first"
 
@@ -82,7 +83,7 @@ def _parse_binary(data: bytes, path: Path) -> onnx.ModelProto:
 
 def _parse_text(data: bytes, form: str, path: Path) -> onnx.ModelProto:
     try:
-        text = data.decode("utf-8-sig").replace("\r\n", "\n")
+        text = decoded(data)
     except UnicodeDecodeError as error:
         raise Error(f"{path} is not UTF-8 text; save it as UTF-8 or, if it is binary, name it *.onnx") from error
     try:
@@ -119,3 +120,7 @@ def _check(proto: onnx.ModelProto, subject: str) -> None:
                 f"{subject} uses opset {opset.version}, but onnx {onnx.__version__} knows opsets up to {newest}; "
                 "upgrade onnx, or export for an older opset"
             )
+    try:
+        check_structure(proto)
+    except Error as error:
+        raise Error(f"{subject}: {error}") from error

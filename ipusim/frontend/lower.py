@@ -15,15 +15,16 @@ from ipusim.errors import Error
 from ipusim.frontend.load import Model
 from ipusim.frontend.order import node_label, sorted_nodes
 from ipusim.frontend.schemas import check_inputs, find_schema, function_body, has_body, with_defaults
+from ipusim.frontend.structure import check_depth
 from ipusim.frontend.support import domain_of, function_key, local_functions, opsets_of
 from ipusim.frontend.tensors import read_sparse_tensor, read_tensor
 from ipusim.graph.compute_set import Origin
 from ipusim.graph.graph import Graph
 from ipusim.graph.recipes import is_small
 from ipusim.graph.tensor import Tensor
+from ipusim.layout.views import check_size
+from ipusim.ops.budget import Budget
 from ipusim.ops.registry import OPERATORS, Node, Value, onnx_type
-
-MAX_NESTING = 40
 
 Initializer = onnx.TensorProto | onnx.SparseTensorProto
 
@@ -55,6 +56,7 @@ class Lowering:
         self.main = Frame(ChainMap(), opsets_of(model.proto))
         self._folder, self._functions = model.folder, local_functions(model.proto)
         self._is_differentiated = is_differentiated
+        self._budget = Budget()
         self._origins: dict[tuple[str, ...], Origin] = {}
 
     def constant(self, proto: Initializer, name: str | None = None, *, is_variable: bool = False) -> Tensor:
@@ -83,7 +85,9 @@ class Lowering:
                 if name:
                     if position >= len(results) or results[position] is None:
                         raise Error(f"its output {position} ({name}) is not supported")
-                    frame.values[name] = results[position]
+                    frame.values[name] = result = results[position]
+                    if isinstance(result, Tensor):
+                        check_size(result.shape)
         except Error as error:
             # The kind of error is kept, since a loop acts on it. Deep inside, only the innermost nodes are named.
             if frame.prefix is not None and (frame.depth == 0 or str(error).count(" node ") < 3):
@@ -99,8 +103,8 @@ class Lowering:
             return self._origins.setdefault((name, *node.output), self.graph.origin(name, node.op_type))
 
     def _lower(self, node: onnx.NodeProto, inputs: list[Value | None], frame: Frame) -> Sequence[Value | None]:
-        if frame.depth > MAX_NESTING:
-            raise Error(f"subgraphs and functions are nested more than {MAX_NESTING} deep")
+        check_depth(frame.depth)  # A subgraph that is passed to a function runs deeper than it is written.
+        self._budget.spend()
         domain = domain_of(node)
         opset, given = frame.opsets.get(domain, 1), _resolved(node, frame)
         inner = replace(frame, prefix=None if frame.prefix is None else f"{frame.prefix}{node_label(node)}/")
@@ -113,7 +117,8 @@ class Lowering:
         if operator:
             values = {name: self._attribute(attribute, inner) for name, attribute in attributes.items()}
             outputs = len(_trimmed(node.output))
-            arguments = Node(self.graph, node.op_type, opset, values, outputs, self._is_differentiated), *inputs
+            told = Node(self.graph, node.op_type, opset, values, outputs, self._is_differentiated, self._budget)
+            arguments = told, *inputs
             if not schema:
                 try:
                     inspect.signature(operator.lower).bind(*arguments)

@@ -30,7 +30,6 @@ def sorted_nodes(graph: onnx.GraphProto, outer: Collection[str] = ()) -> list[on
     """
     nodes = list(graph.node)
     given = _given_names(graph)
-    _check_text(nodes, given)
     producers = _producers(nodes, given)
 
     def sources(names: Sequence[str], reader: onnx.NodeProto | None) -> list[int]:
@@ -48,14 +47,6 @@ def sorted_nodes(graph: onnx.GraphProto, outer: Collection[str] = ()) -> list[on
             dependencies[index] = sources(node_inputs(nodes[index]), nodes[index])
             pending += dependencies[index]
     return [nodes[index] for index in _postorder(nodes, dependencies)]
-
-
-def _check_text(nodes: Sequence[onnx.NodeProto], given: Collection[str]) -> None:
-    """Protobuf hands over a string that is not UTF-8 as bytes."""
-    names: list[object] = [name for node in nodes for name in (node.name, node.op_type, node.domain, *node.output)]
-    for name in (*given, *names):
-        if isinstance(name, bytes):
-            raise Error(f"the name {name!r} is not UTF-8 text, so the model is damaged; export it again")
 
 
 def _postorder(nodes: Sequence[onnx.NodeProto], dependencies: dict[int, list[int]]) -> list[int]:

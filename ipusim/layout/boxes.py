@@ -16,6 +16,10 @@ from functools import cached_property
 import numpy as np
 
 from ipusim.dtypes import Array, Ints, Shape
+from ipusim.errors import Error
+
+# A table of so many boxes takes gigabytes, and planning holds several.
+MAX_BOXES = 1 << 25
 
 
 def strides_of(shape: Sequence[int]) -> Shape:
@@ -31,6 +35,8 @@ def column(values: Iterable[int]) -> Ints:
 def ranges(start: Ints, stop: Ints) -> tuple[Ints, Ints]:
     """Lists every range's members. Returns the range that each belongs to, and its value."""
     counts = stop - start
+    if (total := counts.sum()) > MAX_BOXES:
+        raise Error(f"a view scatters its tensor into {total:,} pieces on the tiles; the limit is {MAX_BOXES:,}")
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) + (stop - np.cumsum(counts))[owner]
 

@@ -10,10 +10,27 @@ from functools import cached_property
 import numpy as np
 
 from ipusim.dtypes import Array, DType, Shape
+from ipusim.errors import Error
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.memo import memo
 from ipusim.layout.regions import stack
 from ipusim.layout.steps import Broadcast, Embed, Reverse, Slice, Step, Transpose, chain
+
+# Counts of elements and bytes stay exact in float64, and products of two stay far from int64's end.
+MAX_ELEMENTS = 1 << 40
+MAX_RANK = 24
+# Every use of a view visits each of its parts, and joining a view to itself doubles them.
+MAX_PARTS = 1 << 16
+
+
+def check_size(shape: Shape, max_rank: int = MAX_RANK) -> None:
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS or len(shape) > max_rank:
+        raise Error(f"shape {shape} is past the limit of {MAX_RANK} axes and {MAX_ELEMENTS:,} elements")
+
+
+def check_parts(count: int) -> None:
+    if count > MAX_PARTS:
+        raise Error(f"a tensor of {count:,} pieces is past the limit of {MAX_PARTS:,}")
 
 
 @dataclass(frozen=True)
@@ -129,6 +146,7 @@ class View:
         return self._then(Reverse(size, self._inner(axis)) if size > 1 else None, self.shape)
 
     def broadcast(self, shape: Shape) -> View:
+        check_size(shape, len(shape))
         view = self.reshape((1,) * (len(shape) - len(self.shape)) + self.shape)
         count = 1
         for axis in reversed(range(len(shape))):
@@ -177,6 +195,8 @@ def concatenate(views: Sequence[View], axis: int) -> View:
     first = views[0]
     size = sum(view.shape[axis] for view in views)
     shape = first._resized(axis, size)
+    check_size(shape, len(shape))
+    check_parts(sum(len(view.parts) for view in views))
     parts: list[Part] = []
     start = 0
     for view in views:

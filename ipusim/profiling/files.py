@@ -6,7 +6,6 @@ import os
 import types
 import typing
 import zlib
-from pathlib import Path
 from typing import Any
 
 import msgpack
@@ -25,7 +24,7 @@ _MAX_TILES = 1 << 24
 
 def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
     """Writes a profile, whole or not at all."""
-    with write_whole(Path(path)) as file:
+    with write_whole(path) as file:
         msgpack.pack({"format": FORMAT, "version": VERSION, "profile": profile}, file, default=_encoded)
 
 
@@ -37,7 +36,7 @@ def _encoded(value: Any) -> object:
 
 def load_profile(path: str | os.PathLike[str]) -> Profile:
     """Reads a profile that `save_profile` or `--profile` wrote."""
-    with open_input(Path(path)) as file:
+    with open_input(path) as file:
         data = file.read()
     if FORMAT.encode() not in data[:32]:
         raise Error(f"{path} is not an ipusim profile; write one with --profile")

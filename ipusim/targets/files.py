@@ -6,13 +6,16 @@ import functools
 import json
 import numbers
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from ipusim.arguments import check_path, check_types
 from ipusim.errors import Error
+from ipusim.files import decoded, open_input
 from ipusim.targets.target import FunctionCycles, Target
 
 BUILT_IN = ("gc2", "gc200", "bow", "c600")
@@ -23,6 +26,7 @@ MAX_TILES = 65_536
 _ROOT = "gc200"
 # Within these, every cycle count stays finite.
 _SMALLEST, _LARGEST = 1e-3, 1e15
+_MAX_FILE_BYTES = 1 << 16
 
 
 def load_target(
@@ -35,6 +39,9 @@ def load_target(
 
     `overrides` changes values by their dotted keys, such as `exchange.sync_cycles`; `tiles` uses part of the chip.
     """
+    check_types(overrides=overrides)
+    if not isinstance(target, Target):
+        check_path(target, "a target")
     source = f"target {target.name if isinstance(target, Target) else os.fspath(target)}"
     values = _flatten(dataclasses.asdict(target)) if isinstance(target, Target) else _read(os.fspath(target))
     _apply(values, overrides or {}, source)
@@ -71,18 +78,30 @@ def _read(name: str) -> dict[str, Any]:
     return dict(_built_in(name)) if name in BUILT_IN else _parse(name)
 
 
-def _parse(name: str) -> dict[str, Any]:
-    file = resources.files(__package__) / f"{name}.toml" if name in BUILT_IN else Path(name)
+def _text(name: str) -> str:
+    if name in BUILT_IN:
+        return (resources.files(__package__) / f"{name}.toml").read_text(encoding="utf-8")
+    if not os.path.lexists(name):
+        raise Error(f"target {name} is neither built in ({', '.join(BUILT_IN)}) nor a file")
+    with open_input(name) as file:
+        data = file.read(_MAX_FILE_BYTES + 1)
+    if len(data) > _MAX_FILE_BYTES:
+        raise Error(f"target {name} has over {_MAX_FILE_BYTES:,} bytes, so it is not a target file")
     try:
-        given = _flatten(tomllib.loads(file.read_text(encoding="utf-8-sig")))
-    except FileNotFoundError:
-        raise Error(f"target {name} is neither built in ({', '.join(BUILT_IN)}) nor a file") from None
-    except OSError as error:
-        raise Error(f"cannot read target {name}: {error.strerror}") from None
+        return decoded(data)
     except UnicodeDecodeError:
         raise Error(f"target {name} is not UTF-8 text; save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise Error(f"target {name} is not valid TOML: {error}") from None
+
+
+def _parse(name: str) -> dict[str, Any]:
+    text = _text(name)
+    try:
+        given = _flatten(tomllib.loads(text))
+    except (ValueError, RecursionError) as error:  # A number of too many digits is a plain ValueError.
+        # The line is quoted, since what is wrong with it may not show in an editor, like a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = ": " + repr(text.split("\n")[int(place[1]) - 1][:80]) if place else ""
+        raise Error(f"target {name} is not valid TOML: {error}{line}") from None
     if (version := given.pop("format", FORMAT)) != FORMAT:
         advice = "upgrade ipusim" if isinstance(version, int) and version > FORMAT else f"write format = {FORMAT}"
         raise Error(f"target {name} has format {version!r}, but this ipusim reads format {FORMAT}; {advice}")

@@ -140,3 +140,10 @@ X = np.ones((3, 4, 5), np.float32)
 def test_bad_nodes_are_named(case, message):
     with pytest.raises(ipusim.Error, match=message):
         run_model(*case)
+
+
+@pytest.mark.parametrize(("op_type", "size"), [("LayerNormalization", 20), ("InstanceNormalization", 3)])
+def test_a_constant_is_normalized_with_a_scale_that_is_fed(op_type, size):
+    random = np.random.default_rng(0)
+    x, scale, bias = (random.standard_normal(shape, np.float32) for shape in ((2, 3, 20), size, size))
+    assert_matches_onnxruntime(*one_node(op_type, Constant(x), scale, bias))

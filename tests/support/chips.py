@@ -40,7 +40,7 @@ def feeds_for(batch, width=16, seed=1):
 class WeighingBackend(CountingBackend):
     """Also notes the most that each group ever holds of what the tiles have computed or keep."""
 
-    peak_bytes = 0
+    peak_bytes = np.zeros(1, np.int64)
 
     def run(self, inputs, progress):
         self._host = {*self._schedule.inputs.values()}

@@ -1,4 +1,5 @@
 import dataclasses
+import os
 
 import pytest
 
@@ -47,9 +48,19 @@ def test_a_file_needs_only_what_differs_from_its_base(tmp_path):
         ('format = 99\nbase = "bow"', "has format 99"),
         ('format = "1"\nbase = "bow"', "write format = 1"),
         ("tiles = = 4", "not valid TOML"),
+        ("tiles =\xa04", r"tiles =\\xa04"),
+        pytest.param("tiles = " + "9" * 5000, "not valid TOML", id="too many digits"),
     ],
 )
 def test_a_bad_target_is_named(tmp_path, text, message):
     (tmp_path / "bad.toml").write_text(text)
     with pytest.raises(ipusim.Error, match=message):
         ipusim.load_target(tmp_path / "bad.toml")
+
+
+def test_a_pipe_or_an_endless_file_is_refused_and_does_not_hang(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "long").write_text("a" + ".a" * 100_000 + " = 1")
+    for name, message in (("pipe", "is a pipe"), ("long", "not a target file")):
+        with pytest.raises(ipusim.Error, match=message):
+            ipusim.load_target(tmp_path / name)

@@ -1,0 +1,44 @@
+"""The Python types that the public keywords take. What their values may be is checked where they are used."""
+
+import numbers
+import os
+from collections.abc import Callable, Iterable, Mapping
+
+from ipusim.errors import Error
+
+
+def _is_names(value: object) -> bool:
+    if isinstance(value, Iterable) and iter(value) is value:
+        return True  # Looking would use it up.
+    return isinstance(value, Iterable) and all(isinstance(name, str) for name in value)
+
+
+def _is_table(value: object) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(name, str) for name in value)
+
+
+_KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
+    "text": (lambda value: isinstance(value, str), "precision partials half_overflow backend address output"),
+    "True or False": (
+        lambda value: isinstance(value, numbers.Integral) or type(value).__name__ == "bool",  # NumPy's bool, too
+        "spread fuse in_place fold_batch_norm stochastic_rounding recompute allow_oom",
+    ),
+    'a whole number or "auto"': (lambda value: isinstance(value, numbers.Integral | str), "ipus"),
+    "a name or a list of names": (_is_names, "gradients tensors trainable frozen"),
+    "a mapping whose keys are names": (_is_table, "dims overrides inputs"),
+    "a function": (callable, "progress"),
+}
+_KEYWORDS = {name: (test, kind) for kind, (test, names) in _KINDS.items() for name in names.split()}
+
+
+def check_types(**arguments: object) -> None:
+    """None stands for an argument's default."""
+    for name, value in arguments.items():
+        if name in _KEYWORDS and value is not None and not _KEYWORDS[name][0](value):
+            raise Error(f"{name} must be {_KEYWORDS[name][1]}, not {value!r:.80}")
+
+
+def check_path(path: object, what: str = "a file") -> None:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or "\0" in text:
+        raise Error(f"{what} is named by a string or a path, not by {path!r:.80}")

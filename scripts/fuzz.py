@@ -1,0 +1,77 @@
+"""Runs random graphs, or damaged files, through ipusim, and prints a line of JSON for each seed.
+
+python scripts/fuzz.py graphs 0 20000 > graphs.jsonl
+python scripts/fuzz.py profile 0 1000 > profiles.jsonl
+python scripts/fuzz.py count graphs.jsonl profiles.jsonl
+python scripts/fuzz.py graphs 17                          one seed, with its model and its traceback
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[:1] = [str(ROOT), str(ROOT / "tests")]  # In its own folder, this script would hide tests/fuzz.
+
+from fuzz.damaged import KINDS, Hang, try_file  # noqa: E402
+from fuzz.graphs import check_trial, make_trial  # noqa: E402
+
+
+def attempt(kind, seed, folder, line):
+    if kind == "graphs":
+        trial = make_trial(seed)
+        line["operators"] = [node.op_type for step in trial.g.steps for node in step.nodes]
+        line["notes"] = check_trial(trial)
+    else:
+        line["notes"] = [f"{kind}: {try_file(kind, seed, folder)}"]
+
+
+def run(kind, seeds):
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in seeds:
+            line, start = {"kind": kind, "seed": seed}, time.process_time()
+            try:
+                attempt(kind, seed, Path(folder), line)
+            except (Exception, Hang) as error:  # noqa: BLE001
+                frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+                ours = [frame for frame in frames if Path(frame.filename).is_relative_to(ROOT)][-1]
+                place = f"{Path(ours.filename).name}:{ours.name}"
+                line["fault"] = f"{type(error).__name__} in {place}: {' '.join(str(error).split())[:300]}"
+            print(json.dumps(line | {"seconds": round(time.process_time() - start, 3)}), flush=True)
+
+
+def show(kind, seed):
+    folder, line = Path(tempfile.mkdtemp()), {}
+    print(make_trial(seed) if kind == "graphs" else f"The files are in {folder}")
+    attempt(kind, seed, folder, line)
+    print(line)
+
+
+def count(paths):
+    lines = [json.loads(line) for path in paths for line in Path(path).read_text().splitlines()]
+    faults = [line for line in lines if "fault" in line]
+    operators = {name for line in lines for name in line.get("operators", ())}
+    seconds = sum(line["seconds"] for line in lines)
+    print(f"{len(lines)} tried in {seconds:.0f} CPU seconds, with {len(operators)} operators; {len(faults)} failed")
+    for note, times in sorted(Counter(note for line in lines for note in line.get("notes", ())).items()):
+        print(f"{times:7} {note}")
+    for line in faults:
+        print(f"{line['kind']} {line['seed']}: {line['fault']}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kind", choices=["graphs", *KINDS, "count"])
+    parser.add_argument("arguments", nargs="+", metavar="SEED|FILE")
+    options = parser.parse_args()
+    if options.kind == "count":
+        count(options.arguments)
+    elif len(options.arguments) == 1:
+        show(options.kind, int(options.arguments[0]))
+    else:
+        run(options.kind, range(*map(int, options.arguments)))

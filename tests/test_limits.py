@@ -1,0 +1,127 @@
+"""Small models that ask for endless work or memory are refused before much of either is spent."""
+
+import numpy as np
+import onnx
+import pytest
+
+import ipusim
+from ipusim import host_memory
+from ipusim.frontend.lower import Lowering
+
+X = {"x": np.zeros(1, np.float32)}
+
+
+def parsed(body, inputs="float[1] x", functions=""):
+    header = '<ir_version: 10, opset_import: ["" : 21, "f" : 1]>'
+    return onnx.parser.parse_model(f"{header} g ({inputs}) => (y) {{ {body} }} {functions}")
+
+
+def functions(count, body):
+    """F0 calls F1 and so on, as `body` says. The last is a Neg."""
+    bodies = [*(body.replace("NEXT", f"f.F{number + 1}") for number in range(count)), "y = Neg(x)"]
+    header = '<domain: "f", opset_import: ["" : 21, "f" : 1]>'
+    return "\n".join(f"{header} F{number} (x) => (y) {{ {text} }}" for number, text in enumerate(bodies))
+
+
+def loop(trips, step, *, stacks=False):
+    """`step` computes `next` from `s`."""
+    rows = ", rows" * stacks
+    return f"""n = Constant<value_int = {trips}>()
+        y {rows} = Loop(n, "", x) <body = b (i, c, s) => (c, next {", s" * stacks}) {{ {step} }}>"""
+
+
+def nested(count, body):
+    return parsed("y = f.F0(x)", functions=functions(count, body))
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    """The nodes that were lowered: a measure of work that a busy machine does not change."""
+    nodes, lower = [], Lowering.node
+    monkeypatch.setattr(Lowering, "node", lambda *arguments: (nodes.append(arguments[1]), lower(*arguments)))
+    return nodes
+
+
+LSTM = """shape = Constant<value_ints = [4096, 1, 1]>() steps = Expand(s, shape)
+    w = Constant<value = float[1, 4, 1] {1, 1, 1, 1}>() all, next = LSTM<hidden_size = 1>(steps, w, w)"""
+SCAN = """n = Constant<value_ints = [5000, 1]>() rows = Expand(x, n)
+    y = Scan(x, rows) <num_scan_inputs = 1, body = b (s, row) => (next) { next = NEXT(s) }>"""
+DOUBLINGS = " ".join(f"x{'x' * (n + 1)} = Concat<axis = 0>(x{'x' * n}, x{'x' * n})" for n in range(15))
+HUGE = "n = Constant<value_ints = [1099511627776]>() wide = Expand(x, n)"
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (nested(35, "t = NEXT(x) y = NEXT(t)"), "limit of 1,000,000 nodes"),
+        (nested(41, "y = NEXT(x)"), "more than 40 deep"),
+        (nested(5000, "y = NEXT(x)"), "more than 40 deep"),
+        (nested(1, "y = f.F0(x)"), "call itself"),
+        (nested(2, loop(5000, "next = NEXT(s)", stacks=True)), "limit of 1,000,000 nodes"),
+        (nested(19, loop(4, "next = NEXT(s)")), "limit of 1,000,000 nodes"),
+        (nested(2, SCAN), "limit of 1,000,000 nodes"),
+        (parsed(loop(100, LSTM, stacks=True)), "limit of 1,000,000 nodes"),
+        (nested(2, loop(10_000, "next = NEXT(s)")), "multiply to 100,000,000"),
+        (parsed(loop(4, "next = f.F0(s)"), functions=functions(1, loop(10**7, "next = NEXT(s)"))), "40,000,000"),
+        (parsed(f"{HUGE} y = Concat<axis = 0>(wide, wide)"), "1,099,511,627,776 elements"),
+        (parsed(f"{HUGE} parts = SplitToSequence(wide) y = SequenceLength(parts)"), "pieces is past the limit"),
+        (parsed(f"n = Constant<value_ints = {[1] * 70}>() y = Reshape(x, n)"), "limit of 24 axes"),
+        (parsed(f"n = Constant<value_ints = [0, {2**62}]>() y = Pad(x, n)"), "past the limit"),
+        (parsed(f'n = Constant<value_ints = [{2**39}]>() y = Resize(x, "", "", n)'), "of the host's memory"),
+    ],
+)
+def test_what_is_past_a_limit_is_refused_at_once(model, message, lowered):
+    with pytest.raises(ipusim.Error, match=message):
+        ipusim.estimate(model, tiles=2)
+    assert len(lowered) < 200
+
+
+def test_a_tensor_cannot_be_joined_to_itself_without_end(monkeypatch):
+    monkeypatch.setattr("ipusim.layout.views.MAX_PARTS", 1000)
+    with pytest.raises(ipusim.Error, match="1,024 pieces"):
+        ipusim.estimate(parsed(f"{DOUBLINGS} y = Neg({'x' * 16})"))
+
+
+def test_a_fault_deep_inside_loops_is_not_tried_in_every_way(lowered):
+    model = nested(19, loop(1, "next = NEXT(s)"))
+    model.functions[-1].node[0].op_type = "Not"
+    with pytest.raises(ipusim.Error, match="cannot be float32"):
+        ipusim.estimate(model, tiles=2)
+    assert len(lowered) < 3000
+
+
+def test_nested_loops_within_the_limits_run():
+    model = nested(2, loop(7, "next = NEXT(s)", stacks=True))
+    assert ipusim.Session(model, tiles=2).run({"x": np.float32([3])})["y"] == -3
+
+
+def test_a_view_cannot_scatter_a_tensor_without_end(monkeypatch):
+    monkeypatch.setattr("ipusim.layout.boxes.MAX_BOXES", 1000)
+    graph = ipusim.Graph(tiles=7)
+    x = graph.input("x", (1001, 1003))
+    with pytest.raises(ipusim.Error, match="pieces on the tiles"):
+        ipusim.ops.atan(x.transpose().reshape(x.shape).transpose().reshape(x.shape).transpose())
+
+
+def test_random_inputs_that_the_host_cannot_hold_are_refused():
+    with pytest.raises(ipusim.Error, match="making random inputs needs at least 1,000"):
+        ipusim.Session(parsed("y = Neg(x)", "float[250000000000] x")).random_inputs()
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "5000", "memory.max": "9000"}),
+        ("4:memory:/hidden", {"memory/memory.limit_in_bytes": "5000"}),
+    ],
+)
+def test_the_tightest_cgroup_around_the_process_counts(tmp_path, monkeypatch, line, files):
+    for name, text in {"own": f"1:cpu:/\n{line}", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host_memory, "_machine_limits", host_memory._machine_limits.__wrapped__)
+    host_memory.require_host_memory(5000, "it")
+    with pytest.raises(ipusim.Error, match="cgroup allows"):
+        host_memory.require_host_memory(5001, "it")
