@@ -114,7 +114,7 @@ def _conv(g, op, x):
 @recipe("DeformConv")
 def _deform(g, op, x):
     x = g.ranked(x, 4)
-    require(0 < x.size < 200)
+    require(0 < x.size < 60)
     kernel = [g.between(1, min(2, n)) for n in x.shape[2:]]
     field = [n - k + 1 for n, k in zip(x.shape[2:], kernel, strict=True)]
     offset, mask = (g.data((x.shape[0], each * math.prod(kernel), *field), x.dtype) for each in (2, 1))
