@@ -18,14 +18,15 @@ def _is_table(value: object) -> bool:
 
 
 _KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
-    "text": (lambda value: isinstance(value, str), "precision partials half_overflow backend address output"),
+    "text": (lambda value: isinstance(value, str), "precision partials half_overflow backend address loss output"),
     "True or False": (
         lambda value: isinstance(value, numbers.Integral) or type(value).__name__ == "bool",  # NumPy's bool, too
         "spread fuse in_place fold_batch_norm stochastic_rounding recompute allow_oom",
     ),
     'a whole number or "auto"': (lambda value: isinstance(value, numbers.Integral | str), "ipus"),
+    'a number or "dynamic"': (lambda value: isinstance(value, numbers.Real | str), "loss_scale"),
     "a name or a list of names": (_is_names, "gradients tensors trainable frozen"),
-    "a mapping whose keys are names": (_is_table, "dims overrides inputs"),
+    "a mapping whose keys are names": (_is_table, "dims overrides inputs grid"),
     "a function": (callable, "progress"),
 }
 _KEYWORDS = {name: (test, kind) for kind, (test, names) in _KINDS.items() for name in names.split()}

@@ -5,6 +5,10 @@ class Error(Exception):
     """Bad usage or input. The message names the cause and, where there is one, the remedy."""
 
 
+class LimitError(Error):
+    """A model is past a limit, and no other way to compile it is to be tried."""
+
+
 class DoesNotFitError(Error):
     """A tile needs more memory than it has."""
 

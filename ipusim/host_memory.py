@@ -14,10 +14,6 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-class HostMemoryError(Error):
-    """Work is refused because the host cannot hold it."""
-
-
 def require_host_memory(size_bytes: int, what: str) -> None:
     """Refuses what cannot fit. Linux grants memory that it does not have, and kills the process when that is used."""
     limits = dict(_machine_limits())
@@ -25,7 +21,7 @@ def require_host_memory(size_bytes: int, what: str) -> None:
         limits["ulimit -v allows"] = soft
     source = min(limits, key=limits.__getitem__)
     if size_bytes > limits[source]:
-        raise HostMemoryError(
+        raise Error(
             f"{what} needs at least {size_bytes / 1e9:,.2f} GB of the host's memory, "
             f"but {source} {limits[source] / 1e9:,.2f} GB"
         )

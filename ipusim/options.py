@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
+from ipusim.arguments import check_types
 from ipusim.errors import Error
 from ipusim.targets import Target
 
@@ -33,4 +34,5 @@ class Options(TypedDict, total=False):
 def given_options(options: Options) -> dict[str, Any]:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise Error(f"there is no option called {min(unknown)}")
+    check_types(**options)
     return {name: value for name, value in options.items() if value is not None}

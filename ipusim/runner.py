@@ -14,6 +14,7 @@ from ipusim.profiling.fit import why_not
 from ipusim.profiling.profile import Profile
 from ipusim.progress import Progress
 from ipusim.runtime.engine import hidden_state
+from ipusim.runtime.footprint import check_footprint
 from ipusim.runtime.home import Home
 from ipusim.runtime.recovery import DurableEngine
 from ipusim.runtime.stash import Stash
@@ -60,6 +61,7 @@ class Runner:
             if not compiled.profile.memory.fits and not self._allow_oom:
                 raise DoesNotFitError(why_not(compiled.profile, self.compiler.remedies(compiled)))
             with planning():
+                check_footprint(compiled.schedule, "the run", holds_tiles=self._home.is_here)
                 self._bring_state_home()
                 self._loaded = None
                 state: dict[str, Loader] = {

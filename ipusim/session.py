@@ -5,6 +5,7 @@ from typing import Self, Unpack
 
 from numpy.typing import ArrayLike
 
+from ipusim.arguments import check_types
 from ipusim.compiler import Compiled, Compiler
 from ipusim.dtypes import Array
 from ipusim.errors import DoesNotFitError, Error
@@ -42,11 +43,11 @@ class BaseSession:
 
     def estimate(self, inputs: Mapping[str, ArrayLike] | None = None) -> Profile:
         """The profile that a run would have. Inputs are needed only where they decide a shape."""
-        return self._runner.compile(checked_feeds(self.inputs, inputs or {}, complete=False)).profile
+        return self._runner.compile(checked_feeds(self.inputs, inputs, complete=False)).profile
 
     def remedies(self, inputs: Mapping[str, ArrayLike] | None = None) -> tuple[Remedy, ...]:
         """If the model does not fit: changes of options with which it was estimated again, and does."""
-        compiled = self._runner.compile(checked_feeds(self.inputs, inputs or {}, complete=False))
+        compiled = self._runner.compile(checked_feeds(self.inputs, inputs, complete=False))
         return self._runner.compiler.remedies(compiled)
 
     def close(self) -> None:
@@ -82,6 +83,7 @@ class Session(BaseSession):
         progress: Progress = silent,
         **options: Unpack[Options],
     ) -> None:
+        check_types(dims=dims, gradients=gradients, tensors=tensors, allow_oom=allow_oom, progress=progress)
         home = Home(backend, actors, address, threads)
         source = open_source(model, given_options(options), _names(gradients))
         self._progress = progress
@@ -105,11 +107,11 @@ class Session(BaseSession):
 
     def load(self, inputs: Mapping[str, ArrayLike] | None = None) -> None:
         """Compiles, and puts the weights on the tiles. The first run does this by itself."""
-        self._runner.load(self._compile(checked_feeds(self.inputs, inputs or {}, complete=False)))
+        self._runner.load(self._compile(checked_feeds(self.inputs, inputs, complete=False)))
 
     def run(self, inputs: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
         """Computes the outputs, in the graph's order."""
-        feeds = checked_feeds(self.inputs, {} if inputs is None else inputs, complete=True)
+        feeds = checked_feeds(self.inputs, inputs, complete=True)
         return self._runner.run(self._compile(feeds), feeds)
 
     def numerics(self, inputs: Mapping[str, ArrayLike] | None = None) -> Numerics:
@@ -117,7 +119,7 @@ class Session(BaseSession):
 
         It follows a first run, without fusion and in this process, and changes nothing in the session.
         """
-        feeds = checked_feeds(self.inputs, {} if inputs is None else inputs, complete=True)
+        feeds = checked_feeds(self.inputs, inputs, complete=True)
         shapes = bound_shapes(self.inputs, feeds, {}, self._source.default_dims)
         with planning():
             return diagnose(self._source.graph(shapes, feeds, self._progress), feeds, self._progress)

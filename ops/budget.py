@@ -3,14 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 
-from ipusim.errors import Error
+from ipusim.errors import Error, LimitError
 
 MAX_NODES = 1_000_000
 MAX_NESTED_RETRIES = 8
-
-
-class LimitError(Error):
-    """The model is past a limit, and no other way to lower it is to be tried."""
 
 
 def check_nodes(count: int) -> None:

@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
 from ipusim.dtypes import BOOL, INT64, is_float
-from ipusim.errors import Error
+from ipusim.errors import Error, LimitError
 from ipusim.graph import programs
 from ipusim.graph.graph import Graph
 from ipusim.graph.programs import Copy, Execute, If, Repeat, RepeatWhile
@@ -16,11 +15,9 @@ from ipusim.graph.recipes import Recipe
 from ipusim.graph.tensor import Tensor, concatenate, normal_axis
 from ipusim.layout.views import View
 from ipusim.ops.autodiff import backpropagate
-from ipusim.ops.budget import LimitError
 from ipusim.ops.primitive import Gradients, NotStaticError, gradient_of, is_wide
 from ipusim.ops.registry import Node, Subgraph, Value, operator
-from ipusim.scheduler.flatten import flatten
-from ipusim.scheduler.schedule import Loop
+from ipusim.scheduler.flatten import check_trips, counted_trips, flatten
 
 MAX_UNROLLED_TRIPS = 10_000
 # So few trips are unrolled in any case, which lets their maps fuse and saves the copies between trips.
@@ -173,8 +170,7 @@ def _rolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, ini
             raise Error(f"its {count:,} trips are past the limit of {programs.MAX_TRIPS:,}")
         count = None  # exporters write a huge count for a while loop
     if is_counted and count is not None:
-        if (total := node.budget.trips * count * _most_trips(body)) > programs.MAX_TRIPS:
-            raise LimitError(f"the trips of nested loops multiply to {total:,}; the limit is {programs.MAX_TRIPS:,}")
+        check_trips(node.budget.trips * count * max((counted_trips(each.blocks) for each in flatten(body)), default=1))
         loop: programs.Program = Repeat(count, body)
     else:
         loop = RepeatWhile(goes_on, body, trips=1 if count is None else count)
@@ -184,18 +180,12 @@ def _rolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, ini
     return list(state)
 
 
-def _most_trips(program: programs.Program) -> int:
-    """How often the counted loops in a program run their innermost step."""
-    nests = ([block.nest for block in stage.blocks] for stage in flatten(program))
-    return max((math.prod(each.count for each in nest if isinstance(each, Loop)) for nest in nests), default=1)
-
-
 def _unrolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, state: list[Value]) -> list[Value]:
     graph, body, carried = node.graph, node["body"], len(state)
     count, true = None if limit is None else int(node.value(limit)), graph.constant(True)
     rows: list[list[Value]] = []
     while (count is None or len(rows) < count) and (condition is None or node.value(condition)):
-        _check_trips(len(rows) + 1 if condition or count is None else count)
+        _check_unrolled(len(rows) + 1 if condition or count is None else count)
         with node.budget.trip(len(rows), count) if count and count <= MAX_UNROLLED_TRIPS else contextlib.nullcontext():
             again, *results = body(graph.constant(len(rows)), true, *state)
         condition, state = condition and _scalar(again), results[:carried]
@@ -203,7 +193,7 @@ def _unrolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, s
     return state + _stacked(graph, rows, lambda: body(graph.constant(0), true, *state)[1 + carried :])
 
 
-def _check_trips(trips: int) -> None:
+def _check_unrolled(trips: int) -> None:
     if trips > MAX_UNROLLED_TRIPS:
         raise Error(f"it must be unrolled, and has more trips than the limit of {MAX_UNROLLED_TRIPS:,} for that")
 
@@ -248,7 +238,7 @@ def _unrolled_scan(node: Node, inputs: list[Tensor]) -> list[Tensor]:
     sequences = [x.move_axis(axis, 0)[:: -1 if backwards else 1] for x, axis, backwards in ways]
     if len(lengths := {x.shape[0] for x in sequences}) > 1:
         raise Error(f"its scanned inputs must have one length, not {sorted(lengths)}")
-    _check_trips(trips := lengths.pop())
+    _check_unrolled(trips := lengths.pop())
     state, rows = inputs[:carried], []
     for trip in range(trips):
         with node.budget.trip(trip, trips):

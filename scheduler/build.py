@@ -2,6 +2,7 @@
 
 from ipusim.errors import Error
 from ipusim.graph.graph import Graph
+from ipusim.host_memory import require_host_memory
 from ipusim.progress import Progress, silent
 from ipusim.scheduler.assembly import assemble, variables_of
 from ipusim.scheduler.flatten import Stage, flatten, without_dead
@@ -19,10 +20,14 @@ from ipusim.scheduler.schedule import Placement, Schedule
 # The partitioner's sizes are estimates. Where they prove too low, it is given less memory to fill.
 _ATTEMPTS = 3
 _MARGIN = 1.02
+# For each step and tile: its cycles of compute and of exchange, and its live bytes.
+_PROFILE_BYTES = 24
 
 
 def build_schedule(graph: Graph, progress: Progress = silent) -> Schedule:
     stages, deployment = _optimized(graph), graph.deployment
+    steps, tiles = len(stages), graph.target.tiles
+    require_host_memory(steps * tiles * _PROFILE_BYTES, f"a profile of {steps:,} step(s) on {tiles:,} tiles")
     if deployment.chips == deployment.parts == 1 and not deployment.recompute:
         return assemble(graph, stages, Placement(), progress, in_place=graph.in_place)
     layers = Layers.of(stages, graph)

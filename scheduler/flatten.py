@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from ipusim.errors import Error
-from ipusim.graph.programs import Execute, If, Program, Repeat, RepeatWhile, Sequence
+from ipusim.errors import Error, LimitError
+from ipusim.graph.programs import MAX_TRIPS, Execute, If, Program, Repeat, RepeatWhile, Sequence
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.views import Variable
 from ipusim.scheduler.schedule import Branch, Loop, Nest, Place, Shares, While
@@ -45,12 +46,22 @@ class Stage:
         return [variable for each in self.vertices for view in each.inputs for variable in view.variables] + self.flags
 
 
+def counted_trips(blocks: Iterable[Block]) -> int:
+    return math.prod(block.nest.count for block in blocks if isinstance(block.nest, Loop))
+
+
+def check_trips(total: int) -> None:
+    if total > MAX_TRIPS:
+        raise LimitError(f"the trips of nested loops multiply to {total:,}; the limit is {MAX_TRIPS:,}")
+
+
 def flatten(program: Program, blocks: tuple[Block, ...] = (), depth: int = 0) -> Iterator[Stage]:
     if depth > _MAX_DEPTH:
         raise Error(f"programs are nested more than {_MAX_DEPTH} deep; does one contain itself?")
     if isinstance(program, Execute):
         source = program.compute_set
         if source.vertices:
+            check_trips(counted_trips(blocks))
             writes = {variable: count == variable.size for variable, count in source.written().items()}
             yield Stage(source.name, ((source.origin, 1.0),), tuple(source.vertices), blocks, writes)
     elif isinstance(program, Repeat):

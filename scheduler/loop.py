@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from ipusim.errors import Error
+from ipusim.graph.programs import MAX_TRIPS
 from ipusim.layout.views import Variable
 from ipusim.progress import Progress
 from ipusim.scheduler.schedule import Branch, Instruction, Loop, Release, Run, Schedule, While
@@ -29,6 +30,9 @@ def run_program(schedule: Schedule, tiles: Tiles, progress: Progress) -> Counter
         progress("Running", done, max(total, done + 1))
         tiles.superstep(step)
         trips[step] += 1
+        if trips[step] > MAX_TRIPS:
+            name = schedule.steps[step].origin.name
+            raise Error(f"the loops around {name} have not ended after their common limit of {MAX_TRIPS:,} trips")
     progress("Running", total, total)
     return trips
 

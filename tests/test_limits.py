@@ -1,5 +1,8 @@
 """Small models that ask for endless work or memory are refused before much of either is spent."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -83,7 +86,7 @@ def test_a_tensor_cannot_be_joined_to_itself_without_end(monkeypatch):
 
 
 def test_a_fault_deep_inside_loops_is_not_tried_in_every_way(lowered):
-    model = nested(19, loop(1, "next = NEXT(s)"))
+    model = nested(12, loop(1, "next = NEXT(s)"))
     model.functions[-1].node[0].op_type = "Not"
     with pytest.raises(ipusim.Error, match="cannot be float32"):
         ipusim.estimate(model, tiles=2)
@@ -103,9 +106,37 @@ def test_a_view_cannot_scatter_a_tensor_without_end(monkeypatch):
         ipusim.ops.atan(x.transpose().reshape(x.shape).transpose().reshape(x.shape).transpose())
 
 
+TERABYTE = "n = Constant<value_ints = [250000000000]>()"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{TERABYTE} y = Expand(x, n)",
+        f"{TERABYTE} wide = Expand(x, n) e = Exp(wide) y = ReduceSum(e)",
+        f"{TERABYTE} w = ConstantOfShape(n) y = Add(x, w)",
+        f"{TERABYTE} w = ConstantOfShape<value = int64[1] {{1}}>(n) shape = ReduceMax(w) y = Reshape(x, shape)",
+    ],
+    ids=["output", "temporary", "weight", "constant that decides a shape"],
+)
+def test_a_run_that_the_host_cannot_hold_is_refused(body):
+    with pytest.raises(ipusim.Error, match=r"needs at least [1-3],000\.\d\d GB of the host's memory"):
+        ipusim.Session(parsed(body), allow_oom=True, fuse=False).run(X)
+
+
 def test_random_inputs_that_the_host_cannot_hold_are_refused():
     with pytest.raises(ipusim.Error, match="making random inputs needs at least 1,000"):
         ipusim.Session(parsed("y = Neg(x)", "float[250000000000] x")).random_inputs()
+
+
+def test_ulimit_bounds_a_run_on_a_target_that_it_fits(tmp_path):
+    onnx.save(parsed("n = Constant<value_ints = [800000000]>() w = ConstantOfShape(n) y = Add(x, w)"), tmp_path / "m")
+    command = f'ulimit -v 2000000; exec "$0" -m ipusim run "$1" --set tile_memory_bytes={2**40}'
+    result = subprocess.run(
+        ["bash", "-c", command, sys.executable, tmp_path / "m"], capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 2
+    assert "but ulimit -v allows 2.05 GB" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -125,3 +156,32 @@ def test_the_tightest_cgroup_around_the_process_counts(tmp_path, monkeypatch, li
     host_memory.require_host_memory(5000, "it")
     with pytest.raises(ipusim.Error, match="cgroup allows"):
         host_memory.require_host_memory(5001, "it")
+
+
+def counting(graph):
+    x = graph.variable(1, "int32", initial=0)
+    graph.output("x", x)
+    with graph.record() as body:
+        ipusim.ops.map(lambda x: x + 1, x, out=x)
+    return body
+
+
+def test_nested_repeats_of_a_tile_graph_count_together():
+    graph = ipusim.Graph(tiles=1)
+    graph.add(ipusim.Repeat(10_000, ipusim.Repeat(10_000, counting(graph))))
+    with pytest.raises(ipusim.Error, match="multiply to 100,000,000"):
+        ipusim.estimate(graph)
+
+
+def test_nested_loops_that_depend_on_data_count_together_as_they_run(monkeypatch):
+    monkeypatch.setattr("ipusim.scheduler.loop.MAX_TRIPS", 100)
+    graph = ipusim.Graph(tiles=1)
+    graph.add(ipusim.RepeatWhile(graph.constant(True), ipusim.Repeat(30, counting(graph))))
+    with pytest.raises(ipusim.Error, match="limit of 100 trips"):
+        ipusim.Session(graph).run()
+
+
+def test_a_profile_that_the_host_cannot_hold_is_refused(monkeypatch):
+    monkeypatch.setattr(host_memory, "_machine_limits", lambda: {"this machine has": 10**6})
+    with pytest.raises(ipusim.Error, match=r"a profile of 1 step.* on 65,536 tiles needs"):
+        ipusim.estimate(parsed("y = Neg(x)"), target=ipusim.load_target(overrides={"tiles": 65_536}))

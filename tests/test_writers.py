@@ -16,10 +16,12 @@ from ipusim.frontend.load import load_model
 from ipusim.frontend.tensor_files import write_arrays
 from ipusim.sweeps.page import save_page
 from ipusim.training import saving
+from ipusim.training.checkpoint import write_checkpoint
 from support.chips import text_model
 
 WEIGHTS = {"w": np.ones((20, 20), np.float32)}
 WRITERS = ("outputs", "profile", "report", "trace", "operators", "sweep page", "model", "model with external data")
+WRITERS += ("checkpoint",)
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +37,9 @@ def writers(tmp_path_factory):
         lambda out: ipusim.save_trace(profile, out),
         lambda out: ipusim.save_operators(profile, out),
         lambda out: save_page("m", rows, out),
-        lambda out: saving.save_model(inline, WEIGHTS, out),
-        lambda out: saving.save_model(load_model(path), WEIGHTS, out),
+        lambda out: saving.save_model(inline, WEIGHTS.items(), out),
+        lambda out: saving.save_model(load_model(path), WEIGHTS.items(), out),
+        lambda out: write_checkpoint(out, {}, None, WEIGHTS.items()),
     )
     return dict(zip(WRITERS, functions, strict=True))
 

@@ -36,8 +36,6 @@ def _listed(names: Mapping[str, object]) -> str:
 
 
 def checked_dims(inputs: Mapping[str, Input], dims: Mapping[str, int]) -> dict[str, int]:
-    if not isinstance(dims, Mapping):
-        raise Error(f"dims must be a mapping from names of dimensions to sizes, not {dims!r}")
     symbols = dict.fromkeys(size for spec in inputs.values() for size in spec.shape or () if isinstance(size, str))
     for name, size in dims.items():
         if name not in symbols:
@@ -47,11 +45,14 @@ def checked_dims(inputs: Mapping[str, Input], dims: Mapping[str, int]) -> dict[s
     return {name: int(size) for name, size in dims.items()}
 
 
-def checked_feeds(inputs: Mapping[str, Input], given: Mapping[str, ArrayLike], *, complete: bool) -> dict[str, Array]:
+def checked_feeds(
+    inputs: Mapping[str, Input], given: Mapping[str, ArrayLike] | None, *, complete: bool
+) -> dict[str, Array]:
     """The given values as arrays of the declared types.
 
     Only Python numbers and lists are converted, and float32 to bfloat16 and FP8, which NumPy's files cannot hold.
     """
+    given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise Error(f"inputs are a mapping from names to arrays, not a {type(given).__name__}")
     required = {name: spec for name, spec in inputs.items() if not spec.optional}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
@@ -25,14 +24,10 @@ from ipusim.kernels.expr import literal
 from ipusim.kernels.rounding import Rounding
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.mappings import blocked, ceil_div, from_owners
-from ipusim.layout.views import Fill, Variable, View
+from ipusim.layout.views import Fill, Variable, View, check_size
 from ipusim.targets import Target, load_target
 
 Loader = Callable[[], Array]
-
-# Counts of elements and bytes stay exact in float64, and products of two stay far from int64's end.
-MAX_ELEMENTS = 1 << 40
-_MAX_RANK = 24
 
 
 def _float_option(name: str, value: str) -> DType:
@@ -334,6 +329,5 @@ def _checked_shape(shape: Axes) -> Shape:
     sizes = integers(shape, "sizes")
     if min(sizes, default=0) < 0:
         raise Error(f"shape {sizes} has a negative size")
-    if math.prod(filter(None, sizes)) > MAX_ELEMENTS or len(sizes) > _MAX_RANK:
-        raise Error(f"shape {sizes} is past the limit of {_MAX_RANK} axes and {MAX_ELEMENTS:,} elements")
+    check_size(sizes)
     return sizes

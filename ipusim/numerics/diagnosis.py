@@ -22,6 +22,7 @@ from ipusim.numerics.widening import widened
 from ipusim.progress import Progress, track
 from ipusim.runtime.access import Access
 from ipusim.runtime.backend import one_blas_thread
+from ipusim.runtime.footprint import check_footprint
 from ipusim.runtime.group import TileGroup
 from ipusim.runtime.launches import Launch
 from ipusim.scheduler.build import build_schedule
@@ -40,6 +41,7 @@ def diagnose(graph: Graph, feeds: Mapping[str, Array], progress: Progress) -> Nu
     graph.fuse = graph.in_place = False
     graph.deployment = replace(graph.deployment, ipus=1, pins={}, recompute=False)
     schedule = build_schedule(graph, progress)
+    check_footprint(schedule, "the diagnosis")
     with np.errstate(all="ignore"), one_blas_thread():
         watch = _Watch(schedule)
         for variable in track(schedule.resident, "Loading weights", progress):

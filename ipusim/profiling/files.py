@@ -14,7 +14,7 @@ import numpy as np
 from ipusim.dtypes import Ints
 from ipusim.errors import Error
 from ipusim.files import open_input, write_whole
-from ipusim.profiling.profile import Profile, Step
+from ipusim.profiling.profile import Profile, Step, check_profile
 
 FORMAT, VERSION = "ipusim profile", 2
 
@@ -24,6 +24,7 @@ _MAX_TILES = 1 << 24
 
 def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
     """Writes a profile, whole or not at all."""
+    check_profile(profile)
     with write_whole(path) as file:
         msgpack.pack({"format": FORMAT, "version": VERSION, "profile": profile}, file, default=_encoded)
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ipusim.dtypes import Ints
+from ipusim.errors import Error
 
 
 @dataclass(frozen=True)
@@ -283,6 +284,11 @@ class Profile:
             ],
             "notes": list(self.notes),
         }
+
+
+def check_profile(profile: object) -> None:
+    if not isinstance(profile, Profile):
+        raise Error(f"expected a profile, not a {type(profile).__name__}; ipusim.load_profile reads one from a file")
 
 
 def trips_for(micro_batch: int | None, micro_batches: int, trips: int) -> int:

@@ -10,7 +10,7 @@ from importlib import resources
 from string import Template
 
 from ipusim.files import write_whole
-from ipusim.profiling.profile import Profile
+from ipusim.profiling.profile import Profile, check_profile
 from ipusim.reports.page_data import page_data
 
 # Joined in this order into one module, so each sees what those before it declare.
@@ -23,6 +23,8 @@ _NOTEBOOK_HEIGHT_PIXELS = 720
 
 def save_report(profile: Profile, path: str | os.PathLike[str], baseline: Profile | None = None) -> None:
     """Writes a profile's page, whole or not at all. With a `baseline`, the page also shows what changed since that."""
+    check_profile(profile)
+    check_profile(profile if baseline is None else baseline)
     page = render_page(profile, baseline)
     with write_whole(path) as file:
         file.write(page.encode())

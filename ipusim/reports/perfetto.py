@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ipusim.files import write_whole
-from ipusim.profiling.profile import Event, Profile
+from ipusim.profiling.profile import Event, Profile, check_profile
 from ipusim.profiling.terminal import printable
 from ipusim.reports.tables import shared
 
@@ -30,6 +30,7 @@ class _Slice:
 
 def save_trace(profile: Profile, path: str | os.PathLike[str]) -> None:
     """Writes a trace for Perfetto: a process for each chip, with its operators, supersteps, phases and memory."""
+    check_profile(profile)
     drawn = heapq.nsmallest(MAX_SUPERSTEPS, enumerate(profile.events()), key=lambda pair: pair[1].start_cycle)
     by_chip: list[list[Event]] = [[] for _ in range(profile.chip.replica_ipus)]
     for _, event in drawn:

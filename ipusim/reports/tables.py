@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Sequence
 
 from ipusim.files import write_whole
-from ipusim.profiling.profile import Profile, Step
+from ipusim.profiling.profile import Profile, Step, check_profile
 
 _OPERATOR_COLUMNS = (
     "name",
@@ -29,6 +29,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 def save_operators(profile: Profile, path: str | os.PathLike[str]) -> None:
     """Writes a CSV file with a row for each operator, in the order of `Profile.operators`."""
+    check_profile(profile)
     chip, total = profile.chip, profile.cycles.total
     parts: list[list[tuple[Step, int, int]]] = [[] for _ in profile.operators]
     for step in profile.steps:

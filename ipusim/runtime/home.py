@@ -4,6 +4,7 @@ import os
 import sys
 from dataclasses import dataclass
 
+from ipusim.arguments import check_types
 from ipusim.errors import Error
 from ipusim.runtime.backend import Backend
 from ipusim.runtime.local import LocalBackend
@@ -28,6 +29,7 @@ class Home:
 
     def __post_init__(self) -> None:
         backend, actors, address = self.backend, self.actors, self.address
+        check_types(backend=backend, address=address)
         if backend not in ("local", "ray"):
             raise Error(f"the backend must be local or ray, not {backend!r}")
         if backend == "local" and (actors is not None or address is not None):
@@ -45,6 +47,11 @@ class Home:
     def can_fail(self) -> bool:
         """Whether the tiles can be lost while this process lives."""
         return self.backend == "ray"
+
+    @property
+    def is_here(self) -> bool:
+        """Whether the tiles are sure to be on this machine. A program that has imported Ray may be on a cluster."""
+        return self.backend == "local" or (self.address is None and "ray" not in sys.modules)
 
     def start(self, tiles: int, *, or_fewer: bool = False) -> Backend:
         """With `or_fewer`, a cluster that has no room for all the actors gets as many as fit."""

@@ -6,6 +6,7 @@ from typing import Unpack
 
 from numpy.typing import ArrayLike
 
+from ipusim.arguments import check_types
 from ipusim.errors import Error
 from ipusim.frontend.inputs import checked_dims, checked_feeds
 from ipusim.graph.graph import Graph
@@ -39,6 +40,7 @@ def sweep(
     and `target.` tell them apart. The other arguments hold for all points, and `overrides` changes each point's target.
     A point that does not fit or fails says so in its `status` and `message`.
     """
+    check_types(grid=grid, inputs=inputs, dims=dims, gradients=gradients, progress=progress)
     Home(backend, actors, address)
     base = given_options(options)
     if isinstance(model, Graph):

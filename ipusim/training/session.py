@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
+from ipusim.arguments import check_types
 from ipusim.dtypes import Array, is_float
 from ipusim.errors import Error
 from ipusim.frontend.inputs import checked_feeds
@@ -73,6 +74,8 @@ class TrainingSession(BaseSession):
         progress: Progress = silent,
         **options: Unpack[Options],
     ) -> None:
+        check_types(loss=loss, output=output, trainable=trainable, frozen=frozen, loss_scale=loss_scale)
+        check_types(dims=dims, allow_oom=allow_oom, progress=progress)
         home, source = Home(backend, actors, address), open_source(model, given_options(options))
         if not isinstance(source, OnnxSource):
             raise Error("only an ONNX model can be trained; a tile graph makes its own updates, with ops.gradients")

@@ -3,8 +3,12 @@
 import contextlib
 import functools
 import io
+import json
 import random
 import signal
+import tempfile
+import zipfile
+from pathlib import Path
 
 import msgpack
 import numpy as np
@@ -17,11 +21,14 @@ from ipusim.cli.show_options import ShowOptions
 from ipusim.cli.showing import show, show_comparison
 from ipusim.frontend.tensor_files import read_array, read_arrays
 from ipusim.targets.files import target_toml
+from support.chips import text_model
 
 #: Neighbouring seeds damage the same model, since making one takes longer than trying it.
 _SEEDS_PER_MODEL = 8
 #: In CPU time, which a busy machine does not stretch. A trial takes about a thousandth of this.
 _HANG_SECONDS = 20
+
+_BATCH = {"x": np.ones((2, 3), np.float32)}, np.zeros((2, 3), np.float32)
 
 KINDS = {}
 
@@ -190,3 +197,28 @@ def profile(random, trial, folder):
     else:
         data = msgpack.packb(damaged_data(random, msgpack.unpackb(path.read_bytes())))
     _show(ipusim.load_profile(_written(path, data)), _profile(trial.seed), folder)
+
+
+@functools.cache
+def _trainer():
+    model = text_model("g (float[2, 3] x) => (float[2, 3] y) { y = Mul(x, w) }", w=np.ones(3, np.float32))
+    session = ipusim.TrainingSession(model, ipusim.Adam(), loss="mse", tiles=2)
+    session.step(*_BATCH)
+    with tempfile.TemporaryDirectory() as folder:
+        session.save_checkpoint(Path(folder, "c"), {"epoch": 1})
+        return session, Path(folder, "c").read_bytes()
+
+
+@kind
+def checkpoint(random, trial, folder):
+    session, data = _trainer()
+    if random.random() < 0.4:
+        _written(folder / "c", damaged_bytes(random, data))
+    else:
+        with zipfile.ZipFile(io.BytesIO(data)) as sound, zipfile.ZipFile(folder / "c", "w") as archive:
+            header = damaged_data(random, json.loads(sound.read("header.json")))
+            for name in sound.namelist():
+                archive.writestr(name, json.dumps(header, default=repr) if name == "header.json" else sound.read(name))
+    session.load_checkpoint(folder / "c")
+    session.weights()
+    session.step(*_BATCH)

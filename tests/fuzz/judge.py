@@ -19,7 +19,7 @@ _SINGLE = {"LayerNormalization", "RMSNormalization", "GroupNormalization", "Mean
 _SINGLE |= {"Gelu", "GeGLU", "Resize"}
 # These store a product, in their own type, before they add a bias to it or go on from it.
 _STAGED = {"Conv", "ConvTranspose", "DeformConv", "CausalConvWithState", "Gemm", "GroupedMatMul", "Einsum", "Attention"}
-_STAGED |= {"RNN", "GRU", "LSTM", "DFT", "STFT", "RotaryEmbedding"}
+_STAGED |= {"RNN", "GRU", "LSTM", "DFT", "STFT", "RotaryEmbedding", "GridSample"}
 
 
 @dataclass
