@@ -54,22 +54,27 @@ def run_services(services: dict, folder: Path) -> None:
     subprocess.run(["mount", "--bind", folder / "hosts", "/etc/hosts"], check=True)
     (user,) = instructions("USER")
     image = dict(pair.split("=", 1) for line in instructions("ENV") for pair in shlex.split(line))
-    image |= {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "PYTHONPATH": str(ROOT), "HOME": str(folder)}
+    image |= {"PATH": f"{folder}:{Path(sys.executable).parent}:{os.defpath}", "PYTHONPATH": str(ROOT)}
+    image |= {"HOME": str(folder), "RAY_TMPDIR": str(folder), "PYTHONUNBUFFERED": "1"}
+    # This checkout stands in for the one that the image installs.
+    (folder / "ipusim").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m ipusim "$@"\n')
+    (folder / "ipusim").chmod(0o755)
     for line in instructions("RUN"):
         if not line.startswith(("pip ", "useradd ")):
             subprocess.run(line, shell=True, cwd=folder, check=True)
 
     def start(name: str, command: list[str], **keywords: object) -> subprocess.Popen:
-        environment = image | services[name]["environment"] | {"RAY_TMPDIR": str(folder)} | keywords.pop("env", {})
+        environment = image | services[name]["environment"] | keywords.pop("env", {})
         as_user = ["unshare", f"--map-user={user}", f"--map-group={user}"]
         return subprocess.Popen([*as_user, *command], cwd=folder, env=environment, text=True, **keywords)
 
-    head = start("head", services["head"]["command"], stdout=subprocess.PIPE)
-    require(any("runtime started" in line for line in head.stdout), "the head did not start")
+    # One by one, since Ray gives a node only 30 seconds to start.
+    nodes = []
+    for name in ["head", *["worker"] * services["worker"]["deploy"]["replicas"]]:
+        nodes.append(start(name, services[name]["command"], stdout=subprocess.PIPE))
+        require(any("runtime started" in line for line in nodes[-1].stdout), f"the {name} did not start")
     _, *health_check = services["head"]["healthcheck"]["test"]
     require(start("head", health_check).wait() == 0, "the head is not healthy")
-    for _ in range(services["worker"]["deploy"]["replicas"]):
-        start("worker", services["worker"]["command"], stdout=subprocess.DEVNULL)
     words = [*services["job"]["command"], "--outputs"]
     job = start("job", [*services["job"]["entrypoint"], *words, "cluster.npz"], stdout=subprocess.DEVNULL)
     require(job.wait() == 0, "the job failed")

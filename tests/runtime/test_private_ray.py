@@ -22,6 +22,7 @@ import pytest
 import ipusim
 from ipusim.errors import Error
 from ipusim.runtime.private_ray import connect
+from support.cluster import SETTINGS, is_alive
 
 PRELUDE = """
 import faulthandler, json, os, signal, sys, threading, time
@@ -67,26 +68,12 @@ def pause(message=None):
     sys.stdin.readline()
 """
 
-# For programs that call ray.init themselves, with a home from `ray_home`.
-STAY_ON_THE_MACHINE = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-}
-
 
 def wait_until(condition: Callable[[], object], seconds: float = 60) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
-
-
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False
 
 
 class Program:
@@ -210,6 +197,7 @@ def test_private_ray_is_shared_quiet_on_loopback_and_leaves_no_trace(
         ask = lambda function: ray.get(one.call.remote(function))
         assert ask(lambda: ray.get(two.call.remote(lambda: ipusim.__file__))) == ipusim.__file__
         assert ask(blas_threads) == 1
+        assert ask(lambda: os.nice(0)) == os.nice(0)
         assert ask(lambda: ray._raylet.get_authentication_mode() == ray._raylet.AuthenticationMode.TOKEN)
         pause()
 
@@ -272,8 +260,15 @@ def test_an_earlier_import_of_ray_stays_on_loopback_and_exit_ends_an_open_block(
     assert not program.leftovers()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-@pytest.mark.parametrize("moment", ["starting", "running"])
+# A running driver is sent SIGKILL in tests/cli/test_resuming.py.
+@pytest.mark.parametrize(
+    ("moment", "number"),
+    [
+        *(("starting", number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)),
+        *(("running", number) for number in (signal.SIGINT, signal.SIGTERM)),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
 def test_a_signal_leaves_nothing_behind(launch: Launch, number: signal.Signals, moment: str) -> None:
     program = launch(
         """
@@ -363,6 +358,8 @@ def test_the_programs_own_ray_is_used_and_left_running(
         with connect():
             pass
         import ray
+        # Without a dashboard it serves only usage reports, and takes seconds to start.
+        ray._private.node.Node.start_api_server = lambda *_, **__: None
         address = ray.init("local", num_cpus=0, include_dashboard=False).address_info["gcs_address"]
         for name in (None, "auto", address, address.replace("127.0.0.1", "localhost")):
             with connect(name):
@@ -372,7 +369,7 @@ def test_the_programs_own_ray_is_used_and_left_running(
         assert ray.get(ray.put(7)) == 7
         """,
         **ray_home,
-        **STAY_ON_THE_MACHINE,
+        **SETTINGS,
     )
     program.finish()
 
