@@ -21,7 +21,7 @@ ROUNDS = 7
 
 def on_actors(model: str | Path, inputs: Mapping[str, np.ndarray], actors: int = 2) -> tuple[float, float]:
     """The best warm run on actors and the best local one, in milliseconds. They take turns."""
-    with ipusim.Session(model, backend="ray", actors=actors) as remote, ipusim.Session(model) as local:
+    with ipusim.Session(model, backend="ray", actors=actors) as remote, ipusim.Session(model, threads=1) as local:
         seconds, breakdowns = np.empty((ROUNDS, 2)), []
         for turn, side in np.ndindex(seconds.shape):
             start = time.perf_counter()
