@@ -154,9 +154,10 @@ def _slow_type(profile: Profile) -> Iterator[Finding]:
     types = defaultdict[str, Counter[int]](Counter)
     for row, cycles in _by_operator(profile, lambda step: step.trip_cycles.compute).items():
         types[profile.operators[row].type.removesuffix("Inplace")][row] = cycles
+    threshold = _MIN_SLOW_SHARE * profile.cycles.total
     for name, own in types.items():
         spent, needed = own.total(), sum(least[row] for row in own)
-        if spent >= _MIN_SLOW_SHARE * profile.cycles.total and needed < _MAX_SLOW_RATE * spent:
+        if spent >= threshold and needed < _MAX_SLOW_RATE * spent:
             yield _blaming(
                 own,
                 "slow-type",

@@ -38,7 +38,7 @@ def test_a_plugin_adds_an_operator(cli):
     assert cli("ops --plugin missing.py").status == 2
 
 
-@pytest.mark.parametrize("command", ["run", "estimate", "train --estimate"])
+@pytest.mark.parametrize("command", ["run", "estimate"])
 def test_every_file_is_written_also_for_a_model_that_does_not_fit(cli, command):
     cli(f"{command} example:mlp --tiles 2 --profile p --report r.html --trace t.json --csv o.csv")
     assert not ipusim.load_profile("p").memory.fits

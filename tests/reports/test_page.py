@@ -1,6 +1,7 @@
 """The report in a real browser. Loading a page takes seconds, so most tests share one."""
 
 import dataclasses
+import json
 import re
 from pathlib import Path
 
@@ -64,7 +65,8 @@ def page(opened):
 
 
 def drawn(page):
-    page.locator("#status", has_text="Drawing").wait_for(state="hidden")
+    is_over = "() => document.querySelector('#status:is([hidden], .bad)')"
+    page.wait_for_function(is_over, polling=250)
     assert page.is_hidden("#status"), page.inner_text("#status")
 
 
@@ -85,8 +87,8 @@ def chart(page, name, part):
 def place(page, name, x, y):
     """Where a point of a chart lies in the window."""
     page.locator(f"#{name}").evaluate("chart => chart.scrollIntoView({block: 'center'})")
-    box, layout = page.locator(f"#{name} .nsewdrag").bounding_box(), chart(page, name, "layout")
-    (left, right), (bottom, top) = layout["xaxis"]["range"], layout["yaxis"]["range"]
+    box = page.locator(f"#{name} .nsewdrag").bounding_box()
+    (left, right), (bottom, top) = (chart(page, name, f"layout.{axis}.range") for axis in ("xaxis", "yaxis"))
     return box["x"] + box["width"] * (x - left) / (right - left), box["y"] + box["height"] * (y - top) / (bottom - top)
 
 
@@ -99,9 +101,11 @@ def painted(page, points):
         const context = new OffscreenCanvas(image.width, image.height).getContext("2d", { willReadFrequently: true });
         context.drawImage(image, 0, 0);
         const [dx, dy] = [sizex / image.width, sizey / image.height];
-        return points.map(([x, y]) => [...context.getImageData((x - left) / dx, (y - top) / dy, 1, 1).data]);
+        const pixels = new DataView(context.getImageData(0, 0, image.width, image.height).data.buffer);
+        const offset = ([x, y]) => 4 * (Math.floor((y - top) / dy) * image.width + Math.floor((x - left) / dx));
+        return JSON.parse(points).map((point) => pixels.getUint32(offset(point)).toString(16).slice(0, 6)).join();
     }"""
-    return [COLOURS.get(bytes(pixel[:3]).hex()) for pixel in page.locator("#timeline-chart").evaluate(read, points)]
+    return [COLOURS.get(code) for code in page.locator("#timeline-chart").evaluate(read, json.dumps(points)).split(",")]
 
 
 def in_bytes(text):
@@ -144,7 +148,7 @@ def test_the_findings_are_listed_in_order_with_their_advice(page, profile):
 
 def check_timeline(page, profile):
     """The middle of each phase of each tile has its colour. Returns the colours that were seen."""
-    tiles, expected = profile.chip.tiles, {}
+    tiles, three_pixels, expected = profile.chip.tiles, profile.cycles.total / 300, {}
     middles = chart(page, "timeline-chart", "layout.yaxis.tickvals") or [(tiles - 1) / 2]
     for number, start, trips, _ in profile.events():
         step = profile.steps[number]
@@ -154,7 +158,7 @@ def check_timeline(page, profile):
         for y, receiving, computing in zip(places, step.exchange_cycles, step.compute_cycles, strict=True):
             lengths = trips * np.array([sync, receiving, exchange - receiving, computing, compute - computing])
             for name, length, end in zip(names, lengths, start + np.cumsum(lengths), strict=True):
-                if length > profile.cycles.total / 300:  # Three pixels.
+                if length > three_pixels:
                     expected[float(end - length / 2), y] = name
     assert painted(page, list(map(list, expected))) == list(expected.values())
     return set(expected.values())

@@ -14,16 +14,17 @@ PATIENCE_MS = 120_000
 
 @contextmanager
 def chromium():
-    """Skips the test where there is no browser, except in CI."""
+    """A window of a laptop's size. Skips the test where there is no browser, except in CI."""
     if not (path := shutil.which("chromium")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS.split())
+        browser = playwright.chromium.launch(executable_path=path, args=[*FLAGS.split(), "--disable-gpu"])
+        yield browser.new_context(viewport={"width": 1366, "height": 768}, offline=True)
 
 
 def open_page(browser, path):
-    """The page at a laptop's size, and a list that gains whatever it logs, throws, alerts or requests."""
-    page, problems = browser.new_page(viewport={"width": 1366, "height": 768}, offline=True), []
+    """The page, and a list that gains whatever it logs, throws, alerts or requests."""
+    page, problems = browser.new_page(), []
     page.set_default_timeout(PATIENCE_MS)
 
     def on_request(request):

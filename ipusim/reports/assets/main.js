@@ -34,5 +34,6 @@ async function showReport() {
 
 showReport().catch((error) => {
   fill(byId("status"), `This report could not be drawn (${error}). Write it again, or open it in a newer browser.`);
+  byId("status").className = "bad";
   throw error;
 });
