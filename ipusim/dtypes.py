@@ -29,8 +29,8 @@ def element_type(dtype: DTypeLike) -> DType:
     """Returns the NumPy type, if tiles can hold it."""
     try:
         found = np.dtype(dtype).newbyteorder("=")
-    except TypeError:
-        raise Error(f"{dtype!r} is not an element type; use a name such as 'float32'") from None
+    except (TypeError, ValueError, SyntaxError):  # NumPy parses some names as Python.
+        raise Error(f"{dtype!r:.80} is not an element type; use a name such as 'float32'") from None
     if found.kind not in "biu" and found not in _FLOATS:
         name = "string" if found.kind in "OSU" else found.name
         raise Error(f"tiles cannot hold {name} elements, only bool, integers of 8 to 64 bits and floats")

@@ -15,6 +15,8 @@ from ipusim.ops.primitive import composite
 from ipusim.ops.reductions import reduce
 from ipusim.ops.registry import Node, operator
 
+# NumPy's own limit. Choosing the order of products takes time as the fourth power of their number.
+_MAX_OPERANDS = 64
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
@@ -60,6 +62,8 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     def product_size(pair: tuple[int, int]) -> int:
         return math.prod(sizes[label] for label in {*terms[pair[0]].labels, *terms[pair[1]].labels} & needed(*pair))
 
+    if len(terms) > _MAX_OPERANDS:
+        raise Error(f"{len(terms):,} operands are past the limit of {_MAX_OPERANDS}")
     terms = [_plain(term) for term in terms]
     terms = [_summed(term, needed(number)) for number, term in enumerate(terms)]
     while len(terms) > 1:

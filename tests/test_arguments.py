@@ -73,3 +73,9 @@ def test_saving_takes_a_profile_and_then_a_path(save, tmp_path):
         with pytest.raises(ipusim.Error, match=r"a profile|a string or a path"):
             save(*arguments)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["9" * 5000, "f4,(", "(-1,)f4"], ids=["digits", "list", "shape"])
+def test_a_name_that_numpy_cannot_parse_is_no_element_type(name):
+    with pytest.raises(ipusim.Error, match="not an element type"):
+        ipusim.Graph(tiles=1).input("x", 1, name)

@@ -10,6 +10,8 @@ import pytest
 import ipusim
 from ipusim import host_memory
 from ipusim.frontend.lower import Lowering
+from ipusim.frontend.tensor_files import read_arrays
+from ipusim.layout import views
 
 X = {"x": np.zeros(1, np.float32)}
 
@@ -68,6 +70,7 @@ HUGE = "n = Constant<value_ints = [1099511627776]>() wide = Expand(x, n)"
         (parsed(loop(4, "next = f.F0(s)"), functions=functions(1, loop(10**7, "next = NEXT(s)"))), "40,000,000"),
         (parsed(f"{HUGE} y = Concat<axis = 0>(wide, wide)"), "1,099,511,627,776 elements"),
         (parsed(f"{HUGE} parts = SplitToSequence(wide) y = SequenceLength(parts)"), "pieces is past the limit"),
+        (parsed(f'y = Einsum<equation = "a{",a" * 99}">(x{", x" * 99})'), "100 operands"),
         (parsed(f"n = Constant<value_ints = {[1] * 70}>() y = Reshape(x, n)"), "limit of 24 axes"),
         (parsed(f"n = Constant<value_ints = [0, {2**62}]>() y = Pad(x, n)"), "past the limit"),
         (parsed(f'n = Constant<value_ints = [{2**39}]>() y = Resize(x, "", "", n)'), "of the host's memory"),
@@ -127,6 +130,22 @@ def test_a_run_that_the_host_cannot_hold_is_refused(body):
 def test_random_inputs_that_the_host_cannot_hold_are_refused():
     with pytest.raises(ipusim.Error, match="making random inputs needs at least 1,000"):
         ipusim.Session(parsed("y = Neg(x)", "float[250000000000] x")).random_inputs()
+
+
+def test_an_archive_that_unpacks_to_more_than_the_host_has_is_refused(tmp_path, monkeypatch):
+    np.savez_compressed(tmp_path / "x.npz", x=np.zeros(10**6))
+    monkeypatch.setattr(host_memory, "_machine_limits", lambda: {"this machine has": 10**6})
+    with pytest.raises(ipusim.Error, match=r"unpacking .*x\.npz needs at least 0\.01 GB"):
+        read_arrays(tmp_path / "x.npz")
+
+
+def test_a_slice_of_a_long_concatenation_plans_only_the_parts_near_it(monkeypatch):
+    graph, pulled, pull = ipusim.Graph(tiles=2), [], views._pull
+    rows = [graph.input(f"x{number}", (1, 3)) for number in range(100)]
+    monkeypatch.setattr(views, "_pull", lambda *arguments: pulled.append(1) or pull(*arguments))
+    kept = ipusim.ops.concatenate(rows)[50:53:2].view.variables
+    assert [variable.name for variable in kept] == ["x50", "x52"]
+    assert len(pulled) == 3
 
 
 def test_ulimit_bounds_a_run_on_a_target_that_it_fits(tmp_path):

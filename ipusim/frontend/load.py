@@ -76,6 +76,8 @@ def _parse_binary(data: bytes, path: Path) -> onnx.ModelProto:
     try:
         return onnx.load_model_from_string(data)
     except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise Error(f"{path} is damaged, or nests subgraphs deeper than protobuf reads, about 30") from error
         if data.startswith(_IR_VERSION_TAG):
             raise Error(f"{path} is truncated or damaged; download or export it again") from error
         raise Error(f"{path} is not an ONNX model; if it is in ONNX's text format, name it *.onnxtxt") from error

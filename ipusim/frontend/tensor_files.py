@@ -14,6 +14,7 @@ from numpy.lib import format as npy
 from ipusim.errors import Error
 from ipusim.files import open_input, write_whole
 from ipusim.frontend.tensors import read_tensor
+from ipusim.host_memory import require_host_memory
 
 _ZIP_MAGIC = b"PK"
 
@@ -22,6 +23,7 @@ def read_array(path: str | os.PathLike[str]) -> np.ndarray:
     """The array in a .npy file, or in a .pb file that holds an ONNX tensor."""
     path = Path(path)
     with open_input(path) as file:
+        require_host_memory(path.stat().st_size, f"reading {path}")
         if path.suffix.lower() == ".pb":
             return _read_pb(file, path)
         head = _peek(file)
@@ -42,6 +44,7 @@ def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
             raise Error(f"{path} is not an .npz file; save the arrays with numpy.savez")
         try:
             with zipfile.ZipFile(file) as archive:
+                require_host_memory(sum(member.file_size for member in archive.infolist()), f"unpacking {path}")
                 return dict(_read_member(archive, member, path) for member in archive.namelist())
         except Error:
             raise

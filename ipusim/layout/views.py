@@ -134,7 +134,8 @@ class View:
         if count > 1 and positions.step < 0:
             return self.slice(axis, positions[::-1]).reverse(axis)
         step = Slice(size, self._inner(axis), positions.start, count, positions.step if count > 1 else 1)
-        view = self._then(step if count < size else None, self._resized(axis, count))
+        near = replace(self, parts=tuple(part for part in self.parts if not _lies_outside(part, step)))
+        view = near._then(step if count < size else None, self._resized(axis, count))
         if len(view.parts) < 2:
             return view
         # Without this, a tensor that is sliced and concatenated again and again would keep all its old parts.
@@ -189,6 +190,15 @@ class View:
         """The tile of each element of the view. Padding is on no tile, and is left out."""
         parts = [(part.steps, mapping_of(part.source)) for part in self.parts if isinstance(part.source, Variable)]
         return _push(tuple(parts), self.size)
+
+
+def _lies_outside(part: Part, step: Slice) -> bool:
+    """A quick test, for slices of a long concatenation along its own axis, as when a Scan reads another's output."""
+    last = part.steps[-1] if part.steps else None
+    if not isinstance(last, Embed) or last.where.size != step.size or last.where.inner != step.inner:
+        return False
+    where = last.where
+    return where.start + where.count <= step.start or where.start > step.start + (step.count - 1) * step.step
 
 
 def concatenate(views: Sequence[View], axis: int) -> View:

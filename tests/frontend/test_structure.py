@@ -26,13 +26,16 @@ def test_an_opset_out_of_all_range_is_refused(opset, number):
         ipusim.Session(onnx.parser.parse_model(TEXT.replace(opset, opset.replace(opset.strip(": ]"), str(number)))))
 
 
-def test_subgraphs_deeper_than_python_recurses_are_refused():
+@pytest.mark.parametrize(("depth", "message"), [(1500, "more than 40 deep"), (35, "deeper than protobuf reads")])
+def test_subgraphs_that_are_too_deep_are_refused(depth, message, tmp_path):
     model = onnx.parser.parse_model(TEXT)
     graph = model.graph
-    for _ in range(1500):
+    for _ in range(depth):
         graph = graph.node.add(op_type="If").attribute.add(name="then_branch").g
     graph.name = "innermost"
-    with pytest.raises(ipusim.Error, match="more than 40 deep"):
+    if depth < 40:
+        onnx.save(model, model := tmp_path / "m.onnx")
+    with pytest.raises(ipusim.Error, match=message):
         ipusim.Session(model)
 
 

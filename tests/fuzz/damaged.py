@@ -14,7 +14,8 @@ import msgpack
 import numpy as np
 import onnx
 from fuzz.graphs import make_trial
-from fuzz.mutations import damage_message, damaged_bytes, damaged_data, damaged_text
+from fuzz.mutations import damage_message, damage_number, damaged_bytes, damaged_data, damaged_text
+from fuzz.oracles import value_info
 
 import ipusim
 from ipusim.cli.show_options import ShowOptions
@@ -109,6 +110,29 @@ def model_fields(random, trial, folder):
     for _ in range(random.choice((1, 1, 2, 3))):
         damage_message(random, model)
     _run(_written(folder / "m.onnx", model.SerializeToString()), trial)
+
+
+@kind
+def model_numbers(random, trial, folder):
+    """Gives an extreme value to one of the numbers that steer an operator."""
+    model = _copy(trial.model)
+    damage_number(random, model.graph)
+    _run(model, trial)
+
+
+@kind
+def model_sizes(random, trial, folder):
+    """Makes one size 0 or enormous in all the inputs and weights that have it, so that they still suit each other."""
+    model, tensors = _copy(trial.model), trial.g.feeds | trial.g.constants
+    old = random.choice([size for x in tensors.values() for size in x.shape] or [0])
+    new = random.choice((0, 0, 0, 1, 100_003, 2**24, 2**31 + 1, 2**37))
+    for name, x in tensors.items():
+        if old in x.shape and not (name in trial.g.constants and x.dtype == np.int64 and x.ndim == 1):
+            for each in (model.graph.input, model.graph.initializer):
+                for same in [member for member in each if member.name == name]:
+                    each.remove(same)
+            model.graph.input.append(value_info(name, x.dtype, [new if size == old else size for size in x.shape]))
+    _run(model, trial)
 
 
 @kind

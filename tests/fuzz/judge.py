@@ -64,7 +64,9 @@ class Judge:
             error = max(
                 epsilon(dtype if step.type in _STAGED else compute_type(dtype)) for dtype in types if is_float(dtype)
             )
-            settings = step.nodes[0].input[1:] if step.type in ("Resize", "Upsample") else ()
+            if any(b"cubic" in attribute.s for attribute in step.nodes[0].attribute):
+                error *= 8  # The terms of a cubic's weights are up to eight times their sum.
+            settings = step.nodes[0].input[1:] if step.type in ("Resize", "Upsample", "Pow") else ()
             shaken = {name: x if name in settings else self._shaken(x, error, 0) for name, x in inputs.items()}
             results, _ = step.evaluate(shaken, oracle)
             return [self._shaken(result, error, 1) for result in results]

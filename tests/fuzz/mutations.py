@@ -80,6 +80,20 @@ def damage_message(random, root):
     return None
 
 
+def damage_number(random, graph):
+    attributes = [each for node in graph.node for each in node.attribute if each.ints or each.HasField("i")]
+    tensors = [each for each in graph.initializer if 0 < len(each.raw_data) <= 64]
+    chosen, number = random.choice([*attributes, *tensors, *graph.node, None]), random.choice(INTEGERS)
+    if isinstance(chosen, onnx.NodeProto):
+        _add_attribute(random, chosen)
+    elif isinstance(chosen, onnx.TensorProto):
+        _damage_tensor(random, chosen)
+    elif chosen and chosen.ints:
+        chosen.ints[random.randrange(len(chosen.ints))] = number
+    elif chosen:
+        chosen.i = number
+
+
 def _scalar(random, field, names):
     if field.enum_type:
         return random.choice(field.enum_type.values).number

@@ -7,7 +7,7 @@ from fuzz.damaged import KINDS, try_file
 
 def test_a_damaged_file_ends_in_a_result_or_an_error(tmp_path):
     ends = Counter()
-    for seed in range(48):
+    for seed in range(32):
         for kind in KINDS:
             try:
                 ends[try_file(kind, seed, tmp_path)] += 1

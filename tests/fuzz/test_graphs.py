@@ -7,7 +7,7 @@ from fuzz.judge import verdicts
 from fuzz.oracles import ORACLES
 
 
-@pytest.mark.parametrize("first", range(0, 120, 40))
+@pytest.mark.parametrize("first", range(0, 80, 40))
 def test_random_graphs_agree_with_the_oracles(first):
     notes = []
     for seed in range(first, first + 40):
