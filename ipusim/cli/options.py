@@ -16,7 +16,9 @@ result_option = partial(typer.Option, rich_help_panel="Results")
 Gradients = Annotated[
     list[str] | None, _model(metavar="NAME", help="Add the output NAME.grad, for an input or a weight. Repeatable.")
 ]
-Threads = Annotated[int | None, _backend(metavar="N", help="Threads of the local backend.", show_default="all cores")]
+Threads = Annotated[
+    int | None, _backend(metavar="N", help="Threads of the local backend.", show_default="cores, up to 16")
+]
 Plugins = Annotated[
     list[str] | None, _model(metavar="F.py", help="Run this file first, so that it can add operators. Repeatable.")
 ]

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from ipusim.dtypes import Shape
+from ipusim.errors import RunError
 
 T = TypeVar("T")
 Chunk = tuple[slice, ...]
@@ -64,9 +65,13 @@ def share(work: Callable[[T], object], items: Iterable[T]) -> None:
         finally:
             pending.clear()
 
-    # NumPy keeps its handling of floating-point errors in the context.
     pool, count = helpers
-    futures = [pool.submit(contextvars.copy_context().run, serve) for _ in range(min(count, len(pending) - 1))]
+    # Each thread gets the caller's context, in which NumPy keeps its handling of floating-point errors.
+    try:
+        futures = [pool.submit(contextvars.copy_context().run, serve) for _ in range(min(count, len(pending) - 1))]
+    except RuntimeError as error:
+        pending.clear()
+        raise RunError(f"this machine cannot start another thread ({error}); ask for fewer with --threads") from error
     try:
         contextvars.copy_context().run(serve)
     finally:

@@ -10,7 +10,6 @@ from dataclasses import replace
 import numpy as np
 
 from ipusim.dtypes import FLOAT16, Array, is_float, largest, saturate
-from ipusim.errors import Error
 from ipusim.graph.compute_set import Origin
 from ipusim.graph.graph import Graph
 from ipusim.kernels.elementwise import Map
@@ -34,12 +33,13 @@ _HALF_OVERFLOW = 65520
 
 
 def diagnose(graph: Graph, feeds: Mapping[str, Array], progress: Progress) -> Numerics:
-    """Runs the graph on one chip, however full, and with no pass that keeps a node's result from memory."""
-    if graph.deployment.parts > 1:
-        raise Error("numerics are diagnosed on a whole batch; leave out micro-batches and replicas")
-    graph = copy.copy(graph)
+    """Runs the graph on one chip, however full, and with no pass that keeps a node's result from memory.
+
+    The parts of a batch go through it one after another.
+    """
+    graph, parts = copy.copy(graph), graph.deployment.parts
     graph.fuse = graph.in_place = False
-    graph.deployment = replace(graph.deployment, ipus=1, pins={}, recompute=False)
+    graph.deployment = replace(graph.deployment, ipus=1, pins={}, micro_batches=1, replicas=1, recompute=False)
     schedule = build_schedule(graph, progress)
     check_footprint(schedule, "the diagnosis")
     with np.errstate(all="ignore"), one_blas_thread():
@@ -47,10 +47,15 @@ def diagnose(graph: Graph, feeds: Mapping[str, Array], progress: Progress) -> Nu
         for variable in track(schedule.resident, "Loading weights", progress):
             values = graph.loaders[variable]().reshape(-1)
             watch.store(variable, values, saturate(values, variable.storage))
-        for name, variable in schedule.inputs.items():
-            values = np.broadcast_to(feeds.get(name, graph.defaults.get(name, 0)), variable.shape)
-            watch.feed(name, variable, values.astype(variable.dtype).reshape(-1))
-        run_program(schedule, watch, lambda _, done, total: progress("Comparing with float32", done, total))
+        for part in range(parts):
+            for name, variable in schedule.inputs.items():
+                if name not in feeds:
+                    values = np.full(variable.shape, graph.defaults[name], variable.dtype)
+                else:
+                    values = np.split(feeds[name], parts)[part] if name in graph.split_inputs else feeds[name]
+                watch.feed(name, variable, values.reshape(-1))
+            run_program(schedule, watch, lambda _, done, total: progress("Comparing with float32", done, total))
+            watch.release(schedule.lifetimes)
     rows = (tally.row(node) for node, tally in watch.tallies.items())
     return Numerics(tuple(watch.faults.values()), tuple(sorted(rows, key=lambda row: -row.own_error)))
 
@@ -106,7 +111,7 @@ class _Watch:
         self._actual.store({variable: np.ascontiguousarray(stored)})
 
     def feed(self, name: str, variable: Variable, values: Array) -> None:
-        stored = self._schedule.rounding.nearest(values) if variable.storage == FLOAT16 else values
+        stored = values.astype(variable.storage, copy=False)
         self.store(variable, values, stored)
         if is_float(variable.dtype):
             node = Origin(name, "Input", -1)
@@ -149,7 +154,7 @@ class _Watch:
         return overflowed
 
     def _note_overflow(self, node: Origin, values: Array) -> None:
-        if values.size:
+        if values.size and node not in self.faults:
             self.faults[node] = Fault(node.name, node.type, "overflow", values.size, float(np.abs(values).max()))
 
     def _finish(self, node: Origin, variable: Variable) -> None:

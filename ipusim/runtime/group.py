@@ -34,6 +34,8 @@ class TileGroup:
             v for step in schedule.steps for each in step.vertices for o in each.outputs for v in o.variables
         }
         self._memory: dict[Variable, Array] = {}
+        #: The variables whose buffer is still the host's array.
+        self._borrowed: set[Variable] = set()
         self._spares = Spares()
         if schedule.rounding.is_stochastic:
             self._memory[CLOCK] = np.zeros(CLOCK.shape, CLOCK.storage)
@@ -45,13 +47,8 @@ class TileGroup:
 
     def store(self, shards: Message) -> None:
         """Takes this group's part of weights or inputs. The host's arrays are never written to."""
-        for variable, shard in shards.items():
-            if variable not in self._written:
-                self._memory[variable] = shard
-            elif variable in self._schedule.lifetimes:
-                copy(self._buffer(variable), shard)
-            else:
-                self._memory[variable] = shard.copy()
+        self._memory.update(shards)
+        self._borrowed.update(shards)
 
     def fetch(self, variables: Iterable[Variable]) -> Message:
         """Copies of this group's part of resident variables."""
@@ -66,6 +63,7 @@ class TileGroup:
 
     def release(self, variables: Iterable[Variable]) -> None:
         for variable in variables:
+            self._borrowed.discard(variable)
             if variable in self._memory:
                 self._spares.give_back(self._memory.pop(variable))
 
@@ -100,6 +98,7 @@ class TileGroup:
                 ]
                 for launch in launches
             ]
+            self._take_over(self._plans[step].writes)
             for launch, inputs in zip(launches, operands, strict=True):
                 direct = [access.in_place(buffers) for access in launch.outputs]
                 outputs = [
@@ -115,7 +114,17 @@ class TileGroup:
                     if window is None:
                         access.scatter(output, buffers)
         if CLOCK in self._memory:
-            self._memory[CLOCK] += 1
+            self._memory[CLOCK] = self._memory[CLOCK] + 1
+
+    def _take_over(self, writes: Mapping[Variable, int]) -> None:
+        """Gives what is about to be written a buffer of the group's own. Operands that were read keep the host's."""
+        for variable in self._borrowed.intersection(writes):
+            old = self._memory[variable]
+            new = self._spares.take(old.size, old.dtype)
+            if writes[variable] < old.size:
+                copy(new, old)
+            self._memory[variable] = new
+            self._borrowed.remove(variable)
 
     def _run(self, launch: Launch, inputs: list[Array], outputs: list[Array]) -> None:
         if launch.site:

@@ -12,11 +12,13 @@ from ipusim.runtime.ray_backend import RayBackend
 
 # An actor is a process of about 90 MB.
 _MAX_PRIVATE_ACTORS = 64
-_MAX_THREADS = 256
+_MAX_THREADS = 64
+# Threads take turns at the interpreter between NumPy's calls, and a step has only some dozens of chunks.
+_MAX_DEFAULT_THREADS = 16
 
 
 def _cores() -> int:
-    return min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, _MAX_THREADS)
+    return min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, _MAX_DEFAULT_THREADS)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -54,6 +54,8 @@ class StepPlan:
     sends: Sends
     senders: frozenset[int]
     launches: tuple[Launch, ...]
+    #: How many of the group's elements of each variable the step writes.
+    writes: Mapping[Variable, int]
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,11 @@ class Planner:
                 site = Site(number, shape, _in_work(boxes, each.shape)) if rounds else None
                 launches.append(Launch(each.kernel, origin, inputs, outputs, endangered, site))
         senders = frozenset(sender for layout in inbox.values() for sender in layout.label.tolist())
-        return StepPlan(self.sends(needs), senders, tuple(launches))
+        writes = Counter[Variable]()
+        for variable, _, copies in (piece for each in launches for access in each.outputs for piece in access.pieces):
+            assert isinstance(variable, Variable)
+            writes[variable] += copies.count
+        return StepPlan(self.sends(needs), senders, tuple(launches), writes)
 
 
 @memo

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from onnx import parser
+from onnx import numpy_helper, parser
 
 import ipusim
 from ipusim import expr, ops
@@ -103,6 +103,23 @@ def test_each_trip_and_run_draws_afresh_and_the_seed_repeats_the_draws():
     assert abs(np.corrcoef(*gains)[0, 1]) < 0.25
     assert_same_bits(run_in_groups(accumulating(), {}, 2)[0], first)
     assert (ipusim.Session(accumulating(seed=1)).run()["total"] != first["total"]).any()
+
+
+def test_draws_go_on_when_the_tiles_are_built_again():
+    proto = model("y = Mul(x, w)", "float[N, 64]", "float[N, 64]")
+    proto.graph.initializer.append(numpy_helper.from_array(np.ones(64, np.float32), "w"))
+    x = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
+
+    def trained(*, closing):
+        options = {"tiles": 2, "precision": "float16", "stochastic_rounding": True}
+        session = ipusim.TrainingSession(proto, ipusim.SGD(0.1), loss="mse", **options)
+        for _ in range(3):
+            session.step({"x": x}, -x)
+            if closing:
+                session.close()
+        return session.weights()
+
+    assert_same_bits(trained(closing=True), trained(closing=False))
 
 
 def test_rounding_costs_nothing_in_the_profile():

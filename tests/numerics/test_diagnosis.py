@@ -65,6 +65,12 @@ def test_only_the_maker_of_a_fault_is_blamed_and_masks_are_none(body, x, expecte
     assert expected or all(node.error < 0.01 for node in numerics.nodes)
 
 
+def test_a_fault_in_the_last_part_of_a_batch_on_several_chips_is_named():
+    options = {"ipus": 2, "micro_batches": 2, "replicas": 2, "stochastic_rounding": True}
+    numerics, _ = diagnosed("big = Mul(x, x) y = Tanh(big)", options=options, x=[[1], [2], [3], [300]])
+    assert faults(numerics) == [("/big", "overflow")]
+
+
 def test_an_input_that_overflows_is_named():
     assert faults(diagnosed("y = Tanh(x)", x=[1e6])[0]) == [("x", "overflow")]
 
