@@ -40,7 +40,7 @@ def peak_bytes():
         return 1024 * int(re.search(r"VmHWM:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 imports_bytes, start = peak_bytes(), time.perf_counter()
-Session(sys.argv[1], threads=1).run(dict(numpy.load(sys.argv[2])))
+Session(sys.argv[1], threads=1, allow_oom=True).run(dict(numpy.load(sys.argv[2])))
 print(time.perf_counter() - start, peak_bytes(), imports_bytes)
 """
 

@@ -19,10 +19,10 @@ _OFFSET = (13 << 23) + (-126 << 10) % (1 << 16)
 
 def copy(out: Array, values: Array) -> None:
     """`out[...] = values`, which have one shape and do not overlap."""
-    if out.size <= 2 * CHUNK_ELEMENTS:
+    if out.size <= CHUNK_ELEMENTS:
         assign(out, values)
     else:
-        share(lambda chunk: assign(out[chunk], values[chunk]), chunks(out.shape, 2 * CHUNK_ELEMENTS))
+        share(lambda chunk: assign(out[chunk], values[chunk]), chunks(out.shape))
 
 
 def assign(out: Array, values: Array) -> None:
@@ -55,7 +55,7 @@ def _every_half() -> Array:
 def _widened(halves: Array) -> Array:
     """What a broadcast repeats is converted once."""
     distinct = halves[tuple(slice(None if stride else 1) for stride in halves.strides)]
-    if distinct.size > 2 * CHUNK_ELEMENTS:
+    if distinct.size > CHUNK_ELEMENTS:
         copy(wide := np.empty(distinct.shape, FLOAT32), distinct)
     else:
         wide = _every_half().take(distinct.view(np.uint16), mode="wrap")

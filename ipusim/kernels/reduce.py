@@ -26,7 +26,6 @@ COMBINE: dict[str, np.ufunc] = {
 
 # Below this length NumPy's loop along a row is slower than one call for each term, above it the reverse.
 _FEW_TERMS = 32
-_CHUNK_TERMS = 1 << 16
 
 
 def identity(operation: str, dtype: DType) -> float:
@@ -78,7 +77,7 @@ def _in_order(combine: np.ufunc, terms: Array) -> Array:
 
 def _strided_outputs(count: int) -> int:
     """Outputs in a chunk, when each call takes one term of all of them. Few terms need no temporaries but the total."""
-    return CHUNK_ELEMENTS // 2 if count <= _FEW_TERMS else max(4 * _CHUNK_TERMS // count, 4096)
+    return CHUNK_ELEMENTS // 2 if count <= _FEW_TERMS else max(2 * CHUNK_ELEMENTS // count, 4096)
 
 
 def _in_own_order(chunk: Chunk, order: list[int]) -> Chunk:
@@ -134,7 +133,7 @@ class Fold(Kernel):
 
         # Chunks follow the order of the terms in memory, so that each line of the cache is fetched once.
         order = sorted(range(out.ndim), key=lambda axis: -abs(source.strides[lead + axis]))
-        outputs = _CHUNK_TERMS // count if self.along_rows else _strided_outputs(count)
+        outputs = CHUNK_ELEMENTS // count if self.along_rows else _strided_outputs(count)
         cuts = chunks(tuple(out.shape[axis] for axis in order), outputs)
         share(fold, (_in_own_order(chunk, order) for chunk in cuts))
 

@@ -18,8 +18,8 @@ from ipusim.errors import RunError
 T = TypeVar("T")
 Chunk = tuple[slice, ...]
 
-# A formula's temporaries for this many elements stay in the host's cache.
-CHUNK_ELEMENTS = 1 << 16
+# A formula's temporaries for this many elements stay in the host's caches, and outweigh the cost of NumPy's calls.
+CHUNK_ELEMENTS = 1 << 17
 
 #: The threads that may help this one, and their number.
 _HELPERS: contextvars.ContextVar[tuple[ThreadPoolExecutor, int] | None] = contextvars.ContextVar("", default=None)

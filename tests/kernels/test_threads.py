@@ -33,7 +33,7 @@ def test_an_error_in_another_thread_reaches_the_caller():
 
 
 def large_steps(graph):
-    x = ops.conv(graph.input("x", (2, 8, 50, 50)), graph.input("w", (48, 8, 3, 3))).reshape(-1, 96)
+    x = ops.conv(graph.input("x", (3, 8, 50, 50)), graph.input("w", (48, 8, 3, 3))).reshape(-1, 96)
     y = ops.softmax(ops.map(expr.erf, ops.matmul(x, graph.input("v", (96, 130)))), 1)
     graph.output("y", y.transpose())
     graph.output("sums", ops.reduce(y, "sum", 0))
