@@ -33,9 +33,18 @@ _START_SECONDS = 120
 _STOP_SECONDS = 10
 # A Unix socket's path holds 103 bytes on macOS and 107 on Linux, and ours add 27 to the temporary directory's.
 _LONGEST_TEMP_DIRECTORY_BYTES = 76
-_ONE_BLAS_THREAD = dict.fromkeys(
-    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+_BLAS_THREADS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
 )
+_WORKER_VARIABLES = {
+    **dict.fromkeys(_BLAS_THREADS, "1"),
+    # A message of up to so many bytes travels inside its call. The way through the object store takes several more.
+    "RAY_max_direct_call_object_size": str(4 << 20),
+}
 
 
 @contextlib.contextmanager
@@ -147,7 +156,7 @@ def _head(environment: dict[str, str], log: IO[bytes]) -> Iterator[subprocess.Po
         }
         head = subprocess.Popen(
             _script("ray_head.py", folder, os.getpid()),
-            env=environment | settings | _ONE_BLAS_THREAD,
+            env=environment | settings | _WORKER_VARIABLES,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -195,7 +204,7 @@ def _joined(address: str) -> Iterator[None]:
                     loopback=_is_loopback(_split(found)[0]),
                     # Serves nodes that share our files; the others need ipusim installed.
                     worker_path=[str(Path(__file__).parents[2])],
-                    worker_variables=_ONE_BLAS_THREAD,
+                    worker_variables=_WORKER_VARIABLES,
                 )
             )
         except Exception as error:
