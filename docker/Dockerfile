@@ -17,5 +17,7 @@ RUN echo '{}' > ray_bootstrap_config.yaml
 ENV RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/
+# Frees weights in the object store as soon as they have been delivered.
+ENV RAY_free_objects_period_milliseconds=0
 
 CMD ["ipusim", "--help"]

@@ -87,7 +87,9 @@ class BackendOptions:
     """For commands that compute. The fields are keywords of `Session`."""
 
     backend: Annotated[str, _backend(metavar="local|ray", help="Keep the tiles here or in Ray actors.")] = "local"
-    actors: Annotated[int | None, _backend(metavar="N", help="How many Ray actors.", show_default="2")] = None
+    actors: Annotated[
+        int | None, _backend(metavar="N", help="How many Ray actors.", show_default="2, or one a node")
+    ] = None
     address: Annotated[
         str | None, _backend(metavar="HOST:PORT", help="Join this Ray cluster instead of starting a private one.")
     ] = None

@@ -153,6 +153,8 @@ def _head(environment: dict[str, str], log: IO[bytes]) -> Iterator[subprocess.Po
             "RAY_enable_metrics_collection": "0",
             # Ray lowers its workers' priority, so that beside any other busy program they would all but stop.
             "RAY_worker_niceness": "0",
+            # Otherwise weights that have been delivered stay in shared memory for a second, and more is taken.
+            "RAY_free_objects_period_milliseconds": "0",
         }
         head = subprocess.Popen(
             _script("ray_head.py", folder, os.getpid()),
@@ -202,6 +204,8 @@ def _joined(address: str) -> Iterator[None]:
                 ray_driver.attached(
                     found,
                     loopback=_is_loopback(_split(found)[0]),
+                    # The token may have been set, or changed, since Ray last read it.
+                    environment=dict(os.environ),
                     # Serves nodes that share our files; the others need ipusim installed.
                     worker_path=[str(Path(__file__).parents[2])],
                     worker_variables=_WORKER_VARIABLES,

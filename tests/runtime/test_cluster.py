@@ -125,6 +125,7 @@ def test_a_node_without_ipusim_or_with_another_is_named(cluster, remote, tmp_pat
                 ipusim.Session(random_walk, actors=1, **SMALL, **remote).load()
     finally:
         kill_tree(node)
+        ray.util.remove_placement_group(elsewhere)
         while sum(node["Alive"] for node in ray.nodes()) > 3:
             time.sleep(0.05)
 

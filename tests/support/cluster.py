@@ -20,6 +20,7 @@ SETTINGS = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_worker_niceness": "0",
+    "RAY_free_objects_period_milliseconds": "0",
     # A dead node is noticed in a second, instead of fifteen.
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "200",
