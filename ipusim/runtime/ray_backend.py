@@ -38,9 +38,9 @@ class RayBackend:
                     places = [{"num_cpus": 0, "scheduling_strategy": "SPREAD"}] * (actors or min(DEFAULT_ACTORS, tiles))
                 else:
                     places = stack.enter_context(reserved(actors, tiles, or_fewer=or_fewer))
-                # Ray would keep a record of each message.
-                actor = ray.remote(max_concurrency=3, enable_task_events=False)(GroupActor)
-                self.actors: list[Any] = [actor.options(**place).remote() for place in places]
+                # With task events, Ray would keep a record of each message.
+                actor, options = ray.remote(GroupActor), {"max_concurrency": 3, "enable_task_events": False}
+                self.actors: list[Any] = [actor.options(**options, **place).remote() for place in places]
                 self.groups = len(self.actors)
                 stack.callback(self._kill)
                 check_code(self.actors)
