@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -50,7 +51,7 @@ def price(schedule: Schedule) -> Profile:
         steps=steps,
         memory=memory.summary(),
         host_cycles=_host_cycles(schedule),
-        notes=_notes(schedule),
+        notes=tuple(_notes(schedule)),
         micro_batches=placement.micro_batches,
     )
     trips = expected_trips(schedule.program, lambda step: steps[step].cycles.total)
@@ -152,8 +153,8 @@ def _host_cycles(schedule: Schedule) -> int:
     return math.ceil(seconds * schedule.target.clock_hz)
 
 
-def _notes(schedule: Schedule) -> tuple[str, ...]:
-    wide = sorted({v.storage.name for v in schedule.mappings if device_bytes(v.storage) < v.storage.itemsize})
-    if not wide:
-        return ()
-    return (f"The chip has no 64-bit types: {' and '.join(wide)} values are kept exact and charged as 32-bit.",)
+def _notes(schedule: Schedule) -> Iterator[str]:
+    if wide := sorted({v.storage.name for v in schedule.mappings if device_bytes(v.storage) < v.storage.itemsize}):
+        yield f"The chip has no 64-bit types: {' and '.join(wide)} values are kept exact and charged as 32-bit."
+    if (parts := schedule.placement.micro_batches * schedule.placement.replicas) > 1:
+        yield f"The batch runs in {parts:,} parts; an operator that mixes samples sees only those of its own."
