@@ -22,8 +22,8 @@ def _grid(boxes: Boxes, shape: Shape, names: tuple[str, ...]) -> str:
     _, start, _ = boxes.corners(shape)
     names += tuple(f"spatial axis {axis}" for axis in range(len(shape) - len(names)))
     parts = {name: len(np.unique(starts)) for name, starts in zip(names, start, strict=True)}
-    grid = " × ".join(f"{name} in {count}" for name, count in parts.items() if count > 1)
-    return f"{grid}, on {len(boxes):,} tiles" if grid else "whole, on one tile"
+    grid = ", ".join(f"{name} into {count}" for name, count in parts.items() if count > 1)
+    return f"{grid}; on {len(boxes):,} tiles" if grid else "whole, on one tile"
 
 
 @memo

@@ -1,21 +1,46 @@
-"""The manual's Python runs, its links lead somewhere, and its table of operators is the registry's."""
+"""The manual's examples run, its links lead somewhere, and its table of operators is the registry's."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import ipusim
+from ipusim.cli import main
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs" / "python.md"], ids=lambda page: page.name)
-def test_examples_run(page, capsys):
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(code, {})
-        assert capsys.readouterr().out
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_programs_run(page, capsys, tmp_path, monkeypatch):
+    """A page's programs go on from each other. A block that imports nothing is a piece of ipusim's own source."""
+    monkeypatch.chdir(tmp_path)
+    first, *_ = programs = blocks(page, "python")
+    if "import " not in first:
+        assert any(first in path.read_text() for path in (ROOT / "ops").glob("*.py"))
+        return
+    names = {}
+    for code in programs:
+        exec(code, names)
+    if "build" in names:
+        print(ipusim.estimate(names["build"]))
+    assert capsys.readouterr().out or any(tmp_path.iterdir())
+
+
+def test_the_tutorials_commands_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    commands = [
+        shlex.split(line) for block in blocks(ROOT / "docs" / "tutorial.md", "sh") for line in block.splitlines()
+    ]
+    assert [main(arguments) for _, *arguments in commands] == [0] * 8
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
