@@ -61,9 +61,8 @@ class Linker:
                 if variable in self._graph.loaders and variable not in self._changing:
                     twins[variable] = self._duplicate(variable, chip)
                     continue
-                if (
-                    key := (variable, written.get(variable), chip, stage.blocks, stage.place.stage is None)
-                ) not in copies:
+                key = variable, written.get(variable), chip, stage.blocks, stage.place.stage is None
+                if key not in copies:
                     copies[key] = self._twin(variable, chip)
                     wanted[self._homes[variable]].append(variable)
                 twins[variable] = copies[key]

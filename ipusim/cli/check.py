@@ -98,7 +98,18 @@ def _onnxruntime_outputs(model: Model, inputs: Mapping[str, Array], names: list[
     session = onnxruntime.InferenceSession(
         model.proto.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
     )
-    return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+    # With micro-batches or replicas, a model whose batch is fixed is given one such batch for each.
+    fixed = {each.name: each.shape[0] for each in session.get_inputs() if each.shape and isinstance(each.shape[0], int)}
+    split = {
+        name: np.split(inputs[name], len(inputs[name]) // size)
+        for name, size in fixed.items()
+        if len(inputs[name]) > size > 0
+    }
+    if not split:
+        return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+    parts = (dict(inputs) | dict(zip(split, part, strict=True)) for part in zip(*split.values(), strict=True))
+    results = zip(*(session.run(names, part) for part in parts), strict=True)
+    return dict(zip(names, map(np.concatenate, results), strict=True))
 
 
 def _half_types(model: Model) -> set[str]:

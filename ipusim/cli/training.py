@@ -71,7 +71,8 @@ def run_training(
                 first, sample_dims = fixed, set[str]()
                 if arrays is not None:
                     arrays = _used(arrays, session, fixed, labels)
-                    batches = Batches.of(arrays, session.inputs, shared["dims"], data.batch_size)
+                    parts = model.micro_batches * model.replicas
+                    batches = Batches.of(arrays, session.inputs, shared["dims"], data.batch_size, parts)
                     first, _ = _split(fixed | next(batches.endless(None)), session, labels)
                     leading = (spec.shape[0] for name, spec in session.inputs.items() if name in arrays and spec.shape)
                     sample_dims = {size for size in leading if isinstance(size, str) and size not in shared["dims"]}
@@ -170,13 +171,13 @@ def _train(
     say(
         f"Training {len(session.trainable):,} weight tensor(s) on {batches.samples:,} samples, {batches.size:,} a step."
     )
-    if (left_out := batches.samples - batches.per_epoch * batches.size) > 0:
-        say(f"The model's batch size is fixed, so each epoch leaves out {left_out:,} sample(s).")
+    if left_out := batches.samples - batches.used:
+        say(f"The model cannot take a last batch of that size, so each epoch leaves out {left_out:,} sample(s).")
     every, shown, profile = min(math.ceil(steps / _LINES), _MAX_STEPS_PER_LINE), len(results), None
     try:
         for done, (inputs, labels) in zip(range(len(results) + 1, steps + 1), feeds, strict=False):
             results.append(session.step(inputs, labels, flush=done == steps))
-            is_whole = (done - 1) % batches.per_epoch < batches.samples // batches.size
+            is_whole = (done - 1) % batches.per_epoch < batches.used // batches.size
             if is_whole and results[-1].updated:
                 profile = session.profile
             if checkpoints:

@@ -31,8 +31,9 @@ def _by_group(table: Boxes, bounds: Bounds) -> Boxes:
 
 @memo
 def slabs(partition: Boxes, bounds: Bounds) -> Boxes:
-    """A partition over tiles, merged into a few dense boxes for each group."""
-    return Boxes.whole(partition.dims) if host_rank(bounds) == 1 else _by_group(partition, bounds)
+    """A partition over tiles, or some of its boxes, merged into a few dense boxes for each group."""
+    is_all_in_one = host_rank(bounds) == 1 and partition.volumes.sum() == partition.size
+    return Boxes.whole(partition.dims) if is_all_in_one else _by_group(partition, bounds)
 
 
 @memo

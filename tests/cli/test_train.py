@@ -44,6 +44,15 @@ def test_the_seed_decides_the_order(cli):
     assert len(first) == 6
 
 
+def test_replicas_get_only_batches_that_they_can_share(cli):
+    status, out, err = cli(f"{TRAIN} --replicas 3 --batch-size 6 --no-shuffle --json")
+    assert (status, json.loads(out)["training"]["steps"]) == (0, 2)
+    assert "leaves out 1 sample(s)" in err
+    status, _, err = cli(f"{TRAIN} --replicas 3 --batch-size 4")
+    assert status == 2
+    assert "--batch-size 4 cannot be shared evenly among 3" in err
+
+
 def test_a_fixed_batch_size_leaves_out_the_rest(cli, save_model):
     save_model(GRAPH.format(n=4))
     status, out, err = cli(f"{TRAIN} --steps 5")
