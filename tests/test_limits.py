@@ -127,9 +127,10 @@ def test_a_run_that_the_host_cannot_hold_is_refused(body):
         ipusim.Session(parsed(body), allow_oom=True, fuse=False).run(X)
 
 
-def test_random_inputs_that_the_host_cannot_hold_are_refused():
-    with pytest.raises(ipusim.Error, match="making random inputs needs at least 1,000"):
-        ipusim.Session(parsed("y = Neg(x)", "float[250000000000] x")).random_inputs()
+@pytest.mark.parametrize(("element", "gigabytes"), [("float", "1,000"), ("int8", "2,250")])
+def test_random_inputs_that_the_host_cannot_hold_are_refused(element, gigabytes):
+    with pytest.raises(ipusim.Error, match=f"making random inputs needs at least {gigabytes}"):
+        ipusim.Session(parsed("y = Neg(x)", f"{element}[250000000000] x")).random_inputs()
 
 
 def test_an_archive_that_unpacks_to_more_than_the_host_has_is_refused(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ipusim.dtypes import FLOAT32, Array, DType, Shape, is_float
+from ipusim.dtypes import FLOAT32, INT64, Array, DType, Shape, is_float
 from ipusim.errors import Error
 from ipusim.host_memory import require_host_memory
 from ipusim.layout.views import check_size
@@ -111,12 +111,13 @@ def bound_shapes(
 
 def random_feeds(inputs: Mapping[str, Input], shapes: Mapping[str, Shape], seed: int) -> dict[str, Array]:
     """Floats are standard normal. Integers are 0 or 1, which suits masks and indices alike."""
-    size_bytes = sum(math.prod(shape) * inputs[name].dtype.itemsize for name, shape in shapes.items())
-    require_host_memory(size_bytes, "making random inputs")
-    random, feeds = np.random.default_rng(seed), {}
+    random, feeds, kept_bytes = np.random.default_rng(seed), {}, 0
     for name, shape in shapes.items():
         check_size(shape)
         dtype = inputs[name].dtype
+        drawn = FLOAT32 if is_float(dtype) else INT64
+        kept_bytes += math.prod(shape) * dtype.itemsize
+        require_host_memory(kept_bytes + math.prod(shape) * drawn.itemsize * (drawn != dtype), "making random inputs")
         values = random.standard_normal(shape, np.float32) if is_float(dtype) else random.integers(2, size=shape)
         feeds[name] = np.asarray(values).astype(dtype, copy=False)
     return feeds

@@ -17,9 +17,9 @@ _MARGIN = 4
 # The specification computes these in float32 whatever their type (`stash_type`), or has float32 constants in them.
 _SINGLE = {"LayerNormalization", "RMSNormalization", "GroupNormalization", "MeanVarianceNormalization", "Attention"}
 _SINGLE |= {"Gelu", "GeGLU", "Resize"}
-# These store a product, in their own type, before they add a bias to it or go on from it.
+# These store a product, or a table of weights, in their own type before they go on from it.
 _STAGED = {"Conv", "ConvTranspose", "DeformConv", "CausalConvWithState", "Gemm", "GroupedMatMul", "Einsum", "Attention"}
-_STAGED |= {"RNN", "GRU", "LSTM", "DFT", "STFT", "RotaryEmbedding", "GridSample"}
+_STAGED |= {"RNN", "GRU", "LSTM", "DFT", "STFT", "RotaryEmbedding", "GridSample", "Resize"}
 
 
 @dataclass
