@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -91,10 +92,8 @@ def _describer() -> Callable[[object], tuple[str, str]]:
     def describe(_actor: object) -> tuple[str, str]:
         import ray
 
-        import ipusim
-
         # The sources themselves, since two checkouts may share a version number.
-        digest, root = hashlib.sha256(), Path(ipusim.__file__).parent
+        digest, root = hashlib.sha256(), Path(importlib.import_module("ipusim").__path__[0])
         for folder in sorted([root, *root.iterdir()]):
             for file in sorted(folder.glob("[!.]*.py")):
                 digest.update(file.read_bytes().replace(b"\r\n", b"\n"))
