@@ -21,14 +21,10 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_programs_run(page, capsys, tmp_path, monkeypatch):
-    """A page's programs go on from each other. A block that imports nothing is a piece of ipusim's own source."""
+    """A page's programs go on from each other."""
     monkeypatch.chdir(tmp_path)
-    first, *_ = programs = blocks(page, "python")
-    if "import " not in first:
-        assert any(first in path.read_text() for path in (ROOT / "ops").glob("*.py"))
-        return
     names = {}
-    for code in programs:
+    for code in blocks(page, "python"):
         exec(code, names)
     if "build" in names:
         print(ipusim.estimate(names["build"]))
