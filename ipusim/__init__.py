@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 from ipusim.errors import DoesNotFitError, Error, RunError
 
 if TYPE_CHECKING:
-    from ipusim import backend, ops
+    from ipusim import backend, expr, ops
     from ipusim.graph.compute_set import ComputeSet
     from ipusim.graph.graph import Graph
     from ipusim.graph.programs import Copy, Execute, If, Repeat, RepeatWhile, Sequence
     from ipusim.graph.tensor import Tensor
-    from ipusim.kernels import expr
     from ipusim.kernels.custom import Vertex
     from ipusim.profiling.files import load_profile, save_profile
     from ipusim.profiling.profile import Profile
@@ -60,7 +59,7 @@ __all__ = [
 ]
 
 # Names are imported when first used, so that `ipusim --help` and Ray's actors do not wait for onnx.
-_MODULES = {"backend": "ipusim.backend", "ops": "ipusim.ops", "expr": "ipusim.kernels.expr"}
+_MODULES = {"backend": "ipusim.backend", "ops": "ipusim.ops", "expr": "ipusim.expr"}
 _HOMES = {
     "Graph": "graph.graph",
     "ComputeSet": "graph.compute_set",

@@ -1,12 +1,9 @@
 """The things that can be simulated, and how each becomes a tile graph."""
 
-import contextlib
 import copy
 import difflib
 import os
-import runpy
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -26,6 +23,7 @@ from ipusim.ops.autodiff import gradients_from
 from ipusim.ops.chips import total_over_parts
 from ipusim.ops.elementwise import cast
 from ipusim.progress import Progress
+from ipusim.user_code import function_in
 
 Builder = Callable[[Graph], object]
 ModelLike = str | os.PathLike[str] | onnx.ModelProto | Graph | Builder
@@ -64,7 +62,7 @@ def open_source(model: ModelLike, options: Mapping[str, Any], gradients: Sequenc
     if name.endswith(".py"):
         raise Error(f"name the function in {name} that builds the graph, as in {name}:build")
     if colon:
-        return _built(_function_in(Path(f"{file}.py"), function), empty, gradients)
+        return _built(function_in(Path(f"{file}.py"), function), empty, gradients)
     if isinstance(model, str | os.PathLike | onnx.ModelProto) or not callable(model):
         return OnnxSource(model, empty, {}, gradients)
     return _built(model, empty, gradients)
@@ -187,30 +185,3 @@ def _built(build: Builder, graph: Graph, gradients: Sequence[str]) -> Source:
     if not graph.outputs:
         raise Error("the function must add to the graph that it is given, and name a result with graph.output")
     return _GraphSource(graph, gradients, build)
-
-
-@contextlib.contextmanager
-def users_file(path: Path) -> Iterator[dict[str, Any]]:
-    """Runs a user's own program and gives its names. Whatever goes wrong in it, also in the block, is bad input."""
-    if not path.is_file():
-        raise Error(f"{path} does not exist")
-    try:
-        yield runpy.run_path(str(path))
-    except Exception as error:
-        cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-        raise Error(f"{path}{_line_in(path, error)}: {cause}") from error
-
-
-def _function_in(path: Path, name: str) -> Builder:
-    def build(graph: Graph) -> None:
-        with users_file(path) as names:
-            if not callable(function := names.get(name)):
-                raise Error(f"there is no function called {name}")
-            function(graph)
-
-    return build
-
-
-def _line_in(path: Path, error: Exception) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-    return f", line {frames[-1].lineno}" if frames else ""

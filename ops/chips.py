@@ -8,7 +8,7 @@ from ipusim.graph.tensor import Tensor, concatenate
 from ipusim.kernels import expr
 from ipusim.layout.mappings import ceil_div
 from ipusim.ops.elementwise import map
-from ipusim.ops.primitive import evaluate
+from ipusim.ops.folding import evaluate
 
 # A constant over the first share of a chip is cut into pieces of the second, which are small enough to pack well.
 _LARGE_SHARE, _PIECE_SHARE = 1 / 2, 1 / 5

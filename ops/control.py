@@ -15,7 +15,8 @@ from ipusim.graph.recipes import Recipe
 from ipusim.graph.tensor import Tensor, concatenate, normal_axis
 from ipusim.layout.views import View
 from ipusim.ops.autodiff import backpropagate
-from ipusim.ops.primitive import Gradients, NotStaticError, gradient_of, is_wide
+from ipusim.ops.folding import NotStaticError
+from ipusim.ops.primitive import Gradients, gradient_of, is_wide
 from ipusim.ops.registry import Node, Subgraph, Value, operator
 from ipusim.scheduler.flatten import check_trips, counted_trips, flatten
 

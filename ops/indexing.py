@@ -16,9 +16,10 @@ from ipusim.ops.blocks import launch_blocks
 from ipusim.ops.chips import in_pieces
 from ipusim.ops.constants import iota
 from ipusim.ops.elementwise import map
+from ipusim.ops.folding import evaluate
 from ipusim.ops.linear import zeros
 from ipusim.ops.planning import Limits, plan_lookup
-from ipusim.ops.primitive import composite, evaluate, launch, primitive
+from ipusim.ops.primitive import composite, launch, primitive
 from ipusim.ops.registry import Node, operator
 
 

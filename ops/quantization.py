@@ -11,9 +11,9 @@ from ipusim.layout.mappings import ceil_div
 from ipusim.ops.casts import saturated
 from ipusim.ops.convolution import node_conv, with_bias
 from ipusim.ops.elementwise import map, single
+from ipusim.ops.folding import evaluate
 from ipusim.ops.linear import matmul
 from ipusim.ops.padding import repeated
-from ipusim.ops.primitive import evaluate
 from ipusim.ops.reductions import reduce
 from ipusim.ops.registry import Node, onnx_type, operator
 

@@ -11,7 +11,7 @@ from ipusim.errors import Error
 from ipusim.graph.graph import Graph
 from ipusim.graph.tensor import Tensor
 from ipusim.ops.budget import Budget
-from ipusim.ops.primitive import evaluate
+from ipusim.ops.folding import evaluate
 
 
 @dataclass(frozen=True)

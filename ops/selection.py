@@ -5,8 +5,8 @@ import numpy as np
 from ipusim.dtypes import INT64, Array, compute_type
 from ipusim.errors import Error
 from ipusim.graph.tensor import Tensor, normal_axis
+from ipusim.ops.folding import evaluate
 from ipusim.ops.indexing import gather
-from ipusim.ops.primitive import evaluate
 from ipusim.ops.registry import Node, operator
 
 _ON_CONSTANTS = "only where the values that decide its shape are constants"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.dtypes import Array, Ints, device_bytes
+from ipusim.dtypes import Array, Ints
 from ipusim.graph.graph import Graph
 from ipusim.layout.views import Variable
 from ipusim.scheduler.flatten import Stage
@@ -78,8 +78,8 @@ class Partitioner:
                     last[variable] = layer or 0
         changes = np.zeros(len(self._layers.pins) + 1)
         for variable, layer in first.items():
-            changes[layer + 1] += variable.size * device_bytes(variable.storage)
-            changes[last[variable] + 1] -= variable.size * device_bytes(variable.storage)
+            changes[layer + 1] += variable.chip_bytes
+            changes[last[variable] + 1] -= variable.chip_bytes
         return np.cumsum(changes)
 
     def _possible_cuts(self, crossing_bytes: Array, homes: dict[Variable, int]) -> Ints:
@@ -88,7 +88,7 @@ class Partitioner:
         stretches = np.array_split(np.arange(len(pins)), min(_MAX_CUTS, len(pins)))
         cuts = {0, len(pins), *(int(each[crossing_bytes[each].argmin()]) for each in stretches)}
         large_bytes = target.memory_bytes / 32
-        large = {layer for variable, layer in homes.items() if variable.size * variable.storage.itemsize > large_bytes}
+        large = {layer for variable, layer in homes.items() if variable.chip_bytes > large_bytes}
         pinned = {layer for layer in range(1, len(pins)) if pins[layer] != pins[layer - 1]}
         return np.array(sorted(cuts | pinned | large | {layer + 1 for layer in large}))
 

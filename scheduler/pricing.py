@@ -132,7 +132,7 @@ def _compute_cycles(step: Superstep, target: Target) -> Ints:
 def _link_bytes(step: Superstep, replicas: int) -> int:
     if not step.place.uses_link:
         return 0
-    size_bytes = sum(variable.size * device_bytes(variable.storage) for variable in step.exchange.needs)
+    size_bytes = sum(variable.chip_bytes for variable in step.exchange.needs)
     return size_bytes * (replicas - 1 if step.place.collective else replicas)
 
 

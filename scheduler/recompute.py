@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ipusim.dtypes import device_bytes
 from ipusim.graph.compute_set import Origin
 from ipusim.graph.graph import Graph
 from ipusim.layout.views import Variable
@@ -60,7 +59,7 @@ class Recomputer:
         stash_bytes, crossing_bytes = np.zeros((2, len(own) + 2))
         for number, position in enumerate(own):
             for variable in self._stages[position].writes:
-                size_bytes = variable.size * device_bytes(variable.storage)
+                size_bytes = variable.chip_bytes
                 stash_bytes[number + 1] += size_bytes * self._is_stashed(variable)
                 crossing_bytes[number + 1] += size_bytes
                 crossing_bytes[max(bisect.bisect(own, self._last_forward_reader(variable)), number + 1)] -= size_bytes

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ipusim.dtypes import device_bytes
 from ipusim.graph.compute_set import Origin
 from ipusim.graph.graph import Graph
 from ipusim.kernels.elementwise import Map
@@ -44,7 +43,7 @@ def _batches(graph: Graph, variables: list[Variable]) -> list[list[Variable]]:
     before_bytes, batch_bytes = 0, _BATCH_SHARE * graph.target.memory_bytes
     for variable in variables:
         batches.setdefault(before_bytes // batch_bytes, []).append(variable)
-        before_bytes += variable.size * device_bytes(variable.storage)
+        before_bytes += variable.chip_bytes
     return list(batches.values())
 
 

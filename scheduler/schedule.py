@@ -159,3 +159,5 @@ class Schedule:
     placement: Placement
     #: How many chips `target.tiles` are the tiles of, one chip after another.
     chips: int = 1
+    #: How many replicas a step's vertices are those of, one replica after another.
+    replicas: int = 1

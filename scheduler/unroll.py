@@ -120,6 +120,7 @@ class Unrolled:
             zeroed=frozenset(new for (variable, _, _), new in self._twins.items() if variable in source.zeroed),
             placement=Placement(),
             chips=self._chips,
+            replicas=placement.replicas,
         )
 
     def _instructions(self, instructions: Sequence[Instruction], part: int | None) -> Iterator[Instruction]:

@@ -15,8 +15,8 @@ from ipusim.frontend.tensor_files import read_array, read_arrays
 from ipusim.profiling.fit import why_not
 from ipusim.progress import Progress
 from ipusim.session import Session
-from ipusim.sources import users_file
 from ipusim.targets import load_target
+from ipusim.user_code import users_file
 
 
 def model_keywords(options: ModelOptions) -> dict[str, Any]:

@@ -16,9 +16,6 @@ result_option = partial(typer.Option, rich_help_panel="Results")
 Gradients = Annotated[
     list[str] | None, _model(metavar="NAME", help="Add the output NAME.grad, for an input or a weight. Repeatable.")
 ]
-Threads = Annotated[
-    int | None, _backend(metavar="N", help="Threads of the local backend.", show_default="cores, up to 16")
-]
 Plugins = Annotated[
     list[str] | None, _model(metavar="F.py", help="Run this file first, so that it can add operators. Repeatable.")
 ]
@@ -92,5 +89,8 @@ class BackendOptions:
     ] = None
     address: Annotated[
         str | None, _backend(metavar="HOST:PORT", help="Join this Ray cluster instead of starting a private one.")
+    ] = None
+    threads: Annotated[
+        int | None, _backend(metavar="N", help="Threads of the local backend.", show_default="cores, up to 16")
     ] = None
     allow_oom: Annotated[bool, _backend("--allow-oom", help="Run although a tile is over its memory.")] = False

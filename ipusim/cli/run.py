@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ipusim.cli.options import BackendOptions, Gradients, ModelOptions, Threads, result_option
+from ipusim.cli.options import BackendOptions, Gradients, ModelOptions, result_option
 from ipusim.cli.show_options import ShowOptions
 from ipusim.cli.streams import say
 from ipusim.errors import DoesNotFitError, Error
@@ -21,7 +21,6 @@ def run(
     backend: BackendOptions,
     showing: ShowOptions,
     grad: Gradients = None,
-    threads: Threads = None,
     outputs: Annotated[str | None, result_option(metavar="F.npz", help="Save the outputs.")] = None,
     tensor: Annotated[list[str] | None, result_option(metavar="NAME", help=_TENSOR_HELP)] = None,
     numerics: Annotated[bool, result_option("--numerics", help=_NUMERICS_HELP)] = False,
@@ -50,7 +49,7 @@ def run(
     try:
         with (
             opening(model, backend) as (keywords, progress),
-            Session(model.model, gradients=grad or (), tensors=tensor or (), threads=threads, **keywords) as session,
+            Session(model.model, gradients=grad or (), tensors=tensor or (), **keywords) as session,
         ):
             if given is None and not backend.allow_oom and not tensor:
                 check_fit(session)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 import onnx
 
-from ipusim.dtypes import Array, DType, Shape, device_bytes, is_float
+from ipusim.dtypes import Array, DType, Shape, is_float
 from ipusim.errors import Error
 from ipusim.frontend.batch import Batch
 from ipusim.frontend.batch_norm import fold_batch_norms
@@ -74,7 +74,7 @@ class OnnxModel:
             later = fold_batch_norms(later, values, self.outputs)
         used = (values.get(name) for node in later for name in node_inputs(node))
         weights = {variable for value in used if isinstance(value, Tensor) for variable in value.view.variables}
-        graph.reserve(sum(v.size * device_bytes(v.storage) for v in weights))
+        graph.reserve(sum(v.chip_bytes for v in weights))
 
         for name, spec in self.inputs.items():
             if name in parts:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ipusim.dtypes import Array, DType, Shape
+from ipusim.dtypes import Array, DType, Shape, device_bytes
 from ipusim.errors import Error
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.memo import memo
@@ -49,6 +49,15 @@ class Variable:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def chip_bytes(self) -> int:
+        return self.size * device_bytes(self.storage)
+
+    @property
+    def host_bytes(self) -> int:
+        """More than on the chip for 64-bit types."""
+        return self.size * self.storage.itemsize
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import numpy as np
 
 from ipusim.dtypes import Ints
-from ipusim.layout.views import Variable
 from ipusim.runtime.routes import Bounds
 from ipusim.scheduler.schedule import Schedule
 
@@ -50,8 +49,8 @@ def _held_bytes(schedule: Schedule) -> Ints:
     """Each tile's bytes in the step in which all together hold the most."""
     changes = np.zeros(len(schedule.steps) + 2, np.int64)
     for variable, (first, last) in schedule.lifetimes.items():
-        changes[max(first, 0)] += _size_bytes(variable)
-        changes[min(last, len(schedule.steps)) + 1] -= _size_bytes(variable)
+        changes[max(first, 0)] += variable.host_bytes
+        changes[min(last, len(schedule.steps)) + 1] -= variable.host_bytes
     fullest = changes.cumsum().argmax()
     live = (variable for variable, (first, last) in schedule.lifetimes.items() if first <= fullest <= last)
     held_bytes = np.zeros(schedule.target.tiles, np.int64)
@@ -59,7 +58,3 @@ def _held_bytes(schedule: Schedule) -> Ints:
         mapping = schedule.mappings[variable]
         np.add.at(held_bytes, mapping.label, mapping.volumes * variable.storage.itemsize)
     return held_bytes
-
-
-def _size_bytes(variable: Variable) -> int:
-    return variable.size * variable.storage.itemsize

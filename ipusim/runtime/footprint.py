@@ -3,7 +3,6 @@
 import itertools
 
 from ipusim.host_memory import require_host_memory
-from ipusim.layout.views import Variable
 from ipusim.scheduler.schedule import Schedule
 
 
@@ -19,14 +18,10 @@ def check_footprint(schedule: Schedule, what: str, *, holds_tiles: bool = True) 
         changes = [0] * (len(schedule.steps) + 3)
         for variable, (first, last) in schedule.lifetimes.items():
             if variable not in inputs:  # A group may share the caller's array.
-                changes[first + 1] += _size_bytes(variable)
-                changes[last + 2] -= _size_bytes(variable)
+                changes[first + 1] += variable.host_bytes
+                changes[last + 2] -= variable.host_bytes
         changes[-2] += output_bytes
-        held_bytes = sum(map(_size_bytes, schedule.resident)) + max(itertools.accumulate(changes))
+        held_bytes = sum(variable.host_bytes for variable in schedule.resident) + max(itertools.accumulate(changes))
     else:
-        held_bytes = max([output_bytes, *map(_size_bytes, schedule.resident)])
+        held_bytes = max([output_bytes, *(variable.host_bytes for variable in schedule.resident)])
     require_host_memory(fed_bytes + held_bytes, what)
-
-
-def _size_bytes(variable: Variable) -> int:
-    return variable.size * variable.storage.itemsize

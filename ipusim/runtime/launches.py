@@ -30,7 +30,7 @@ Sends = dict[int, list[tuple[Variable, Copies]]]
 class Site:
     """Where a call lies in its step, in terms that do not depend on the grouping of tiles."""
 
-    #: The number of its `Vertices`.
+    #: The number of its `Vertices` within a replica. Replicas round alike, so that their weights stay the same.
     number: int
     shape: Shape
     #: From the call's positions to those in the whole work.
@@ -90,7 +90,7 @@ class Planner:
             in_place = len(step.vertices) == 1 and isinstance(vertices.kernel, Map) and view == vertices.outputs[0]
             return not in_place and not written.isdisjoint(view.variables)
 
-        launches = []
+        launches, each_replica = [], max(len(step.vertices) // self.schedule.replicas, 1)
         for number, each in enumerate(step.vertices):
             rounds = not self.schedule.rounding.is_ieee and each.kernel.rounds(each.work)
             endangered = tuple(is_endangered(view, each) for view in each.inputs)
@@ -100,7 +100,7 @@ class Planner:
                     Access.plan(*_window(each, view, boxes, shape), lambda variable: [self.own(variable)])
                     for view in each.outputs
                 )
-                site = Site(number, shape, _in_work(boxes, each.shape)) if rounds else None
+                site = Site(number % each_replica, shape, _in_work(boxes, each.shape)) if rounds else None
                 launches.append(Launch(each.kernel, origin, inputs, outputs, endangered, site))
         senders = frozenset(sender for layout in inbox.values() for sender in layout.label.tolist())
         writes = Counter[Variable]()

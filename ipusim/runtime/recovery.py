@@ -150,7 +150,7 @@ def _batches(variables: Sequence[Variable]) -> Iterator[list[Variable]]:
     batch, size_bytes = [], 0
     for variable in variables:
         batch.append(variable)
-        size_bytes += variable.size * variable.storage.itemsize
+        size_bytes += variable.host_bytes
         if size_bytes >= BATCH_BYTES:
             yield batch
             batch, size_bytes = [], 0

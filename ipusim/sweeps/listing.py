@@ -27,7 +27,7 @@ def figures(row: Row) -> dict[str, str]:
     if row["cycles"] is None:
         return dict.fromkeys(("Chips", "Cycles", "Time", "Samples/s", "Fullest tile", "Of limit"), "")
     return {
-        "Chips": str(row["chips"]),
+        "Chips": str(row["total_ipus"]),
         "Cycles": f"{'' if row['exact'] else '~'}{row['cycles']:,}",
         "Time": metric(row["seconds"], "s"),
         "Samples/s": metric(row["samples_per_second"], "").strip() if row["samples_per_second"] else "",
@@ -40,7 +40,9 @@ def listed(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
     """Headings and cells: the varied values, the status, and those figures that say something."""
     keys, cells = varied_keys(rows), [figures(row) for row in rows]
     shown = [heading for heading in cells[0] if any(own[heading] for own in cells)]
-    if all(row["chips"] in (None, 1) for row in rows) or all(row["chips"] in (None, row.get("ipus")) for row in rows):
+    if all(row["total_ipus"] in (None, 1) for row in rows) or all(
+        row["total_ipus"] in (None, row.get("ipus")) for row in rows
+    ):
         shown = [heading for heading in shown if heading != "Chips"]
     body = [
         [*(value_text(row[key]) for key in keys), row["status"], *(own[heading] for heading in shown)]

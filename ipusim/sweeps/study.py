@@ -36,7 +36,7 @@ COLUMNS = (
     "max_tile_bytes",
     "tile_capacity",
     "total_bytes",
-    "chips",
+    "total_ipus",
     "message",
 )
 
@@ -96,7 +96,7 @@ def _figures(profile: Profile) -> Row:
     figures |= {
         "status": FITS if memory.fits else DOES_NOT_FIT,
         "cycles": summary["cycles"]["total"],
-        "chips": summary["target"]["ipus"],
+        "total_ipus": summary["target"]["ipus"],
         "message": "" if memory.fits else f"the fullest tile is {excess_bytes:,} bytes over {peak_moment(profile)}",
     }
     return {name: figures[name] for name in COLUMNS}

@@ -70,13 +70,14 @@ class TrainingSession(BaseSession):
         backend: str = "local",
         actors: int | None = None,
         address: str | None = None,
+        threads: int | None = None,
         allow_oom: bool = False,
         progress: Progress = silent,
         **options: Unpack[Options],
     ) -> None:
         check_types(loss=loss, output=output, trainable=trainable, frozen=frozen, loss_scale=loss_scale)
         check_types(dims=dims, allow_oom=allow_oom, progress=progress)
-        home, source = Home(backend, actors, address), open_source(model, given_options(options))
+        home, source = Home(backend, actors, address, threads), open_source(model, given_options(options))
         if not isinstance(source, OnnxSource):
             raise Error("only an ONNX model can be trained; a tile graph makes its own updates, with ops.gradients")
         self._model, outputs = source.model.model, source.model.outputs

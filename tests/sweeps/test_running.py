@@ -25,7 +25,7 @@ def assert_is_estimate(row, profile):
     assert row["cycles"] == summary["cycles"]["total"]
     assert row["exchange_cycles"] == summary["cycles"]["exchange"]
     assert row["status"] == ("fits" if summary["memory"]["fits"] else "does not fit")
-    assert row["chips"] == summary["target"]["ipus"]
+    assert row["total_ipus"] == summary["target"]["ipus"]
     for key in ("seconds", "flops", "samples_per_second", "max_tile_bytes", "tile_capacity"):
         assert row[key] == (summary | summary["memory"])[key]
 

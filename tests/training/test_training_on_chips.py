@@ -3,6 +3,7 @@ import pytest
 
 import ipusim
 from support.chips import check_timeline, feeds_for, residual_network, text_model
+from support.running import assert_same_bits
 
 
 def trained(model, batches, optimizer, **options):
@@ -74,3 +75,14 @@ def test_running_statistics_see_each_micro_batch_in_turn():
     for part in np.split(x, 3):
         expected = 0.9 * expected + 0.1 * part.mean(axis=0)
     np.testing.assert_allclose(weights["mean"], expected, atol=1e-6)
+
+
+def test_replicas_that_round_stochastically_resume_with_the_same_bits(tmp_path):
+    options = {"tiles": 2, "replicas": 2, "precision": "float16", "stochastic_rounding": True}
+    first, resumed = (ipusim.TrainingSession(residual_network(2), ipusim.SGD(0.1), **options) for _ in range(2))
+    one, two = batches(2)
+    first.step(*one)
+    first.save_checkpoint(tmp_path / "checkpoint")
+    resumed.load_checkpoint(tmp_path / "checkpoint")
+    assert resumed.step(*two) == first.step(*two)
+    assert_same_bits(resumed.weights(), first.weights())
