@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import onnxruntime
+from bench_ray import on_actors
 from bench_workloads import Workload, elements, layers, log_sum_exp, minilm_8x128, resnet50
 from onnx.reference import ReferenceEvaluator
 from threadpoolctl import threadpool_limits
@@ -32,15 +33,15 @@ CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_coun
 PAUSE_SECONDS = 0.2
 
 # On Linux ru_maxrss starts from the parent's size, and VmHWM does not. macOS gives ru_maxrss in bytes.
-LOAD_AND_RUN = r"""
+MEASURED = r"""
 import pathlib, re, resource, sys, time, numpy
-from ipusim import Session
+from ipusim import Session, estimate
 def peak_bytes():
     if sys.platform == "linux":
         return 1024 * int(re.search(r"VmHWM:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 imports_bytes, start = peak_bytes(), time.perf_counter()
-Session(sys.argv[1], threads=1, allow_oom=True).run(dict(numpy.load(sys.argv[2])))
+{work}
 print(time.perf_counter() - start, peak_bytes(), imports_bytes)
 """
 
@@ -60,7 +61,7 @@ class Row(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """Of a fresh process that reads, compiles and runs a model. The time is without its imports."""
+    """Of some work in a fresh process. The time is without its imports."""
 
     seconds: float
     peak_bytes: float
@@ -121,12 +122,18 @@ def start_up(words: str, folder: Path) -> Result:
     return race(python("-m", "ipusim", *words.split()), python("-c", "import numpy, onnx"), rounds=6)
 
 
+def measured(work: str, *arguments: Path) -> Cost:
+    printed = subprocess.check_output([sys.executable, "-P", "-c", MEASURED.format(work=work), *arguments])
+    return Cost(*map(float, printed.split()))
+
+
 def cost_of(work: Workload) -> Cost:
     with tempfile.TemporaryDirectory() as folder:
         inputs = Path(folder, "inputs.npz")
         np.savez(inputs, allow_pickle=False, **work.inputs)
-        printed = subprocess.check_output([sys.executable, "-P", "-c", LOAD_AND_RUN, work.path, inputs])
-    return Cost(*map(float, printed.split()))
+        return measured(
+            "Session(sys.argv[1], threads=1, allow_oom=True).run(dict(numpy.load(sys.argv[2])))", work.path, inputs
+        )
 
 
 @functools.cache
@@ -175,6 +182,26 @@ def estimate_at_batch_32(make: Make, folder: Path) -> Result:
     return race(large, small, rounds=3)
 
 
+@functools.cache
+def llama_estimate() -> Cost:
+    return measured("assert estimate('example:llama_7b', ipus='auto').memory.fits")
+
+
+def llama_time(folder: Path) -> Result:
+    peer = partial(measured, "estimate(sys.argv[1], dims={'batch': 1})", resnet50(folder).path)
+    before, ours, after = peer(), llama_estimate(), peer()
+    return Result(1000 * ours.seconds, 1000 * min(before.seconds, after.seconds), "ms")
+
+
+def llama_memory(_folder: Path) -> Result:
+    return Result(llama_estimate().peak_bytes / MB, 2000, "MB")
+
+
+def run_on_actors(make: Make, folder: Path) -> Result:
+    work = make(folder)
+    return Result(*on_actors(work.path, work.inputs), "ms")
+
+
 NODES, ELEMENTS = 20_000, 20_000_000
 ROWS = {
     "run/resnet50": Row(partial(warm_run, resnet50, 1), "onnxruntime", 3.5),
@@ -197,6 +224,9 @@ ROWS = {
     "compile/minilm": Row(partial(compile_time, minilm_8x128), "onnx.reference run", 2),
     "estimate/resnet50": Row(partial(estimate_time, resnet50), "onnx.reference run", 1),
     "estimate/batch32": Row(partial(estimate_at_batch_32, resnet50), "estimate at batch 1", 1.5),
+    "llama/time": Row(llama_time, "ResNet-50's estimate", 20),
+    "llama/space": Row(llama_memory, "2 GB", 1),
+    "ray/resnet50": Row(partial(run_on_actors, resnet50), "local run", 4),
 }
 
 
