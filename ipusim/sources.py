@@ -133,11 +133,15 @@ class OnnxSource:
     ) -> Graph:
         graph, model = self.like.empty_copy(**changes), self.model
         tensors = model.lower(graph, shapes, feeds, progress, set(self._gradients))
-        model.add_outputs(graph, tensors, [name for name in model.outputs if name not in self._shown])
+        model.check_joinable(graph, tensors, feeds)
+        for name in model.outputs:
+            if name not in self._shown:
+                graph.output(name, tensors[name])
         if self._gradients:
             leaves = {name: tensors[name] for name in (*model.inputs, *model.initializers) if name in tensors}
             _add_gradients(graph, leaves, self._gradients)
-        model.add_outputs(graph, tensors, self._shown)
+        for name in self._shown:
+            graph.output(name, tensors[name])
         return graph
 
 

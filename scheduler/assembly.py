@@ -42,6 +42,7 @@ def assemble(
     filled = {*inputs.values(), *(variable for stage in stages for variable in stage.writes)}
     for variable in temporary.keys() - filled:
         raise Error(f"{variable.name} is read but never written; give it an initial value, or make it an input")
+    temporary |= {copy: temporary[flag] for copy, flag in placement.originals.items() if flag in temporary}
     if placement.micro_batches > 1:
         split = {inputs[name] for name in placement.split_inputs & inputs.keys()}
         temporary, in_flight = pipelined(stages, temporary, shared | set(graph.totals), split)

@@ -28,15 +28,28 @@ class Layers:
     def of(stages: list[Stage], graph: Graph) -> "Layers":
         forward, pins = _forward_length(stages, graph), _pins_of(stages, graph.deployment.pins)
         of_stage: list[int | None] = []
+        tied = _tied(stages[:forward])
         for group in outermost(stages[:forward]):
-            is_same_node = group[0] and stages[group[0]].shares[0][0] == stages[group[0] - 1].shares[-1][0]
-            is_new = not is_same_node or pins[group[0]] != pins[group[0] - 1]
+            here, before = pins[group[0]], pins[group[0] - 1]
+            is_same_node = stages[group[0]].shares[0][0] == stages[group[0] - 1].shares[-1][0] and here == before
+            is_new = not is_same_node and not (group[0] in tied and (here == before or None in (here, before)))
             of_stage += [(of_stage[-1] or 0) + is_new if of_stage else 0] * len(group)
         pinned = {layer: pin for layer, pin in zip(of_stage, pins, strict=False) if pin is not None}
         count = len(set(of_stage))
         by_origin = {o.number: layer for stage, layer in zip(stages, of_stage, strict=False) for o, _ in stage.shares}
         of_stage += [by_origin.get(stage.shares[-1][0].number) for stage in stages[forward:]]
         return Layers(forward, tuple(of_stage), tuple(map(pinned.get, range(count))))
+
+
+def _tied(stages: list[Stage]) -> set[int]:
+    """The stages that share a layer with the one before, so that a loop stays with the start of what it carries."""
+    first_writers: dict[Variable, int] = {}
+    tied: set[int] = set()
+    for group in outermost(stages):
+        starts = [first_writers.setdefault(v, group[0]) for position in group for v in stages[position].writes]
+        if stages[group[0]].blocks:
+            tied.update(range(min(starts, default=group[0]) + 1, group[0] + 1))
+    return tied
 
 
 def _forward_length(stages: list[Stage], graph: Graph) -> int:
@@ -58,7 +71,8 @@ def _pins_of(stages: Sequence[Stage], pins: Mapping[str, int]) -> list[int | Non
 
 
 def _matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+    """The pieces of a node answer to its name too."""
+    return any(each == pattern or fnmatch.fnmatchcase(each, pattern) for each in (name, name.partition(" (piece ")[0]))
 
 
 def between_pins(stages: Sequence[Stage], pins: Mapping[str, int]) -> set[Variable]:

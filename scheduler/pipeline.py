@@ -3,9 +3,10 @@
 The stages visit the chips from first to last and, for a backward pass, back again.
 """
 
+import bisect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -18,8 +19,8 @@ from ipusim.scheduler.schedule import Schedule
 
 def staged(body: list[Stage], backward: Collection[Stage], chips: int, state: Collection[Variable]) -> list[Stage]:
     """Gives each step the first stage on its chip that is not before what it waits for, and sorts them so."""
-    written: dict[Variable, int] = defaultdict(int)
-    used: dict[Variable, int] = defaultdict(int)
+    written: dict[Variable, int] = {}
+    used: dict[Variable, int] = {}
     changing = {variable for stage in body for variable in stage.writes if variable in state}
     members: dict[int, list[Stage]] = defaultdict(list)
     for group in ([body[position] for position in positions] for positions in outermost(body)):
@@ -27,11 +28,10 @@ def staged(body: list[Stage], backward: Collection[Stage], chips: int, state: Co
         name, chip = group[0].shares[-1][0].name, group[0].place.chip
         if any(each.place.chip != chip for each in group):
             raise Error(f"the loop around {name} lies on several chips, so it cannot be pipelined; pin it to one")
-        earliest = max(
-            [(chips - 1) * (group[0] in backward), *map(written.__getitem__, reads), *map(used.__getitem__, writes)]
-        )
+        awaited = [*(written.get(v, 0) for v in reads), *(used.get(v, 0) for v in writes)]
+        earliest = max([(chips - 1) * (group[0] in backward), *awaited])
         number = next(number for number in itertools.count(earliest) if _chip_of(number, chips) == chip)
-        if stale := [v for v in (*reads, *writes) if v in changing and used.setdefault(v, number) != number]:
+        if stale := [v for v in (*reads, *writes) if v in changing and used.get(v, number) != number]:
             raise Error(f"{stale[0].name} passes from one micro-batch to the next, so its users must share a chip")
         written.update(dict.fromkeys(writes, number))
         used.update({variable: max(used.get(variable, 0), number) for variable in (*reads, *writes)})
@@ -86,7 +86,7 @@ class Pipeline:
             steps = list(members)
             end = max((step + 1 for step in steps if self._places[step].sender is None), default=steps[0])
             self._stages[stage] = range(steps[0], end), range(end, steps[-1] + 1)
-        self._others: dict[tuple[int, bool], Counter[Variable]] = {}
+        self._others: dict[tuple[int, bool, tuple[int, ...]], Counter[Variable]] = {}
 
     def order(self) -> Iterator[tuple[range, int | None]]:
         """Runs of steps, each with its micro-batch."""
@@ -102,37 +102,34 @@ class Pipeline:
         yield range(self.length, len(self._places)), None
 
     def held_by_others(self, step: int) -> Counter[Variable]:
-        """How many other micro-batches hold each variable while one runs a step."""
+        """How many other micro-batches hold each variable of a step's chips while one runs that step."""
         if not 0 <= step < self.length:
             return Counter()
-        own = self._places[step].stage or 0
+        own, chips = self._places[step].stage or 0, self._places[step].chips
         is_copy = step in self._stages[own][1]
-        if (own, is_copy) not in self._others:
-            # Each other micro-batch holds what is alive from before the first of two steps until the second or later.
-            moments = [
-                (copies.stop, copies.start)
-                if is_copy
-                else (work.stop, work.stop)
-                if stage > own
-                else (work.start, work.start)
-                for stage, (work, copies) in self._stages.items()
-                if stage != own
-            ]
+        if (own, is_copy, chips) not in self._others:
+            # Each other micro-batch holds what is alive from before one step until another, or later.
+            others = [(stage, *steps) for stage, steps in self._stages.items() if stage != own]
+            if is_copy:
+                befores, untils = [copies.stop for *_, copies in others], [copies.start for *_, copies in others]
+            else:
+                befores = untils = [work.stop if stage > own else work.start for stage, work, _ in others]
             most = self._schedule.placement.micro_batches - 1
-            self._others[own, is_copy] = +Counter(
+            self._others[own, is_copy, chips] = +Counter(
                 {
-                    variable: min(most, sum(first < before and until <= last for before, until in moments))
-                    for variable, (first, last) in self._lasting
+                    variable: min(most, bisect.bisect(untils, last) - bisect.bisect(befores, first))
+                    for chip in chips
+                    for variable, first, last in self._lasting[chip]
                 }
             )
-        return self._others[own, is_copy]
+        return self._others[own, is_copy, chips]
 
     @cached_property
-    def _lasting(self) -> Sequence[tuple[Variable, tuple[int, int]]]:
-        """The micro-batches' variables that outlive the work of one stage."""
-        lives = ((variable, self._schedule.lifetimes[variable]) for variable in self._schedule.placement.in_flight)
-        return [
-            (v, (first, last))
-            for v, (first, last) in lives
-            if first >= 0 and last >= self._stages[self._places[first].stage or 0][0].stop
-        ]
+    def _lasting(self) -> dict[int, list[tuple[Variable, int, int]]]:
+        """By chip, the micro-batches' variables that outlive the work of one stage, with their lifetimes."""
+        found = defaultdict(list)
+        for variable in self._schedule.placement.in_flight:
+            first, last = self._schedule.lifetimes[variable]
+            if first >= 0 and last >= self._stages[self._places[first].stage or 0][0].stop:
+                found[self._schedule.placement.home(variable)].append((variable, first, last))
+        return found

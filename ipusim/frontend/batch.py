@@ -1,6 +1,6 @@
 """Finds the batch among a model's inputs and outputs, so that micro-batches and replicas can each take a part."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import onnx
@@ -17,17 +17,17 @@ class Batch:
     """
 
     def __init__(self, inputs: Mapping[str, Input]) -> None:
-        self._inputs = {name: spec for name, spec in inputs.items() if not spec.optional and spec.shape != ()}
-        self._firsts = {name: spec.shape[0] if spec.shape else "" for name, spec in self._inputs.items()}
-        named = (name for name, first in self._firsts.items() if _names_batch(first))
-        self._leader = next(named, next(iter(self._firsts), None))
+        self._inputs = {name: spec for name, spec in inputs.items() if spec.shape != ()}
+        self._firsts = {name: spec.shape[0] if spec.shape else f"{name}:0" for name, spec in self._inputs.items()}
+        required = (name for name, spec in self._inputs.items() if not spec.optional)
+        self._leader = min(required, key=lambda name: not _names_batch(self._firsts[name]), default=None)
         self._is_fixed = self._leader is not None and isinstance(self._firsts[self._leader], int)
 
     def whole_inputs(self, inputs: Mapping[str, Input], parts: int) -> dict[str, Input]:
         """The inputs as the host gives them."""
         found = dict(inputs)
         for name, first in self._firsts.items():
-            if isinstance(first, int) and first == self._firsts[self._leader or ""]:
+            if self._is_fixed and first == self._firsts[self._leader or ""] and not inputs[name].optional:
                 found[name] = replace(inputs[name], shape=(first * parts, *(inputs[name].shape or ())[1:]))
         return found
 
@@ -59,18 +59,34 @@ class Batch:
             raise Error(
                 f"the first axis of {self._leader} is no batch: {self._firsts[self._leader]} is also a later axis"
             )
-        names = (
-            name
-            for name, first in self._firsts.items()
-            if isinstance(first, int) == self._is_fixed and first not in inner and shapes[name][:1] == (size,)
-        )
-        return {name: (size // parts, *shapes[name][1:]) for name in names}
+        names = (name for name in self._firsts if name in shapes and shapes[name][:1] == (size,))
+        return {name: (size // parts, *shapes[name][1:]) for name in names if self._holds_batch(name, self._leader)}
 
-    def check_output(self, name: str, shape: Shape, declared: onnx.ValueInfoProto | None, part: int) -> None:
-        """The parts' outputs are joined along their first axis, which must therefore follow the batch."""
-        dims = list(declared.type.tensor_type.shape.dim) if declared else []
-        is_other = bool(dims) and not self._is_fixed and dims[0].dim_value > 0
-        if not shape or shape[0] % part or is_other or any(_names_batch(dim.dim_param) for dim in dims[1:]):
+    def _holds_batch(self, name: str, leader: str) -> bool:
+        """For an input whose first axis is as long as the batch, which may be by chance."""
+        first, batch = self._firsts[name], self._firsts[leader]
+        if first == batch or _names_batch(first):
+            return True
+        if isinstance(first, int) or (_names_batch(batch) and first != f"{name}:0"):
+            return False
+        raise Error(
+            f"the first axes of {leader} and {name} are equally long, but the model does not say that both are the "
+            "batch; give them one name, or the batch a name with 'batch' in it"
+        )
+
+    def check_output(
+        self, name: str, shape: Shape, declared: onnx.ValueInfoProto | None, part: int, doubled: Callable[[], Shape]
+    ) -> None:
+        """The parts' outputs are joined along their first axis, which must therefore follow the batch.
+
+        Where the model does not say so, `doubled` gives the output's shape for a batch twice as large.
+        """
+        symbols = [dim.dim_param for dim in declared.type.tensor_type.shape.dim] if declared else []
+        if self._is_fixed or symbols[:1] == [self._firsts[self._leader or ""]]:
+            follows = bool(shape) and shape[0] % part == 0
+        else:
+            follows = bool(shape) and doubled() == (2 * shape[0], *shape[1:])
+        if not follows:
             raise Error(
                 f"the output {name} does not have the batch as its first axis, "
                 "so it cannot be put together from micro-batches or replicas"

@@ -1,5 +1,6 @@
 """An ONNX model as a source of tile graphs."""
 
+import functools
 from collections.abc import Collection, Mapping
 
 import onnx
@@ -17,7 +18,7 @@ from ipusim.frontend.support import check_supported
 from ipusim.graph.graph import Graph
 from ipusim.graph.tensor import Tensor
 from ipusim.ops.registry import onnx_type
-from ipusim.progress import Progress, track
+from ipusim.progress import Progress, silent, track
 
 
 class OnnxModel:
@@ -94,13 +95,25 @@ class OnnxModel:
                 )
         return tensors
 
-    def add_outputs(self, graph: Graph, tensors: Mapping[str, Tensor], names: Collection[str]) -> None:
+    def check_joinable(self, graph: Graph, tensors: Mapping[str, Tensor], feeds: Mapping[str, Array]) -> None:
+        """Where the batch runs in parts, each output must be the parts' outputs one after another."""
+        if not graph.split_inputs:
+            return
         declared = {output.name: output for output in self.model.proto.graph.output}
-        part = min((graph.inputs[name].shape[0] for name in graph.split_inputs), default=None)
-        for name in names:
-            if part is not None:
-                self.batch.check_output(name, tensors[name].shape, declared.get(name), part)
-            graph.output(name, tensors[name])
+        part = min(graph.inputs[name].shape[0] for name in graph.split_inputs)
+
+        @functools.cache
+        def doubled() -> dict[str, Tensor]:
+            shapes = {name: graph.whole_shape(name) for name in graph.inputs}
+            shapes |= {name: (2 * shapes[name][0], *shapes[name][1:]) for name in graph.split_inputs}
+            return self.lower(graph.empty_copy(), shapes, feeds, silent)
+
+        def doubled_shape(name: str) -> Shape:
+            return doubled()[name].shape
+
+        for name in self.outputs:
+            shape = tensors[name].shape
+            self.batch.check_output(name, shape, declared.get(name), part, functools.partial(doubled_shape, name))
 
 
 def _input(value: onnx.ValueInfoProto, *, optional: bool) -> Input:

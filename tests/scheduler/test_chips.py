@@ -160,6 +160,33 @@ def test_a_table_too_large_for_a_chip_is_split_in_both_its_uses():
     outputs, profile = run_on_chips(model, feeds, target=target, ipus="auto")
     assert profile.memory.fits
     np.testing.assert_allclose(outputs["y"], table[feeds["ids"]] @ table.T, atol=1e-4)
+    pinned = chips_of(ipusim.estimate(model, feeds, target=target, ipus=3, pins={"y": 2}))
+    assert {min(chips) for name, chips in pinned.items() if name.startswith("y (piece")} == {2}
+
+
+def test_only_what_holds_the_batch_is_split():
+    """The table is as long as the batch by chance, the offsets are optional, and the output's shape is not declared."""
+    signature = "g (float[rows, 3] table, int64[batch] i, float[batch, 1] offsets) => (float[] y)"
+    model = text_model(f"{signature} {{ e = Gather(table, i) y = Add(e, offsets) }}", offsets=np.zeros((1, 1), "f"))
+    table, offsets = np.arange(12, dtype="f").reshape(4, 3), np.arange(4, dtype="f")[:, None]
+    feeds = {"table": table, "i": np.array([3, 0, 0, 2]), "offsets": offsets}
+    outputs, _ = run_on_chips(model, feeds, micro_batches=4, **SMALL)
+    np.testing.assert_array_equal(outputs["y"], table[feeds["i"]] + offsets, strict=True)
+
+
+def test_a_loop_stays_on_the_chip_of_what_it_carries():
+    body = (
+        "b (int64 i, bool c, float[n, 3] h) => (bool d, float[n, 3] k) { d = Identity(c) m = MatMul(h, w) k = Tanh(m) }"
+    )
+    nodes = f"a = Tanh(x) p = MatMul(a, w) l = Loop(trips, on, p) <body = {body}> y = MatMul(l, w)"
+    weights = {"w": np.eye(3, dtype="f") * 1.5, "on": np.array(True), "trips": np.array(9)}
+    model, feeds = (
+        text_model(f"g (float[n, 3] x) => (float[n, 3] y) {{ {nodes} }}", **weights),
+        {"x": np.eye(4, 3, dtype="f")},
+    )
+    outputs, profile = run_on_chips(model, feeds, ipus=2, micro_batches=2, **SMALL)
+    np.testing.assert_allclose(outputs["y"], onnxruntime_outputs(model, feeds)["y"], atol=1e-5)
+    assert [step.trips for step in profile.steps if step.link_bytes] == [2]
 
 
 def test_a_fixed_batch_is_that_of_one_part():
@@ -213,6 +240,8 @@ def test_small_forms_of_the_large_examples_match_onnxruntime_in_a_pipeline(model
         ("(float[n] x) => (float[n] y) { y = Exp(x) }", {"ipus": 2, "pins": {"z*": 1}}, "no node .* matches the pin"),
         ("(float[n] x) => (float[n] y) { y = Exp(x) }", {"replicas": 3}, "batch of 4, which is no multiple of the 3"),
         ("(float[n] x) => (float[1] y) { y = ReduceSum(x) }", {"replicas": 4}, "y does not have the batch"),
+        ("(float[n, 3] x) => (float[] y) { y = Transpose(x) }", {"replicas": 4}, "y does not have the batch"),
+        ("(float[n] x, float[n_2] z) => (float[n] y) { y = Add(x, z) }", {"replicas": 2}, "does not say that both"),
         ("(float[n, n] x) => (float[n, n] y) { y = MatMul(x, x) }", {"micro_batches": 2}, "is no batch"),
         ("(float[2, n_batch] x, float[n] z) => (float[n] y) { y = Exp(z) }", {"replicas": 2}, "x has it elsewhere"),
         (
@@ -225,6 +254,6 @@ def test_small_forms_of_the_large_examples_match_onnxruntime_in_a_pipeline(model
     ],
 )
 def test_what_cannot_be_spread_is_refused_with_the_cause(text, options, message):
-    dims = {name: 4 for name in ("n", "n_batch") if name in text}
+    dims = {name: 4 for name in ("n", "n_2", "n_batch") if name in text}
     with pytest.raises(ipusim.Error, match=message):
         ipusim.estimate(text_model(f"g {text}"), dims=dims, **options)

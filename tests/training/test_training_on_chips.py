@@ -65,13 +65,15 @@ def test_an_overflow_in_one_replica_skips_the_update_in_all():
 def test_running_statistics_see_each_micro_batch_in_turn():
     vectors = {name: np.full(4, value, np.float32) for name, value in {"s": 1, "b": 0, "mean": 0, "var": 1}.items()}
     model = text_model(
-        "g (float[n, 4] x) => (float[n, 4] y) { h, m, v = BatchNormalization<training_mode = 1>(x, s, b, mean, var)"
+        "g (float[n, 4] x) => (float[n, 4] y) { q = MatMul(x, fixed)"
+        " h, m, v = BatchNormalization<training_mode = 1>(q, s, b, mean, var)"
         " p = MatMul(h, w) t = Tanh(p) y = MatMul(t, w) }",
+        fixed=np.eye(4, dtype=np.float32),
         w=np.eye(4, dtype=np.float32),
         **vectors,
     )
     x, expected = np.random.default_rng(0).standard_normal((12, 4), np.float32), 0
-    _, weights, _ = trained(model, [({"x": x}, x)], ipusim.SGD(), loss="mse", ipus=2, micro_batches=3)
+    _, weights, _ = trained(model, [({"x": x}, x)], ipusim.SGD(), loss="mse", ipus=3, micro_batches=3, pins={"h": 1})
     for part in np.split(x, 3):
         expected = 0.9 * expected + 0.1 * part.mean(axis=0)
     np.testing.assert_allclose(weights["mean"], expected, atol=1e-6)
