@@ -9,8 +9,8 @@ import pytest
 from onnx import helper
 
 import ipusim
-from ipusim.runtime.private_ray import connect
 from ipusim.runtime.ray_backend import RayBackend
+from ipusim.runtime.ray_connection import connect
 from support.models import onnxruntime_outputs
 from support.nodes import Constant, model_of, one_node
 from support.running import assert_same_bits, graph_of, run_by_the_rules, run_in_groups

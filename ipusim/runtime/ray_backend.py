@@ -11,7 +11,7 @@ from ipusim.layout.views import Variable
 from ipusim.progress import Progress, silent
 from ipusim.runtime.actor import GroupActor
 from ipusim.runtime.backend import BATCH_BYTES, TilesLostError, Trips
-from ipusim.runtime.private_ray import connect
+from ipusim.runtime.ray_connection import connect
 from ipusim.runtime.ray_nodes import DEFAULT_ACTORS, START_SECONDS, check_code, reserved
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.schedule import Schedule
