@@ -1,8 +1,10 @@
 """Element types: how each is stored, computed and charged."""
 
+import functools
+import importlib
+from types import ModuleType
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -19,31 +21,37 @@ FLOAT16 = np.dtype(np.float16)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 
-_FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
-_NARROW_FLOATS = frozenset({FLOAT16, *(np.dtype(getattr(ml_dtypes, name)) for name in ("bfloat16", *_FLOAT8))})
-_FLOATS = _NARROW_FLOATS | {FLOAT32, FLOAT64}
+_EXTRA_FLOATS = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 _WIDEST_BYTES = 4
+
+
+def _ml_dtypes() -> ModuleType:
+    """Importing it takes longer than all else that a Ray actor imports, and few models need it."""
+    return importlib.import_module("ml_dtypes")
 
 
 def element_type(dtype: DTypeLike) -> DType:
     """Returns the NumPy type, if tiles can hold it."""
+    if isinstance(dtype, str) and dtype in _EXTRA_FLOATS:
+        dtype = getattr(_ml_dtypes(), dtype)
     try:
         found = np.dtype(dtype).newbyteorder("=")
     except (TypeError, ValueError, SyntaxError):  # NumPy parses some names as Python.
         raise Error(f"{dtype!r:.80} is not an element type; use a name such as 'float32'") from None
-    if found.kind not in "biu" and found not in _FLOATS:
+    if found.kind not in "biu" and not is_float(found):
         name = "string" if found.kind in "OSU" else found.name
         raise Error(f"tiles cannot hold {name} elements, only bool, integers of 8 to 64 bits and floats")
     return np.dtype(found.type)
 
 
+@functools.cache
 def is_float(dtype: DType) -> bool:
-    return dtype in _FLOATS
+    return dtype in (FLOAT16, FLOAT32, FLOAT64) or dtype.name in _EXTRA_FLOATS
 
 
 def compute_type(dtype: DType) -> DType:
     """Floats narrower than 32 bits are computed in float32 and rounded when they are stored."""
-    return FLOAT32 if dtype in _NARROW_FLOATS else dtype
+    return FLOAT32 if is_float(dtype) and dtype.itemsize < FLOAT32.itemsize else dtype
 
 
 def device_bytes(dtype: DType) -> int:
@@ -60,9 +68,12 @@ def extremes(dtype: DType) -> tuple[float, float]:
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 
+@functools.cache
 def largest(dtype: DType) -> float:
     """The greatest finite value."""
-    return float(ml_dtypes.finfo(dtype).max) if is_float(dtype) else extremes(dtype)[1]  # type: ignore[no-untyped-call]
+    if not is_float(dtype):
+        return extremes(dtype)[1]
+    return float((_ml_dtypes() if dtype.name in _EXTRA_FLOATS else np).finfo(dtype).max)
 
 
 def saturate(values: Array, dtype: DType) -> Array:

@@ -50,7 +50,7 @@ def git_url(_folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("requirement", [wheel, git_url])
+@pytest.mark.parametrize("requirement", [wheel, pytest.param(git_url, marks=pytest.mark.thorough)])
 def test_an_installed_copy_runs_on_both_backends(tmp_path, requirement):
     site, witness, elsewhere, log = (tmp_path / name for name in ("site", "witness", "elsewhere", "log"))
     call(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement(tmp_path), cwd=tmp_path)

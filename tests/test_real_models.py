@@ -16,6 +16,11 @@ def assert_matches(outputs, expected):
         assert np.abs(value - expected[name]).max() < 1e-4 * np.abs(expected[name]).max()
 
 
+def light_networks(*always):
+    cases = [pytest.param(name, marks=() if name in always else pytest.mark.thorough) for name in LIGHT]
+    return pytest.mark.parametrize("name", cases)
+
+
 def test_minilm_in_float32_and_float16():
     feeds = minilm_inputs(8, 128)
     outputs = ipusim.Session(minilm()).run(feeds)
@@ -25,7 +30,7 @@ def test_minilm_in_float32_and_float16():
     assert 0 < np.linalg.norm(half - full) < 0.01 * np.linalg.norm(full)
 
 
-@pytest.mark.parametrize("name", LIGHT)
+@light_networks("alexnet", "inception_v1", "resnet50", "shufflenet", "squeezenet")
 def test_a_light_network_with_random_weights(name):
     model = with_random_weights(LIGHT[name])
     session = ipusim.Session(model)
@@ -33,7 +38,7 @@ def test_a_light_network_with_random_weights(name):
     assert_matches(session.run(feeds), onnxruntime_outputs(model, feeds))
 
 
-@pytest.mark.parametrize("name", LIGHT)
+@light_networks("inception_v2", "squeezenet")
 def test_a_light_network_as_it_ships(name):
     session = ipusim.Session(LIGHT[name])
     (output,) = session.run(session.random_inputs()).values()
@@ -52,6 +57,7 @@ def test_resnet50_keeps_its_bits_in_three_groups_and_in_place():
     assert in_place.profile.summary() == ipusim.estimate(model, dims={"batch": 1}).summary()
 
 
+@pytest.mark.thorough
 def test_in_placing_lowers_resnet50s_peak_where_activations_make_it():
     """With room to spare, a convolution's buffers make the peak, and no map can change that."""
     options = {"dims": {"batch": 64}, "memory_proportion": 0.2}

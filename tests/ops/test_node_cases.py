@@ -17,15 +17,16 @@ REFUSED = re.compile(r"test_(nonzero|unique|compress|nonmaxsuppression|image_dec
 PARTS = 4
 
 
-@pytest.mark.parametrize("spread", [False, True])
+@pytest.mark.parametrize("turn", [0, pytest.param(1, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("part", range(PARTS))
-def test_no_case_gives_a_wrong_answer(part, spread):
+def test_no_case_gives_a_wrong_answer(part, turn):
+    """Every case runs in each turn: in one with spread, and in the other without."""
     faults = []
     for name, case in list(node_cases().items())[part::PARTS]:
         if DRAWS.match(name) or name in INEXACT:
             continue
         try:
-            check_case(case, spread=spread)
+            check_case(case, spread=(part + turn) % 2 == 0)
         except (ipusim.Error, AssertionError) as error:
             if isinstance(error, AssertionError) or (is_plain(case) and not REFUSED.match(name)):
                 faults.append(f"{name}: {error}")
