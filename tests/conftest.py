@@ -3,6 +3,8 @@ import gc
 import pytest
 from hypothesis import HealthCheck, settings
 
+from support import effort
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
@@ -18,12 +20,13 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    effort.is_thorough = config.getoption("thorough")
     config.addinivalue_line("markers", "thorough: a slow variant of another test, which runs only with --thorough")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("thorough"):
+    if not effort.is_thorough:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
     items.sort(key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else len(LONGEST))

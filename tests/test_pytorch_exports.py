@@ -66,7 +66,9 @@ def assert_close(outputs, expected, tolerance):
 
 @each_model
 @each_exporter
-@pytest.mark.parametrize("options", [{}, {"tiles": 5, "spread": True}], ids=["chip", "spread"])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"tiles": 5, "spread": True}, marks=pytest.mark.thorough)], ids=["chip", "spread"]
+)
 def test_outputs_match_onnxruntime(name, exporter, options):
     model = load(name, exporter)
     session = ipusim.Session(model, **options)

@@ -11,6 +11,7 @@ from onnx import helper
 import ipusim
 from ipusim.runtime.ray_backend import RayBackend
 from ipusim.runtime.ray_connection import connect
+from support.chips import feeds_for, residual_network
 from support.models import onnxruntime_outputs
 from support.nodes import Constant, model_of, one_node
 from support.running import assert_same_bits, graph_of, run_by_the_rules, run_in_groups
@@ -69,6 +70,16 @@ def test_actors_give_the_local_bits_and_profile(ray, tiles, actors, precision):
             assert_same_bits(remote.run(values), local.run(values))
         assert remote.profile.summary() == local.profile.summary() == ipusim.estimate(model, **options).summary()
         assert per_tile(remote.profile) == per_tile(local.profile)
+
+
+def test_actors_train_a_replicated_pipeline_to_the_local_bits(ray):
+    options = {"tiles": 2, "spread": True, "ipus": 2, "micro_batches": 3, "replicas": 2, "recompute": True}
+    model, batch = residual_network(), (feeds_for(6), np.arange(6) % 5)
+    local = ipusim.TrainingSession(model, ipusim.Adam(), **options)
+    with ipusim.TrainingSession(model, ipusim.Adam(), backend="ray", actors=3, **options) as remote:
+        assert [remote.step(*batch) for _ in range(2)] == [local.step(*batch) for _ in range(2)]
+        assert_same_bits(remote.weights(), local.weights())
+        assert remote.profile.summary() == local.profile.summary()
 
 
 @pytest.mark.parametrize("tiles", [4, 37])

@@ -40,24 +40,8 @@ def run_training(
     *,
     only_estimate: bool,
 ) -> None:
-    if data.epochs and data.steps:
-        raise Error("give --epochs or --steps, not both")
-    if data.data is None and not only_estimate:
-        raise Error("give a data set with --data F.npz; for a step's cycles and memory alone, pass --estimate")
-    if data.data is None and data.batch_size:
-        raise Error("--batch-size cuts up a data set; without one, give the batch's dimension, as in --dim batch=32")
+    _check_options(model, data, showing, saving, only_estimate=only_estimate)
     save, checkpoint = saving.save, saving.checkpoint
-    if saving.checkpoint_every and checkpoint is None:
-        raise Error("--checkpoint-every needs a file; name one with --checkpoint")
-    for flag, path, check in (("--save", save, check_destination), ("--checkpoint", checkpoint, check_writable)):
-        if path is not None:
-            if only_estimate:
-                raise Error(f"--estimate trains nothing, so there is nothing for {flag}")
-            check(path)
-    read = model.files() | {"--data": data.data}
-    written = {"--checkpoint": checkpoint, **showing.files()}
-    check_apart(written, read)
-    check_apart({"--save": save, **written}, read | {"the model": None})  # It may replace that.
     keywords, fixed = _keywords(method), given_inputs(model) or {}
     arrays = None if data.data is None else read_arrays(data.data)
     labels = None if method.loss == "output" else data.labels
@@ -103,6 +87,30 @@ def run_training(
     show(profile, showing, extras={} if only_estimate else {"training": _record(results)})
     if misfit:
         say(f"Note: {misfit}")
+
+
+def _check_options(
+    model: ModelOptions, data: DataOptions, showing: ShowOptions, saving: SavingOptions, *, only_estimate: bool
+) -> None:
+    """Refuses before any work what would only fail after it."""
+    if data.epochs and data.steps:
+        raise Error("give --epochs or --steps, not both")
+    if data.data is None and not only_estimate:
+        raise Error("give a data set with --data F.npz; for a step's cycles and memory alone, pass --estimate")
+    if data.data is None and data.batch_size:
+        raise Error("--batch-size cuts up a data set; without one, give the batch's dimension, as in --dim batch=32")
+    save, checkpoint = saving.save, saving.checkpoint
+    if saving.checkpoint_every and checkpoint is None:
+        raise Error("--checkpoint-every needs a file; name one with --checkpoint")
+    for flag, path, check in (("--save", save, check_destination), ("--checkpoint", checkpoint, check_writable)):
+        if path is not None:
+            if only_estimate:
+                raise Error(f"--estimate trains nothing, so there is nothing for {flag}")
+            check(path)
+    read = model.files() | {"--data": data.data}
+    written = {"--checkpoint": checkpoint, **showing.files()}
+    check_apart(written, read)
+    check_apart({"--save": save, **written}, read | {"the model": None})  # It may replace that.
 
 
 def _keywords(options: MethodOptions) -> dict[str, Any]:

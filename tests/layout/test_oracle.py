@@ -9,6 +9,7 @@ import ipusim
 from ipusim import ops
 from ipusim.layout import regions
 from ipusim.runtime import copies, launches
+from support.effort import examples
 from support.running import run_by_the_rules
 from support.views import World, traffic
 
@@ -30,7 +31,7 @@ def new_world(random):
     return World(ipusim.Graph(tiles=random.choice([1, 2, 3, 4, 7])), random)
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(300))
 @given(randoms)
 def test_a_view_lies_where_numpy_says(random):
     world = new_world(random)
@@ -38,7 +39,7 @@ def test_a_view_lies_where_numpy_says(random):
     np.testing.assert_array_equal(twin.tensor.tile_mapping(), world.owners_of(twin.ids))
 
 
-@settings(max_examples=120)
+@settings(max_examples=examples(120))
 @given(randoms)
 def test_reading_a_view_moves_exactly_the_elements_that_tiles_lack(random):
     world = new_world(random)
@@ -60,7 +61,7 @@ def test_reading_a_view_moves_exactly_the_elements_that_tiles_lack(random):
         np.testing.assert_array_equal(step.sent_bytes, 4 * sent)
 
 
-@settings(max_examples=60)
+@settings(max_examples=examples(60))
 @given(randoms)
 def test_writing_through_a_view_changes_exactly_its_elements(random):
     world = new_world(random)
@@ -77,7 +78,7 @@ def test_writing_through_a_view_changes_exactly_its_elements(random):
     np.testing.assert_array_equal(np.concatenate([value.ravel() for value in outputs.values()]), expected)
 
 
-@settings(max_examples=100)
+@settings(max_examples=examples(100))
 @given(randoms)
 def test_reductions_of_any_view_and_mapping_are_exact(random):
     world = new_world(random)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import ipusim
 from ipusim import ops
+from support.effort import examples
 from support.nodes import Constant, assert_gradients_match_differences, assert_matches_onnxruntime, one_node, run_model
 from support.running import run_by_the_rules, run_function
 
@@ -40,7 +41,7 @@ def test_integer_products_are_exact_and_wrap(dtype, limit):
     np.testing.assert_array_equal(y[..., 0], a @ b, strict=True)
 
 
-@settings(max_examples=25)
+@settings(max_examples=examples(25))
 @given(randoms)
 def test_convolution_gradients_are_its_adjoints(random):
     rank = random.choice([1, 2, 2, 3])

@@ -8,6 +8,7 @@ from onnx import helper
 
 import ipusim
 from ipusim import ops
+from support.effort import examples
 from support.nodes import Constant, assert_gradients_match_differences, model_of, one_node
 from support.running import run_by_the_rules
 from support.views import PADDING, World
@@ -52,7 +53,7 @@ def test_gradient_matches_finite_differences(model, feeds):
     assert_gradients_match_differences(model, feeds)
 
 
-@settings(max_examples=100)
+@settings(max_examples=examples(100))
 @given(st.randoms(use_true_random=True))
 def test_the_gradient_of_a_view_sums_over_the_places_that_show_an_element(random):
     world = World(ipusim.Graph(tiles=random.choice([1, 3]), spread=True), random, "float64")

@@ -7,6 +7,7 @@ import pytest
 
 import ipusim
 import ipusim.backend
+from support import effort
 from support.node_cases import check_case, is_plain, node_cases
 
 # These expect the very numbers that NumPy's generator drew.
@@ -14,16 +15,18 @@ DRAWS = re.compile(r"test_bernoulli|test_training_dropout(_default)?(_mask)?$")
 # The expected values of these hold more rounding error than their tolerance allows. See the tests below.
 INEXACT = {"test_dft_inverse", "test_dft_inverse_opset19", "test_attention_4d_causal_fp16_expanded"}
 REFUSED = re.compile(r"test_(nonzero|unique|compress|nonmaxsuppression|image_decoder)")
+# These repeat other cases, each as a hundred nodes, so all but a quarter are left to --thorough.
+SLOW = re.compile(r"test_.*attention.*_expanded")
 PARTS = 4
 
 
 @pytest.mark.parametrize("turn", [0, pytest.param(1, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("part", range(PARTS))
 def test_no_case_gives_a_wrong_answer(part, turn):
-    """Every case runs in each turn: in one with spread, and in the other without."""
+    """A case runs with spread in one turn, and without in the other."""
     faults = []
     for name, case in list(node_cases().items())[part::PARTS]:
-        if DRAWS.match(name) or name in INEXACT:
+        if DRAWS.match(name) or name in INEXACT or (SLOW.match(name) and part and not effort.is_thorough):
             continue
         try:
             check_case(case, spread=(part + turn) % 2 == 0)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import ipusim
 from ipusim import ops
+from support.effort import examples
 from support.running import run_function
 
 randoms = st.randoms(use_true_random=True)
@@ -27,7 +28,7 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=2e-5)
 
 
-@settings(max_examples=80)
+@settings(max_examples=examples(80))
 @given(randoms)
 def test_matmul_broadcasts_and_splits(random):
     m, k, n = (random.choice([0, 1, 1, 2, 5, 13, 16, 31, 67]) for _ in range(3))
@@ -55,7 +56,7 @@ def geometry(random):
     return field, taps, {"strides": strides, "dilations": dilations, "padding": padding}
 
 
-@settings(max_examples=80)
+@settings(max_examples=examples(80))
 @given(randoms)
 def test_convolution_with_halos_strides_dilation_and_groups(random):
     field, taps, moves = geometry(random)
@@ -75,7 +76,7 @@ def test_convolution_with_halos_strides_dilation_and_groups(random):
     assert_close(y, expected.reshape(batch, groups * filters, *expected.shape[3:]))
 
 
-@settings(max_examples=50)
+@settings(max_examples=examples(50))
 @given(randoms)
 def test_pooling(random):
     field, taps, moves = geometry(random)
@@ -85,7 +86,7 @@ def test_pooling(random):
     assert_close(y, combine([seen for _, seen in windows(x, taps, **moves, fill=fill)], axis=0))
 
 
-@settings(max_examples=50)
+@settings(max_examples=examples(50))
 @given(randoms)
 def test_gather_keeps_every_bit(random):
     x = normal(random, *(random.choice([1, 2, 7, 40]) for _ in range(random.randint(1, 3))))
@@ -99,7 +100,7 @@ def test_gather_keeps_every_bit(random):
     assert y.tobytes() == x.take(indices, axis).tobytes()
 
 
-@settings(max_examples=50)
+@settings(max_examples=examples(50))
 @given(randoms)
 def test_float_sums_have_the_same_bits_in_any_grouping(random):
     x = normal(random, *(random.choice([1, 3, 37, 101]) for _ in range(random.randint(1, 3))))[:20]

@@ -64,7 +64,7 @@ def test_resized_integers_are_rounded_and_saturate():
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
-@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("padding_mode", ["zeros", pytest.param("border", marks=pytest.mark.thorough), "reflection"])
 @pytest.mark.parametrize("align_corners", [0, 1])
 def test_grid_sample_and_its_gradients(mode, padding_mode, align_corners):
     def node(dtype):

@@ -13,6 +13,7 @@ from ipusim.examples.bert import bert
 from ipusim.examples.builder import Builder
 from ipusim.examples.llama import llama
 from support.chips import check_timeline, feeds_for, residual_network, run_on_chips, text_model
+from support.effort import examples
 from support.models import onnxruntime_outputs
 from support.running import assert_same_bits
 
@@ -28,7 +29,7 @@ def chips_of(profile):
     return found
 
 
-@settings(max_examples=25, phases=[Phase.generate])
+@settings(max_examples=examples(25), phases=[Phase.generate])
 @given(
     ipus=st.integers(1, 4),
     micro_batches=st.sampled_from([1, 2, 3, 8]),

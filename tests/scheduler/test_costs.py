@@ -11,6 +11,7 @@ from ipusim import ops
 from ipusim.scheduler.build import build_schedule
 from ipusim.scheduler.pricing import price
 from ipusim.targets import BUILT_IN
+from support.effort import examples
 
 # FLOPs a cycle on each tile, by input and partials: the published peaks over tiles and clock.
 PEAKS = {
@@ -37,7 +38,7 @@ def random_layer(random):
     return graph, PEAKS[dtype, partials]["gc2" if name == "gc2" else "others"]
 
 
-@settings(max_examples=40)
+@settings(max_examples=examples(40))
 @given(st.randoms(use_true_random=True))
 def test_no_step_beats_the_peaks_and_a_faster_exchange_is_never_slower(random):
     graph, peak = random_layer(random)

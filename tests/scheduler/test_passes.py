@@ -10,6 +10,7 @@ from onnx import helper
 
 import ipusim
 from ipusim import expr, ops
+from support.effort import examples
 from support.models import onnxruntime_outputs
 from support.nodes import model_of, run_model
 from support.running import assert_same_bits, run_by_the_rules
@@ -86,7 +87,7 @@ def random_program(random, graph):
             graph.output(f"y{number}", x)
 
 
-@settings(max_examples=25)
+@settings(max_examples=examples(25))
 @given(st.integers(0, 2**32))
 def test_the_passes_change_no_bit_of_a_float32_program(seed):
     def outputs(**passes):
