@@ -56,7 +56,7 @@ async function showRoofline({ operators, chip }) {
     missing > 0 && `Not drawn: ${counted(missing, "operator")} with no arithmetic or no exchange within a chip. `,
     placed.length > MAX_DOTS && `Only the longest ${count(MAX_DOTS)} are drawn.`,
   );
-  const logarithmic = { type: "log", minorloglabels: "complete" };
+  const logarithmic = { type: "log", dtick: "D2", minorloglabels: "complete" };
   const chart = await draw("roofline-chart", 400, traces, {
     xaxis: axis("FLOPs for each byte exchanged", logarithmic),
     yaxis: axis("FLOP/s achieved", { ...logarithmic, exponentformat: "SI" }),
