@@ -81,11 +81,15 @@ def _destination(path: str | os.PathLike[str]) -> Path:
         raise Error(f"cannot write {path}: it is a folder; name a file in it")
     if not destination.parent.is_dir():
         raise Error(f"cannot write {path}: there is no folder {destination.parent}; create it first")
-    if Path(path).exists():
-        if not destination.is_file():
-            raise Error(f"cannot write {path}: it is a pipe or a device; name a regular file")
-        if not os.access(destination, os.W_OK):
-            raise Error(f"cannot write {path}: it is read-only; name another file")
+    try:
+        # From Python 3.14, `exists` would hide that a name is too long.
+        status = Path(path).stat()
+    except FileNotFoundError:
+        return destination
+    if not stat.S_ISREG(status.st_mode):
+        raise Error(f"cannot write {path}: it is a pipe or a device; name a regular file")
+    if not os.access(destination, os.W_OK):
+        raise Error(f"cannot write {path}: it is read-only; name another file")
     return destination
 
 
