@@ -16,12 +16,14 @@ LONGEST = ("test_node_cases", "test_cluster", "test_real_models", "test_private_
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="also run the slow variants of other tests")
+    parser.addoption("--thorough", action="store_true", help="also run the slowest tests")
 
 
 def pytest_configure(config):
     effort.is_thorough = config.getoption("thorough")
-    config.addinivalue_line("markers", "thorough: a slow variant of another test, which runs only with --thorough")
+    config.addinivalue_line(
+        "markers", "thorough: a slow test whose code quicker ones also reach; it runs only with --thorough"
+    )
 
 
 @pytest.hookimpl(trylast=True)

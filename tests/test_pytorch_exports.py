@@ -78,6 +78,7 @@ def test_outputs_match_onnxruntime(name, exporter, options):
 
 @each_model
 @each_exporter
+@pytest.mark.thorough
 def test_half_precision_stays_close(name, exporter):
     model, feeds = load(name, exporter), feeds_of(name)[-1]
     assert_close(ipusim.Session(model, precision="float16").run(feeds), onnxruntime_outputs(model, feeds), 0.02)

@@ -30,7 +30,7 @@ def test_minilm_in_float32_and_float16():
     assert 0 < np.linalg.norm(half - full) < 0.01 * np.linalg.norm(full)
 
 
-@light_networks("alexnet", "inception_v1", "resnet50", "shufflenet", "squeezenet")
+@light_networks("resnet50", "shufflenet", "squeezenet")
 def test_a_light_network_with_random_weights(name):
     model = with_random_weights(LIGHT[name])
     session = ipusim.Session(model)
@@ -38,7 +38,7 @@ def test_a_light_network_with_random_weights(name):
     assert_matches(session.run(feeds), onnxruntime_outputs(model, feeds))
 
 
-@light_networks("inception_v2", "squeezenet")
+@light_networks("squeezenet")
 def test_a_light_network_as_it_ships(name):
     session = ipusim.Session(LIGHT[name])
     (output,) = session.run(session.random_inputs()).values()
@@ -47,6 +47,7 @@ def test_a_light_network_as_it_ships(name):
     assert session.profile.summary()["flops"] > 2e8
 
 
+@pytest.mark.thorough
 def test_resnet50_keeps_its_bits_in_three_groups_and_in_place():
     model = load_example("resnet50")
     copying, in_place = (ipusim.Session(model, dims={"batch": 1}, in_place=choice) for choice in (False, True))

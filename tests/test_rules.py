@@ -141,7 +141,10 @@ def test_a_failure_on_the_actors_is_an_error_and_the_session_goes_on(ray):
         assert_same_bits(session.run(feeds), expected)
 
 
-@pytest.mark.parametrize("name", ["tile_graph", "heat_equation", "custom_vertex", "custom_operator"])
+@pytest.mark.parametrize(
+    "name",
+    ["tile_graph", pytest.param("heat_equation", marks=pytest.mark.thorough), "custom_vertex", "custom_operator"],
+)
 def test_an_example_prints_the_same_on_both_backends(ray, name, monkeypatch, capsys):
     printed = []
     for backend in ("local", "ray"):

@@ -74,6 +74,7 @@ def test_a_run_that_does_not_fit_exits_3_with_its_profile_and_no_outputs(cli):
     assert not Path("out.npz").exists()
 
 
+@pytest.mark.thorough
 def test_resnet50_on_64_tiles_runs_only_with_allow_oom(cli):
     refused = cli("run example:resnet50 --tiles 64")
     assert refused.status == 3

@@ -1,6 +1,7 @@
 """The backward pass of a whole network, on every tile."""
 
 import numpy as np
+import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import ipusim
@@ -24,6 +25,7 @@ def in_float64(model, fed):
     return values
 
 
+@pytest.mark.thorough
 def test_resnet50_gradients_match_a_directional_difference():
     model, random = load_example("resnet50"), np.random.default_rng(0)
     layers = ("conv1", "layer2.0.conv2", "layer3.0.downsample.0", "layer3.2.bn2", "layer4.2.conv3", "fc")

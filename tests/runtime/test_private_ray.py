@@ -318,6 +318,7 @@ def test_a_failed_start_names_its_cause(launch: Launch, tmp_path: Path) -> None:
     assert not program.leftovers()
 
 
+@pytest.mark.thorough
 def test_a_named_cluster_is_joined_and_left_running(launch: Launch, tmp_path: Path) -> None:
     host = launch(
         """
