@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ipusim.reports.page import save_report
     from ipusim.reports.perfetto import save_trace
     from ipusim.reports.tables import save_operators
-    from ipusim.session import Session, estimate
+    from ipusim.sessions.session import Session, estimate
     from ipusim.sweeps.running import sweep
     from ipusim.targets import Target, load_target
     from ipusim.training.optimizers import SGD, Adam, AdamW
@@ -71,7 +71,7 @@ _HOMES = {
     "save_trace": "reports.perfetto",
     "save_operators": "reports.tables",
     "save_report": "reports.page",
-    **dict.fromkeys(("Session", "estimate"), "session"),
+    **dict.fromkeys(("Session", "estimate"), "sessions.session"),
     "sweep": "sweeps.running",
     **dict.fromkeys(("Target", "load_target"), "targets"),
     **dict.fromkeys(("SGD", "Adam", "AdamW"), "training.optimizers"),

@@ -10,7 +10,7 @@ from onnx import helper
 from onnx.backend.base import BackendRep, namedtupledict
 
 from ipusim.errors import Error
-from ipusim.session import Session
+from ipusim.sessions.session import Session
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 

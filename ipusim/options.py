@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
-from ipusim.arguments import check_types
 from ipusim.errors import Error
+from ipusim.support.arguments import check_types
 from ipusim.targets import Target
 
 

@@ -10,7 +10,7 @@ from ipusim.dtypes import FLOAT32, DType, Ints, Shape, device_bytes
 from ipusim.graph.graph import Graph
 from ipusim.kernels.elementwise import lanes
 from ipusim.kernels.gather import lookup_cycles
-from ipusim.kernels.reduce import fold_cycles
+from ipusim.kernels.reduce import reduce_cycles
 from ipusim.kernels.vertices import Cycles
 from ipusim.kernels.window import Sliding, count_taps, window_cycles
 from ipusim.layout.boxes import column
@@ -98,9 +98,9 @@ def combining(target: Target, partials_bytes: Cycles, parts: Ints, dtype: DType 
     )
     fan_in = np.where(is_deep, np.ceil(np.sqrt(parts)), parts).astype(np.int64)
     outputs = np.ceil(partials_bytes / device_bytes(dtype) / fan_in).astype(np.int64)
-    cycles = exchange_cycles(target, received_bytes) + fold_cycles(target, dtype, outputs, fan_in)
+    cycles = exchange_cycles(target, received_bytes) + reduce_cycles(target, dtype, outputs, fan_in)
     cycles += is_deep * (
-        exchange_cycles(target, received_bytes / fan_in) + fold_cycles(target, dtype, outputs // fan_in + 1, fan_in)
+        exchange_cycles(target, received_bytes / fan_in) + reduce_cycles(target, dtype, outputs // fan_in + 1, fan_in)
     )
     cycles += (1 + is_deep) * target.tile.compute_set_cycles
     return np.where(parts > 1, cycles, 0.0), partials_bytes + received_bytes

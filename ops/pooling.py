@@ -9,7 +9,6 @@ import numpy as np
 from ipusim.dtypes import INT64, Array, Shape
 from ipusim.errors import Error
 from ipusim.graph.tensor import Axes, Tensor, integers
-from ipusim.host_memory import require_host_memory
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.window import Sliding, count_taps
@@ -24,6 +23,7 @@ from ipusim.ops.registry import Node, operator
 from ipusim.ops.scatter import scatter_rows
 from ipusim.ops.sliding import Padding, node_padding, node_sliding, node_windows, padding_widths, sliding_windows
 from ipusim.ops.windows import find_taps, slide
+from ipusim.support.host_memory import require_host_memory
 
 
 def _over_all_axes(x: Tensor, sliding: Sequence[Sliding], padding: Padding) -> tuple[tuple[Sliding, ...], Padding]:

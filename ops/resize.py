@@ -7,11 +7,11 @@ import numpy as np
 from ipusim.dtypes import INT64, Array, DType, Ints
 from ipusim.errors import Error
 from ipusim.graph.tensor import Tensor, normal_axes
-from ipusim.host_memory import require_host_memory
 from ipusim.ops.constants import table
 from ipusim.ops.indexing import gather
 from ipusim.ops.registry import Node, operator
 from ipusim.ops.sampling import blend_type, weighted_sum
+from ipusim.support.host_memory import require_host_memory
 
 _TRANSFORMS = (
     "half_pixel",

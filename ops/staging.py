@@ -12,7 +12,7 @@ from ipusim.graph.graph import Graph
 from ipusim.graph.tensor import Tensor
 from ipusim.kernels.elementwise import lanes
 from ipusim.kernels.matrix import Run
-from ipusim.kernels.reduce import Fold, fan_in_of, identity
+from ipusim.kernels.reduce import Reduce, fan_in_of, identity
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes, strides_of
 from ipusim.layout.mappings import ceil_div, subdivide
@@ -57,7 +57,7 @@ def reduce_into(result: Tensor, x: Tensor, operation: str, axes: Shape) -> None:
         partials = result if slots == 1 else _partials(x, (slots, result.size))
         graph.mappings.suggest(partials.view, cells.partials)
         outputs = partials.reshape(cells.counts + x.shape[len(reduced) :])
-        launch(graph, f"{operation} on each tile", *_on_tile(x, outputs, cells, Fold(operation, along_rows)))
+        launch(graph, f"{operation} on each tile", *_on_tile(x, outputs, cells, Reduce(operation, along_rows)))
         x = partials
     if slots > 1:
         combine_into(result, x.reshape(slots, result.size), operation)
@@ -82,7 +82,7 @@ def combine_into(result: Tensor, partials: Tensor, operation: str) -> None:
         # In the result's own shape, a map that is fused into this stage keeps its broadcast operands as views.
         shape = result.shape if chunks == 1 else partials.shape
         inputs, outputs = (terms.reshape(fan_in, *shape).view,), (partials.reshape(shape).view,)
-        launch(graph, f"{operation} across tiles", Vertices(Fold(operation), shape, boxes, inputs, outputs))
+        launch(graph, f"{operation} across tiles", Vertices(Reduce(operation), shape, boxes, inputs, outputs))
 
 
 def _partials(x: Tensor, shape: Shape) -> Tensor:
@@ -135,7 +135,7 @@ def _equal_runs(edges: Ints) -> Iterator[Run]:
         yield Run(first, int(edges[first]), after - first, int(lengths[first]))
 
 
-def _on_tile(x: Tensor, partials: Tensor, cells: _Cells, kernel: Fold) -> Iterator[Vertices]:
+def _on_tile(x: Tensor, partials: Tensor, cells: _Cells, kernel: Reduce) -> Iterator[Vertices]:
     graph: Graph = x.graph
     reduced = len(cells.counts)
     order = [*range(1, 2 * reduced, 2), *range(0, 2 * reduced, 2), *range(2 * reduced, x.ndim + reduced)]

@@ -8,15 +8,15 @@ from dataclasses import replace
 from ipusim.errors import Error
 from ipusim.graph.graph import Graph
 from ipusim.layout.views import Variable, View
-from ipusim.progress import Progress, track
-from ipusim.scheduler.exchange import plan_exchange
+from ipusim.scheduler.chips.links import link_exchange
+from ipusim.scheduler.chips.pipeline import pipelined
+from ipusim.scheduler.chips.replicas import collective_exchange
+from ipusim.scheduler.exchange import exchange_of
 from ipusim.scheduler.flatten import Stage
-from ipusim.scheduler.inplacing import aliases, renamed, renamed_view
-from ipusim.scheduler.links import link_exchange
 from ipusim.scheduler.liveness import lifetimes
-from ipusim.scheduler.pipeline import pipelined
-from ipusim.scheduler.replicas import collective_exchange
+from ipusim.scheduler.passes.inplacing import aliases, renamed, renamed_view
 from ipusim.scheduler.schedule import Exchange, Instruction, Placement, Release, Run, Schedule, Superstep
+from ipusim.support.progress import Progress, track
 
 
 def variables_of(outputs: Mapping[str, View]) -> list[Variable]:
@@ -74,7 +74,7 @@ def _exchange(stage: Stage, graph: Graph) -> Exchange:
         return collective_exchange(stage, graph)
     if stage.place.uses_link:
         return link_exchange(stage.vertices, graph.target.tiles)
-    return plan_exchange(stage.vertices, graph.mappings, graph.target.tiles)
+    return exchange_of(stage.vertices, graph.mappings, graph.target.tiles)
 
 
 def _instructions(

@@ -2,20 +2,20 @@
 
 from ipusim.errors import Error
 from ipusim.graph.graph import Graph
-from ipusim.host_memory import require_host_memory
-from ipusim.progress import Progress, silent
 from ipusim.scheduler.assembly import assemble, variables_of
+from ipusim.scheduler.chips.links import Linker
+from ipusim.scheduler.chips.partition import Partitioner
+from ipusim.scheduler.chips.pipeline import staged
+from ipusim.scheduler.chips.placement import placed
+from ipusim.scheduler.chips.replicas import all_reduce
+from ipusim.scheduler.chips.units import Layers, between_pins
+from ipusim.scheduler.costs.memory import MemoryModel
 from ipusim.scheduler.flatten import Stage, flatten, without_dead
-from ipusim.scheduler.fusion import fused
-from ipusim.scheduler.layers import Layers, between_pins
-from ipusim.scheduler.links import Linker
-from ipusim.scheduler.memory import MemoryModel
-from ipusim.scheduler.partition import Partitioner
-from ipusim.scheduler.pipeline import staged
-from ipusim.scheduler.placement import placed
-from ipusim.scheduler.recompute import Recomputer
-from ipusim.scheduler.replicas import all_reduce
+from ipusim.scheduler.passes.fusion import fused
+from ipusim.scheduler.passes.recompute import Recomputer
 from ipusim.scheduler.schedule import Placement, Schedule
+from ipusim.support.host_memory import require_host_memory
+from ipusim.support.progress import Progress, silent
 
 # The partitioner's sizes are estimates. Where they prove too low, it is given less memory to fill.
 _ATTEMPTS = 3

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ipusim.dtypes import Ints, device_bytes
-from ipusim.graph.placement import Mappings
+from ipusim.graph.mappings import Mappings
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.memo import memo
@@ -24,7 +24,7 @@ def needs_of(reads: Iterable[tuple[View, Boxes]]) -> dict[Variable, Boxes]:
     return {variable: needs[0] if len(needs) == 1 else stack(needs) for variable, needs in tables.items()}
 
 
-def plan_exchange(vertices: Iterable[Vertices], mappings: Mappings, tiles: int) -> Exchange:
+def exchange_of(vertices: Iterable[Vertices], mappings: Mappings, tiles: int) -> Exchange:
     needs = {}
     received_bytes, sent_bytes = np.zeros((2, tiles), np.int64)
     for variable, need in needs_of(read for each in vertices for read in each.reads(each.boxes)).items():

@@ -8,8 +8,8 @@ from typing import Protocol
 from ipusim.errors import Error
 from ipusim.graph.programs import MAX_TRIPS
 from ipusim.layout.views import Variable
-from ipusim.progress import Progress
 from ipusim.scheduler.schedule import Branch, Instruction, Loop, Release, Run, Schedule, While
+from ipusim.support.progress import Progress
 
 
 class Tiles(Protocol):

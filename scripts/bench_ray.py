@@ -12,7 +12,7 @@ import numpy as np
 
 import ipusim
 from ipusim.runtime.bounds import choose_bounds
-from ipusim.runtime.launches import Planner
+from ipusim.runtime.launches import Router
 from ipusim.scheduler.schedule import Schedule
 
 MB = 10**6
@@ -42,7 +42,7 @@ def traffic(schedule: Schedule, actors: int) -> str:
     # By superstep, sender and receiver.
     sizes = np.zeros((len(schedule.steps), actors, actors), np.int64)
     for sender in range(actors):
-        planner = Planner(schedule, bounds, sender)
+        planner = Router(schedule, bounds, sender)
         for number, step in enumerate(schedule.steps):
             for receiver, contents in planner.sends(step.exchange.needs).items():
                 sizes[number, sender, receiver] = sum(c.count * variable.storage.itemsize for variable, c in contents)

@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from ipusim.errors import Error
-from ipusim.files import check_writable, open_input, write_whole
+from ipusim.support.files import check_writable, open_input, write_whole
 
 
 def write(path, data=b"new", failure=None):

@@ -8,10 +8,10 @@ import onnx
 import pytest
 
 import ipusim
-from ipusim import host_memory
-from ipusim.frontend.lower import Lowering
+from ipusim.frontend.onnx.lower import Lowering
 from ipusim.frontend.tensor_files import read_arrays
 from ipusim.layout import views
+from ipusim.support import host_memory
 
 X = {"x": np.zeros(1, np.float32)}
 

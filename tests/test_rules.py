@@ -9,8 +9,8 @@ import pytest
 from onnx import helper
 
 import ipusim
-from ipusim.runtime.ray_backend import RayBackend
-from ipusim.runtime.ray_connection import connect
+from ipusim.runtime.ray.backend import RayBackend
+from ipusim.runtime.ray.connection import connect
 from support.chips import feeds_for, residual_network
 from support.models import onnxruntime_outputs
 from support.nodes import Constant, model_of, one_node

@@ -11,9 +11,9 @@ import onnx
 import pytest
 
 import ipusim
-from ipusim import files
-from ipusim.frontend.load import load_model
+from ipusim.frontend.onnx.load import load_model
 from ipusim.frontend.tensor_files import write_arrays
+from ipusim.support import files
 from ipusim.sweeps.page import save_page
 from ipusim.training import saving
 from ipusim.training.checkpoint import write_checkpoint

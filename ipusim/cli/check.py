@@ -11,7 +11,7 @@ from onnx import TensorProto
 
 from ipusim.dtypes import Array, is_float
 from ipusim.errors import Error
-from ipusim.frontend.load import Model
+from ipusim.frontend.onnx.load import Model
 
 
 class _Shares(NamedTuple):

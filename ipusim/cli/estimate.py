@@ -3,7 +3,7 @@
 from ipusim.cli.options import Gradients, ModelOptions
 from ipusim.cli.show_options import ShowOptions
 from ipusim.cli.streams import say
-from ipusim.files import check_apart
+from ipusim.support.files import check_apart
 
 
 def estimate(model: ModelOptions, showing: ShowOptions, grad: Gradients = None) -> None:

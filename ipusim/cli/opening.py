@@ -13,10 +13,10 @@ from ipusim.dtypes import Array
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.tensor_files import read_array, read_arrays
 from ipusim.profiling.fit import why_not
-from ipusim.progress import Progress
-from ipusim.session import Session
+from ipusim.sessions.session import Session
+from ipusim.support.progress import Progress
+from ipusim.support.user_code import users_file
 from ipusim.targets import load_target
-from ipusim.user_code import users_file
 
 
 def model_keywords(options: ModelOptions) -> dict[str, Any]:

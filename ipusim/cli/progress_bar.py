@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import rich.progress
 from rich.console import Console, RenderableType
 
-from ipusim.progress import Progress, silent
+from ipusim.support.progress import Progress, silent
 
 # Work that ends sooner would only make the bar flicker.
 _DELAY_SECONDS = 0.5

@@ -6,7 +6,7 @@ import typer
 
 from ipusim.cli.show_options import ShowOptions
 from ipusim.errors import Error
-from ipusim.files import check_apart
+from ipusim.support.files import check_apart
 
 
 def report(

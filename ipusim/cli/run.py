@@ -8,7 +8,7 @@ from ipusim.cli.options import BackendOptions, Gradients, ModelOptions, result_o
 from ipusim.cli.show_options import ShowOptions
 from ipusim.cli.streams import say
 from ipusim.errors import DoesNotFitError, Error
-from ipusim.files import check_apart, check_writable
+from ipusim.support.files import check_apart, check_writable
 
 _RTOL_HELP = "For --check: the error allowed, as a share of each value."
 _ATOL_HELP = "For --check: the error allowed on top of that."
@@ -37,7 +37,7 @@ def run(
     from ipusim.cli.opening import check_fit, given_inputs, opening
     from ipusim.cli.showing import show
     from ipusim.frontend.tensor_files import write_arrays
-    from ipusim.session import Session
+    from ipusim.sessions.session import Session
 
     tolerance = Tolerance(model.precision, rtol, atol)
     if not check and (rtol, atol) != (None, None):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from ipusim.cli.options import result_option
-from ipusim.files import check_writable
+from ipusim.support.files import check_writable
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import typer
 
 from ipusim.cli.options import Gradients, ModelOptions, result_option
 from ipusim.errors import Error
-from ipusim.files import check_apart, check_writable
+from ipusim.support.files import check_apart, check_writable
 
 JSON_FORMAT = 1
 _CAUSES_SHOWN = 5

@@ -73,6 +73,6 @@ def train(
 
     Inputs that are given beside --data are the same in every step.
     """
-    from ipusim.cli.training import run_training
+    from ipusim.cli.training_loop import run_training
 
     run_training(model, data, method, backend, showing, saving, only_estimate=estimate)

@@ -1,1 +1,1 @@
-"""The ONNX front end: from a model file to a tile graph."""
+"""The front end: from a model and its inputs to an operator graph."""

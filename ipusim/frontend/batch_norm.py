@@ -6,7 +6,7 @@ from collections.abc import Collection, MutableMapping, Sequence
 import onnx
 
 from ipusim import ops
-from ipusim.frontend.order import node_inputs, node_label
+from ipusim.frontend.onnx.order import node_inputs, node_label
 from ipusim.graph.tensor import Tensor
 from ipusim.kernels import expr
 from ipusim.ops.registry import Value

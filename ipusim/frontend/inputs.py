@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from ipusim.dtypes import FLOAT32, INT64, Array, DType, Shape, is_float
 from ipusim.errors import Error
-from ipusim.host_memory import require_host_memory
 from ipusim.layout.views import check_size
+from ipusim.support.host_memory import require_host_memory
 
 
 @dataclass(frozen=True)

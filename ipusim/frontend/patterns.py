@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx
 
-from ipusim.frontend.order import node_label
+from ipusim.frontend.onnx.order import node_label
 from ipusim.ops.registry import OWN_DOMAIN
 
 

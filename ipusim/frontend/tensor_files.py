@@ -12,9 +12,9 @@ from google.protobuf.message import DecodeError
 from numpy.lib import format as npy
 
 from ipusim.errors import Error
-from ipusim.files import open_input, write_whole
-from ipusim.frontend.tensors import read_tensor
-from ipusim.host_memory import require_host_memory
+from ipusim.frontend.onnx.tensors import read_tensor
+from ipusim.support.files import open_input, write_whole
+from ipusim.support.host_memory import require_host_memory
 
 _ZIP_MAGIC = b"PK"
 

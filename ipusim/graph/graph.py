@@ -16,7 +16,7 @@ from ipusim.dtypes import FLOAT16, FLOAT32, Array, DType, Shape, element_type
 from ipusim.errors import Error
 from ipusim.graph.compute_set import ComputeSet, Origin
 from ipusim.graph.deployment import Deployment
-from ipusim.graph.placement import Mappings
+from ipusim.graph.mappings import Mappings
 from ipusim.graph.programs import Execute, Program, Sequence
 from ipusim.graph.recipes import Recipes
 from ipusim.graph.tensor import Axes, Tensor, integers

@@ -1,4 +1,4 @@
-"""The fold kernel: one stage of a reduction."""
+"""The reduce kernel: one level of a reduction."""
 
 import functools
 import math
@@ -34,7 +34,9 @@ def identity(operation: str, dtype: DType) -> float:
     return {"sum": 0, "product": 1, "max": lowest, "min": highest, "and": True, "or": False}[operation]
 
 
-def fold_cycles(target: Target, dtype: DType, outputs: Ints, terms: Ints | int, *, along_rows: bool = False) -> Cycles:
+def reduce_cycles(
+    target: Target, dtype: DType, outputs: Ints, terms: Ints | int, *, along_rows: bool = False
+) -> Cycles:
     """A worker takes whole outputs, so with few outputs the others are idle, unless there are many terms to share."""
     rates, workers = target.reduce, target.tile.workers
     element_cycles = device_bytes(dtype) / rates.bytes_per_cycle
@@ -51,7 +53,7 @@ def fold_cycles(target: Target, dtype: DType, outputs: Ints, terms: Ints | int, 
 
 
 def fan_in_of(target: Target, slots: int, outputs: int) -> int:
-    """How many of an output's partials one stage of the tree combines, if a tile holds them for so many outputs.
+    """How many of an output's partials one level of the tree combines, if a tile holds them for so many outputs.
 
     All of them, if they are few or each of their tiles gets a round's worth of outputs; else about their square root.
     """
@@ -91,7 +93,7 @@ def _unchanged(dtype: DType) -> Formula:
 
 
 @dataclass(frozen=True)
-class Fold(Kernel):
+class Reduce(Kernel):
     """Combines the input's leading axes, applying `before` to each term and `after` to each result.
 
     `along_rows` says that an output's terms are neighbours in memory.
@@ -103,21 +105,21 @@ class Fold(Kernel):
     after: Formula | None = None
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
-        self._fold(inputs[0], outputs[0], None)
+        self._reduce(inputs[0], outputs[0], None)
 
     def run_rounding(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape, rounder: Rounder) -> None:
-        self._fold(inputs[0], outputs[0], rounder)
+        self._reduce(inputs[0], outputs[0], rounder)
 
     def rounds(self, work: Work) -> bool:
         return super().rounds(work) or any(formula.narrows for formula in (self.before, self.after) if formula)
 
-    def _fold(self, source: Array, out: Array, rounder: Rounder | None) -> None:
+    def _reduce(self, source: Array, out: Array, rounder: Rounder | None) -> None:
         lead = source.ndim - out.ndim
         count = math.prod(source.shape[:lead])
         combine = COMBINE[self.operation]
         is_long = self.along_rows and count > _FEW_TERMS
 
-        def fold(chunk: Chunk) -> None:
+        def reduce(chunk: Chunk) -> None:
             first, last = (rounder.part(chunk).stream(0), rounder.part(chunk).stream(1)) if rounder else (None, None)
             terms = source[(slice(None),) * lead + chunk]
             shape = terms.shape[lead:]
@@ -135,14 +137,14 @@ class Fold(Kernel):
         order = sorted(range(out.ndim), key=lambda axis: -abs(source.strides[lead + axis]))
         outputs = CHUNK_ELEMENTS // count if self.along_rows else _strided_outputs(count)
         cuts = chunks(tuple(out.shape[axis] for axis in order), outputs)
-        share(fold, (_in_own_order(chunk, order) for chunk in cuts))
+        share(reduce, (_in_own_order(chunk, order) for chunk in cuts))
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         count, outputs = math.prod(work.lead()), work.elements(target)
         half_terms = work.input_types[0].itemsize <= FLOAT16.itemsize
         before = self.before.cycles(target, half=half_terms, in_registers=True) if self.before else 0
         after = self.after.cycles(target, half=is_half(work), in_registers=True) if self.after else 0
-        cycles = fold_cycles(target, work.input_types[0], outputs, count, along_rows=self.along_rows)
+        cycles = reduce_cycles(target, work.input_types[0], outputs, count, along_rows=self.along_rows)
         return np.where(outputs, cycles + (count * before + after) * outputs, 0.0)
 
     def flops(self, work: Work) -> int:

@@ -18,7 +18,7 @@ import numpy as np
 from ipusim.dtypes import Array, Ints, Shape
 from ipusim.errors import Error
 
-# A table of so many boxes takes gigabytes, and planning holds several.
+# A table of so many boxes takes gigabytes, and compiling holds several.
 MAX_BOXES = 1 << 25
 
 

@@ -1,4 +1,4 @@
-"""A cache for pure functions of tables, so that a model's repeated layers are planned once."""
+"""A cache for pure functions of tables, so that equal layouts are worked out once."""
 
 import functools
 from collections.abc import Callable

@@ -12,14 +12,13 @@ import numpy as np
 from ipusim.dtypes import FLOAT16, Array, is_float, largest, saturate
 from ipusim.graph.compute_set import Origin
 from ipusim.graph.graph import Graph
+from ipusim.kernels.access import Access
 from ipusim.kernels.elementwise import Map
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import Variable, View
 from ipusim.numerics.findings import Fault, Numerics
 from ipusim.numerics.tally import Tally
 from ipusim.numerics.widening import widened
-from ipusim.progress import Progress, track
-from ipusim.runtime.access import Access
 from ipusim.runtime.backend import one_blas_thread
 from ipusim.runtime.footprint import check_footprint
 from ipusim.runtime.group import TileGroup
@@ -27,6 +26,7 @@ from ipusim.runtime.launches import Launch
 from ipusim.scheduler.build import build_schedule
 from ipusim.scheduler.loop import run_program
 from ipusim.scheduler.schedule import Schedule, Superstep
+from ipusim.support.progress import Progress, track
 
 # Halfway from the largest float16 to the next power of two.
 _HALF_OVERFLOW = 65520
@@ -73,7 +73,7 @@ class _Chip(TileGroup):
 
     def read(self, view: View) -> Array:
         window = Boxes.whole(view.shape).packed()
-        access = Access.plan(view, window, (view.size,), lambda variable: [Boxes.whole((variable.size,)).packed()])
+        access = Access.of(view, window, (view.size,), lambda variable: [Boxes.whole((variable.size,)).packed()])
         return access.gather(lambda variable, _: self[variable])
 
     def step(self, step: int) -> None:

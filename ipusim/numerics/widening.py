@@ -9,7 +9,7 @@ from ipusim.dtypes import FLOAT16, FLOAT32, DType
 from ipusim.kernels.bits import Reinterpret
 from ipusim.kernels.elementwise import Map
 from ipusim.kernels.formula import Formula
-from ipusim.kernels.reduce import Fold
+from ipusim.kernels.reduce import Reduce
 from ipusim.kernels.rounding import Rounding
 from ipusim.kernels.vertices import Kernel, Vertices
 from ipusim.layout.views import Variable, View
@@ -56,7 +56,7 @@ def _formula(formula: Formula) -> Formula:
 def _kernel(kernel: Kernel) -> Kernel:
     if isinstance(kernel, Map):
         return Map(_formula(kernel.formula))
-    if isinstance(kernel, Fold):
+    if isinstance(kernel, Reduce):
         before, after = (formula and _formula(formula) for formula in (kernel.before, kernel.after))
         return replace(kernel, before=before, after=after)
     return kernel

@@ -13,8 +13,8 @@ import numpy as np
 
 from ipusim.dtypes import Ints
 from ipusim.errors import Error
-from ipusim.files import open_input, write_whole
 from ipusim.profiling.profile import Profile, Step, check_profile
+from ipusim.support.files import open_input, write_whole
 
 FORMAT, VERSION = "ipusim profile", 2
 

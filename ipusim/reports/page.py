@@ -9,9 +9,9 @@ import os
 from importlib import resources
 from string import Template
 
-from ipusim.files import write_whole
 from ipusim.profiling.profile import Profile, check_profile
 from ipusim.reports.page_data import page_data
+from ipusim.support.files import write_whole
 
 # Joined in this order into one module, so each sees what those before it declare.
 _SCRIPTS = (

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ipusim.files import write_whole
 from ipusim.profiling.profile import Event, Profile, check_profile
 from ipusim.profiling.terminal import printable
 from ipusim.reports.tables import shared
+from ipusim.support.files import write_whole
 
 FORMAT = 1
 #: A superstep takes about 1 kB. Later ones are summed up in one slice.

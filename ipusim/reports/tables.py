@@ -5,8 +5,8 @@ import io
 import os
 from collections.abc import Iterable, Sequence
 
-from ipusim.files import write_whole
 from ipusim.profiling.profile import Profile, Step, check_profile
+from ipusim.support.files import write_whole
 
 _OPERATOR_COLUMNS = (
     "name",

@@ -9,9 +9,9 @@ from threadpoolctl import ThreadpoolController
 
 from ipusim.errors import RunError
 from ipusim.layout.views import Variable
-from ipusim.progress import Progress
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.schedule import Schedule
+from ipusim.support.progress import Progress
 
 Trips = Mapping[int, int]
 

@@ -6,17 +6,17 @@ import numpy as np
 
 from ipusim.dtypes import Array, is_float, saturate
 from ipusim.graph.graph import Loader
+from ipusim.kernels.access import Access, from_messages
+from ipusim.kernels.copies import Copies, copies_between
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import Variable
-from ipusim.progress import Progress, silent, track
-from ipusim.runtime.access import Access, from_messages
 from ipusim.runtime.backend import Backend, Trips
 from ipusim.runtime.bounds import choose_bounds
-from ipusim.runtime.copies import Copies, plan_copies
 from ipusim.runtime.group import CLOCK
-from ipusim.runtime.launches import Planner
+from ipusim.runtime.launches import Router
 from ipusim.runtime.routes import Message, host_rank, memory_layout, output_needs
 from ipusim.scheduler.schedule import Schedule
+from ipusim.support.progress import Progress, silent, track
 
 
 class Engine:
@@ -36,9 +36,9 @@ class Engine:
         if CLOCK in loaders:
             backend.store([{CLOCK: loaders[CLOCK]()}] * backend.groups)
         self._input_cuts = {name: self._cuts(variable) for name, variable in schedule.inputs.items()}
-        inbox = Planner(schedule, self._bounds, host_rank(self._bounds)).inbox(output_needs(schedule))
+        inbox = Router(schedule, self._bounds, host_rank(self._bounds)).inbox(output_needs(schedule))
         self._outputs = {
-            name: Access.plan(view, Boxes.whole(view.shape).packed(), view.shape, lambda variable: [inbox[variable]])
+            name: Access.of(view, Boxes.whole(view.shape).packed(), view.shape, lambda variable: [inbox[variable]])
             for name, view in schedule.outputs.items()
         }
 
@@ -72,7 +72,7 @@ class Engine:
 
     def _cuts(self, variable: Variable) -> Mapping[int, Copies]:
         layout = memory_layout(self._schedule.mappings[variable], self._bounds)
-        return plan_copies(Boxes.whole((variable.size,)).packed(), layout)
+        return copies_between(Boxes.whole((variable.size,)).packed(), layout)
 
     def _shards(self, values: Array, cuts: Mapping[int, Copies]) -> list[Array]:
         flat = np.ascontiguousarray(values).reshape(-1)

@@ -2,8 +2,8 @@
 
 import itertools
 
-from ipusim.host_memory import require_host_memory
 from ipusim.scheduler.schedule import Schedule
+from ipusim.support.host_memory import require_host_memory
 
 
 def check_footprint(schedule: Schedule, what: str, *, holds_tiles: bool = True) -> None:

@@ -9,7 +9,7 @@ from ipusim.errors import Error
 from ipusim.kernels.moving import copy
 from ipusim.kernels.rounding import Rounder, random_bits
 from ipusim.layout.views import Variable
-from ipusim.runtime.launches import Launch, Planner, Sends, Site
+from ipusim.runtime.launches import Launch, Router, Sends, Site
 from ipusim.runtime.routes import Bounds, Message, host_rank, output_needs
 from ipusim.runtime.spares import Spares
 from ipusim.scheduler.schedule import Schedule
@@ -23,13 +23,13 @@ class TileGroup:
     """Holds one buffer for each live variable: its tiles' shards, merged into slabs. It sees nothing else."""
 
     def __init__(self, schedule: Schedule, bounds: Bounds, rank: int) -> None:
-        planner = Planner(schedule, bounds, rank)
+        router = Router(schedule, bounds, rank)
         self.rank = rank
         self._schedule = schedule
-        self._plans = [planner.step(step) for step in schedule.steps]
-        self._to_host = planner.sends(output_needs(schedule))
+        self._parts = [router.step(step) for step in schedule.steps]
+        self._to_host = router.sends(output_needs(schedule))
         self._host = host_rank(bounds)
-        self._sizes = {variable: int(planner.own(variable).volumes.sum()) for variable in schedule.mappings}
+        self._sizes = {variable: int(router.own(variable).volumes.sum()) for variable in schedule.mappings}
         self._written = {
             v for step in schedule.steps for each in step.vertices for o in each.outputs for v in o.variables
         }
@@ -73,11 +73,11 @@ class TileGroup:
 
     def senders(self, step: int) -> frozenset[int]:
         """The groups whose messages a step must wait for."""
-        return self._plans[step].senders
+        return self._parts[step].senders
 
     def send(self, step: int) -> dict[int, Message]:
         """The exchange: one message for each group that needs elements from this one."""
-        return self._pack(self._plans[step].sends)
+        return self._pack(self._parts[step].sends)
 
     def outputs(self) -> Message:
         """This group's elements of the outputs."""
@@ -89,7 +89,7 @@ class TileGroup:
         def buffers(variable: Variable, holder: int) -> Array:
             return self._buffer(variable) if holder == self.rank else inbox[holder][variable]
 
-        launches = self._plans[step].launches
+        launches = self._parts[step].launches
         with np.errstate(all="ignore"):
             operands = [
                 [
@@ -98,7 +98,7 @@ class TileGroup:
                 ]
                 for launch in launches
             ]
-            self._take_over(self._plans[step].writes)
+            self._take_over(self._parts[step].writes)
             for launch, inputs in zip(launches, operands, strict=True):
                 direct = [access.in_place(buffers) for access in launch.outputs]
                 outputs = [

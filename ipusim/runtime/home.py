@@ -4,11 +4,11 @@ import os
 import sys
 from dataclasses import dataclass
 
-from ipusim.arguments import check_types
 from ipusim.errors import Error
 from ipusim.runtime.backend import Backend
 from ipusim.runtime.local import LocalBackend
-from ipusim.runtime.ray_backend import RayBackend
+from ipusim.runtime.ray.backend import RayBackend
+from ipusim.support.arguments import check_types
 
 # An actor is a process of about 90 MB.
 _MAX_PRIVATE_ACTORS = 64

@@ -1,4 +1,4 @@
-"""Plans one group's part of a superstep: its messages, and a kernel call for each slab of its tiles' work."""
+"""Works out one group's part of a superstep: its messages, and a kernel call for each slab of its tiles' work."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.dtypes import Shape
+from ipusim.kernels.access import Access
+from ipusim.kernels.copies import Copies, copies_between
 from ipusim.kernels.elementwise import Map
 from ipusim.kernels.vertices import Kernel, Vertices
 from ipusim.layout.boxes import Boxes, strides_of
 from ipusim.layout.memo import memo
 from ipusim.layout.views import Variable, View
-from ipusim.runtime.access import Access
-from ipusim.runtime.copies import Copies, plan_copies
 from ipusim.runtime.routes import Bounds, incoming, outgoing, own_layout, slabs
 from ipusim.scheduler.schedule import Schedule, Superstep
 
@@ -50,7 +50,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class StepPlan:
+class GroupStep:
     sends: Sends
     senders: frozenset[int]
     launches: tuple[Launch, ...]
@@ -59,7 +59,7 @@ class StepPlan:
 
 
 @dataclass(frozen=True)
-class Planner:
+class Router:
     schedule: Schedule
     bounds: Bounds
     rank: int
@@ -71,13 +71,13 @@ class Planner:
         sends = defaultdict(list)
         for variable, need in needs.items():
             for receiver, layout in outgoing(self.schedule.mappings[variable], need, self.bounds, self.rank).items():
-                sends[receiver].append((variable, plan_copies(layout, self.own(variable))[self.rank]))
+                sends[receiver].append((variable, copies_between(layout, self.own(variable))[self.rank]))
         return dict(sends)
 
     def inbox(self, needs: Mapping[Variable, Boxes]) -> dict[Variable, Boxes]:
         return {v: incoming(self.schedule.mappings[v], need, self.bounds, self.rank) for v, need in needs.items()}
 
-    def step(self, step: Superstep) -> StepPlan:
+    def step(self, step: Superstep) -> GroupStep:
         # One group holds every tile, so nothing crosses its border.
         needs = step.exchange.needs if len(self.bounds) > 2 else {}
         inbox = self.inbox(needs)
@@ -95,9 +95,9 @@ class Planner:
             rounds = not self.schedule.rounding.is_ieee and each.kernel.rounds(each.work)
             endangered = tuple(is_endangered(view, each) for view in each.inputs)
             for boxes, shape, origin in _calls(each.boxes, each.shape, each.kernel.pointwise, self.bounds, self.rank):
-                inputs = tuple(Access.plan(*window, readable) for window in _input_windows(each, boxes, shape))
+                inputs = tuple(Access.of(*window, readable) for window in _input_windows(each, boxes, shape))
                 outputs = tuple(
-                    Access.plan(*_window(each, view, boxes, shape), lambda variable: [self.own(variable)])
+                    Access.of(*_window(each, view, boxes, shape), lambda variable: [self.own(variable)])
                     for view in each.outputs
                 )
                 site = Site(number % each_replica, shape, _in_work(boxes, each.shape)) if rounds else None
@@ -107,7 +107,7 @@ class Planner:
         for variable, _, copies in (piece for each in launches for access in each.outputs for piece in access.pieces):
             assert isinstance(variable, Variable)
             writes[variable] += copies.count
-        return StepPlan(self.sends(needs), senders, tuple(launches), writes)
+        return GroupStep(self.sends(needs), senders, tuple(launches), writes)
 
 
 @memo
@@ -131,7 +131,7 @@ _packed = memo(Boxes.packed)
 
 
 def _in_work(boxes: Boxes, shape: Shape) -> Copies:
-    return plan_copies(_packed(boxes), Boxes.whole((math.prod(shape),)).packed())[0]
+    return copies_between(_packed(boxes), Boxes.whole((math.prod(shape),)).packed())[0]
 
 
 def _window(vertices: Vertices, view: View, boxes: Boxes, shape: Shape) -> tuple[View, Boxes, Shape]:

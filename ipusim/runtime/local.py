@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 
 from ipusim.kernels.threads import using_threads
 from ipusim.layout.views import Variable
-from ipusim.progress import Progress
 from ipusim.runtime.backend import Trips, one_blas_thread
 from ipusim.runtime.group import TileGroup
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.loop import run_program
 from ipusim.scheduler.schedule import Schedule
+from ipusim.support.progress import Progress
 
 
 class LocalBackend:

@@ -13,14 +13,14 @@ from typing import TypeVar
 from ipusim.dtypes import Array
 from ipusim.errors import Error, RunError
 from ipusim.graph.graph import Loader
-from ipusim.host_memory import planning
 from ipusim.layout.views import Variable
-from ipusim.progress import Progress, track
 from ipusim.runtime.backend import BATCH_BYTES, Backend, TilesLostError, Trips
 from ipusim.runtime.engine import Engine, hidden_state
 from ipusim.runtime.home import Home
 from ipusim.runtime.stash import Stash
 from ipusim.scheduler.schedule import Schedule
+from ipusim.support.host_memory import compiling
+from ipusim.support.progress import Progress, track
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ class DurableEngine:
                 if self._has_lost_tiles and not isinstance(error, TilesLostError):
                     raise RunError(f"the lost tiles cannot be built again: {error}") from error
                 raise
-        with planning():
+        with compiling():
             engine = Engine(self._schedule, self._journal.loaders, self._backend, self._progress)
         if self._journal.inputs:
             for inputs in track(self._journal.inputs, "Repeating lost runs", self._progress):
@@ -159,5 +159,5 @@ def _batches(variables: Sequence[Variable]) -> Iterator[list[Variable]]:
 
 
 def _read(engine: Engine, variables: Sequence[Variable]) -> list[Array]:
-    with planning():
+    with compiling():
         return engine.read(variables)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from ipusim.errors import Error, RunError
 from ipusim.ops.primitive import GRADIENTS
 from ipusim.ops.registry import OPERATORS, Operator
-from ipusim.progress import Progress
-from ipusim.runtime.ray_connection import connect
+from ipusim.runtime.ray.connection import connect
+from ipusim.support.progress import Progress
 from ipusim.sweeps.grid import Point
 from ipusim.sweeps.study import FAILED, Row, Study, without_figures
 

@@ -6,14 +6,14 @@ from typing import Unpack
 
 from numpy.typing import ArrayLike
 
-from ipusim.arguments import check_types
 from ipusim.errors import Error
 from ipusim.frontend.inputs import checked_dims, checked_feeds
 from ipusim.graph.graph import Graph
 from ipusim.options import Options, given_options
-from ipusim.progress import Progress, silent, track
 from ipusim.runtime.home import Home
-from ipusim.sources import ModelLike, open_source
+from ipusim.sessions.sources import ModelLike, open_source
+from ipusim.support.arguments import check_types
+from ipusim.support.progress import Progress, silent, track
 from ipusim.sweeps.grid import grid_points
 from ipusim.sweeps.pool import outcomes_on_ray
 from ipusim.sweeps.study import COLUMNS, Row, Study

@@ -6,14 +6,14 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ipusim.compiler import Compiler
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.inputs import checked_feeds
-from ipusim.frontend.load import Model
+from ipusim.frontend.onnx.load import Model
 from ipusim.profiling.fit import peak_moment
 from ipusim.profiling.profile import Profile
-from ipusim.progress import silent
-from ipusim.sources import ModelLike, OnnxSource, open_source
+from ipusim.sessions.compiler import Compiler
+from ipusim.sessions.sources import ModelLike, OnnxSource, open_source
+from ipusim.support.progress import silent
 from ipusim.sweeps.grid import Point
 from ipusim.targets import load_target
 

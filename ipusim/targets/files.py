@@ -13,9 +13,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from ipusim.arguments import check_path, check_types
 from ipusim.errors import Error
-from ipusim.files import decoded, open_input
+from ipusim.support.arguments import check_path, check_types
+from ipusim.support.files import decoded, open_input
 from ipusim.targets.target import FunctionCycles, Target
 
 BUILT_IN = ("gc2", "gc200", "bow", "c600")

@@ -16,10 +16,10 @@ import numpy as np
 
 from ipusim.dtypes import Array, element_type
 from ipusim.errors import Error
-from ipusim.files import open_input, write_whole
-from ipusim.frontend.load import Model
-from ipusim.frontend.tensors import read_tensor
+from ipusim.frontend.onnx.load import Model
+from ipusim.frontend.onnx.tensors import read_tensor
 from ipusim.runtime.stash import bytes_of
+from ipusim.support.files import open_input, write_whole
 
 _FORMAT, _VERSION = "ipusim checkpoint", 1
 _HEADER = "header.json"

@@ -11,10 +11,10 @@ import onnx
 
 from ipusim.dtypes import is_float
 from ipusim.errors import Error
-from ipusim.frontend.load import Model
-from ipusim.frontend.order import sorted_nodes
-from ipusim.frontend.support import function_key, local_functions
-from ipusim.frontend.tensors import read_tensor
+from ipusim.frontend.onnx.coverage import function_key, local_functions
+from ipusim.frontend.onnx.load import Model
+from ipusim.frontend.onnx.order import sorted_nodes
+from ipusim.frontend.onnx.tensors import read_tensor
 
 _ALL = range(8)
 # These hand on the elements of their first input (Concat: of any), so what counts is the use of their results.

@@ -10,7 +10,7 @@ from ipusim import ops
 from ipusim.dtypes import BOOL, FLOAT32, Array, Shape, device_bytes, is_float
 from ipusim.errors import Error
 from ipusim.frontend.inputs import Input
-from ipusim.frontend.load import Model
+from ipusim.frontend.onnx.load import Model
 from ipusim.graph.compute_set import Origin
 from ipusim.graph.graph import Graph
 from ipusim.graph.programs import Execute, If
@@ -20,8 +20,8 @@ from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import ExprFunction
 from ipusim.ops.autodiff import backpropagate
 from ipusim.ops.chips import total_over_parts
-from ipusim.progress import Progress
-from ipusim.sources import OnnxSource
+from ipusim.sessions.sources import OnnxSource
+from ipusim.support.progress import Progress
 from ipusim.training.losses import LOSSES
 from ipusim.training.optimizers import Optimizer
 from ipusim.training.state import Weight, assign, scalar

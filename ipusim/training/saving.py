@@ -14,9 +14,9 @@ from onnx import TensorProto, numpy_helper
 
 from ipusim.dtypes import Array
 from ipusim.errors import Error
-from ipusim.files import check_writable, write_whole
-from ipusim.frontend.load import Model, load_model
-from ipusim.frontend.tensors import read_tensor
+from ipusim.frontend.onnx.load import Model, load_model
+from ipusim.frontend.onnx.tensors import read_tensor
+from ipusim.support.files import check_writable, write_whole
 
 # Protobuf's limit, less room for the nodes.
 _MAX_INLINE_BYTES = onnx.checker.MAXIMUM_PROTOBUF - (64 << 20)

@@ -10,19 +10,19 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
-from ipusim.arguments import check_types
 from ipusim.dtypes import Array, is_float
 from ipusim.errors import Error
 from ipusim.frontend.inputs import checked_feeds
-from ipusim.frontend.tensors import read_tensor
+from ipusim.frontend.onnx.tensors import read_tensor
 from ipusim.layout.views import Variable
 from ipusim.ops.registry import onnx_type
 from ipusim.options import Options, given_options
-from ipusim.progress import Progress, silent
-from ipusim.runner import Runner
 from ipusim.runtime.home import Home
-from ipusim.session import BaseSession
-from ipusim.sources import OnnxSource, open_source
+from ipusim.sessions.runner import Runner
+from ipusim.sessions.session import BaseSession
+from ipusim.sessions.sources import OnnxSource, open_source
+from ipusim.support.arguments import check_types
+from ipusim.support.progress import Progress, silent
 from ipusim.training.checkpoint import model_digest, open_checkpoint, write_checkpoint
 from ipusim.training.losses import LABELS
 from ipusim.training.optimizers import Optimizer, check_number

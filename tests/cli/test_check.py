@@ -7,7 +7,7 @@ import pytest
 
 import ipusim
 from ipusim.cli.check import Tolerance, check_outputs
-from ipusim.frontend.load import load_model
+from ipusim.frontend.onnx.load import load_model
 from support.models import minilm
 
 NAN, INF = np.nan, np.inf

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from ipusim.errors import Error
-from ipusim.frontend.load import load_model
+from ipusim.frontend.onnx.load import load_model
 
 TEXT = """<ir_version: 8, opset_import: ["" : 18], doc_string: "café
 au lait">

@@ -5,7 +5,7 @@ import pytest
 from onnx.helper import make_node
 
 from ipusim.errors import Error
-from ipusim.frontend.order import node_inputs, node_label, sorted_nodes
+from ipusim.frontend.onnx.order import node_inputs, node_label, sorted_nodes
 
 NESTED_IF = """y = If(x) <
     then_branch = yes () => (float t) <float own = {1}> {

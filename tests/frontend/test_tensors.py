@@ -4,7 +4,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from ipusim.errors import Error
-from ipusim.frontend.tensors import read_sparse_tensor, read_tensor
+from ipusim.frontend.onnx.tensors import read_sparse_tensor, read_tensor
 
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)
 NUMERIC_TYPES = sorted(set(onnx.helper.get_all_tensor_dtypes()) - {TensorProto.STRING})

@@ -13,7 +13,7 @@ from fuzz.recipes import grow
 
 import ipusim
 from ipusim.dtypes import is_float
-from ipusim.frontend.order import node_inputs, sorted_nodes
+from ipusim.frontend.onnx.order import node_inputs, sorted_nodes
 from ipusim.runtime.engine import Engine
 from ipusim.runtime.local import LocalBackend
 from support.chips import check_rules

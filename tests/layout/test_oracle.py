@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 import ipusim
 from ipusim import ops
+from ipusim.kernels import copies
 from ipusim.layout import regions
-from ipusim.runtime import copies, launches
+from ipusim.runtime import launches
 from support.effort import examples
 from support.running import run_by_the_rules
 from support.views import World, traffic

@@ -13,8 +13,10 @@ import pytest
 
 import ipusim
 from ipusim.cli import main
-from ipusim.runtime import ray_backend, ray_nodes, recovery
-from ipusim.runtime.ray_connection import connect
+from ipusim.runtime import recovery
+from ipusim.runtime.ray import backend as ray_backend
+from ipusim.runtime.ray import nodes as ray_nodes
+from ipusim.runtime.ray.connection import connect
 from support.cluster import kill_tree, started_cluster
 from support.models import minilm, minilm_inputs
 from support.running import assert_same_bits
@@ -179,7 +181,7 @@ def test_repeated_losses_are_an_error_and_the_state_outlives_that_too(cluster, r
 MEASURE = """
 import re, sys, numpy, ipusim
 from pathlib import Path
-from ipusim.runtime.ray_connection import connect
+from ipusim.runtime.ray.connection import connect
 
 def peak_bytes(process):
     return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path(f"/proc/{process}/status").read_text())[1])

@@ -21,7 +21,7 @@ import pytest
 
 import ipusim
 from ipusim.errors import Error
-from ipusim.runtime.ray_connection import connect
+from ipusim.runtime.ray.connection import connect
 from support.cluster import SETTINGS, is_alive
 
 PRELUDE = """
@@ -29,7 +29,7 @@ import faulthandler, json, os, signal, sys, threading, time
 sys.path.insert(0, {root!r})
 import ipusim
 from ipusim.errors import Error, RunError
-from ipusim.runtime.ray_connection import connect
+from ipusim.runtime.ray.connection import connect
 assert "ray" not in sys.modules
 
 def state():

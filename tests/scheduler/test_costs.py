@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import ipusim
 from ipusim import ops
 from ipusim.scheduler.build import build_schedule
-from ipusim.scheduler.pricing import price
+from ipusim.scheduler.costs.pricing import price
 from ipusim.targets import BUILT_IN
 from support.effort import examples
 

@@ -6,11 +6,11 @@ import numpy as np
 
 import ipusim
 from ipusim.dtypes import device_bytes
-from ipusim.progress import silent
 from ipusim.runtime.engine import Engine
 from ipusim.runtime.local import LocalBackend
 from ipusim.scheduler.build import build_schedule
-from ipusim.sources import open_source
+from ipusim.sessions.sources import open_source
+from ipusim.support.progress import silent
 
 
 class CountingBackend(LocalBackend):

@@ -11,7 +11,7 @@ from ipusim import ops
 from ipusim.cli.opening import load_plugins
 from ipusim.ops.primitive import GRADIENTS
 from ipusim.ops.registry import OPERATORS
-from ipusim.runtime.ray_connection import connect
+from ipusim.runtime.ray.connection import connect
 from ipusim.sweeps.pool import _is_users
 
 PLUGIN = Path(__file__).parents[2] / "examples" / "custom_operator.py"

@@ -6,8 +6,9 @@ import onnx
 import pytest
 
 import ipusim
-from ipusim import ops, sources
+from ipusim import ops
 from ipusim.options import Options
+from ipusim.sessions import sources
 from ipusim.sweeps.study import Study
 
 

@@ -1,0 +1,35 @@
+"""A script that checks that a Ray cluster can be joined: `python -P probe.py ADDRESS SECONDS`.
+
+`ray.init` retries a bad address for minutes, in native code that cannot be interrupted; a process can be. The last line
+printed is the cluster's address (exit status 0) or the reason against it. SIGALRM ends it if there is no answer.
+"""
+
+import signal
+import socket
+import sys
+
+
+def _probe(address: str, seconds: int) -> str:
+    from ray._private import services
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+    signal.alarm(seconds)
+    if address == "auto":
+        address = str(services.canonicalize_bootstrap_address(address))
+    host, _, port = address.rpartition(":")
+    socket.create_connection((host.strip("[]"), int(port))).close()
+    client = GcsClient(address=address)
+    signal.alarm(seconds)
+    try:
+        services.get_node_to_connect_for_driver(client, timeout_seconds=seconds // 2)
+    except RuntimeError as error:
+        raise RuntimeError("none of its nodes runs on this machine; run ipusim on one of them") from error
+    return address
+
+
+if __name__ == "__main__":
+    try:
+        print(_probe(sys.argv[1], int(sys.argv[2])))
+    except Exception as error:  # noqa: BLE001
+        print(" ".join(str(error).split()))
+        sys.exit(1)

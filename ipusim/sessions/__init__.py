@@ -1,0 +1,1 @@
+"""Sessions, and the compiler and runner that they share."""

@@ -1,0 +1,142 @@
+"""What every kind of session does: it loads a compiled program on a backend and runs it."""
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
+
+from ipusim.dtypes import Array
+from ipusim.errors import DoesNotFitError, Error, RunError
+from ipusim.graph.graph import Loader
+from ipusim.layout.views import Variable
+from ipusim.profiling.fit import why_not
+from ipusim.profiling.profile import Profile
+from ipusim.runtime.engine import hidden_state
+from ipusim.runtime.footprint import check_footprint
+from ipusim.runtime.home import Home
+from ipusim.runtime.recovery import DurableEngine
+from ipusim.runtime.stash import Stash
+from ipusim.sessions.compiler import Compiled, Compiler
+from ipusim.sessions.sources import Source
+from ipusim.support.host_memory import compiling, host_memory
+from ipusim.support.progress import Progress
+
+
+class Runner:
+    """Its feeds have passed `checked_feeds`.
+
+    With `keeps_state`, what runs leave on the tiles is brought to the host whenever the tiles are given up, and the
+    next program starts from it.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        home: Home,
+        dims: Mapping[str, int] | None,
+        progress: Progress,
+        *,
+        allow_oom: bool,
+        keeps_state: bool = False,
+    ) -> None:
+        self.compiler = Compiler(source, dims, progress)
+        self._home, self._progress = home, progress
+        self._allow_oom, self._keeps_state = allow_oom, keeps_state
+        self._latest: Compiled | None = None
+        #: That of the last run, or of a program compiled since.
+        self.profile: Profile | None = None
+        self._engine = DurableEngine(home, progress)
+        self._loaded: Compiled | None = None
+        #: The state on the host, and whether the tiles have a newer one.
+        self._state: Mapping[str, Array] = {}
+        self._is_stale = False
+
+    def compile(self, feeds: Mapping[str, Array]) -> Compiled:
+        compiled = self.compiler.compile(feeds)
+        if compiled is not self._latest:
+            self._latest, self.profile = compiled, compiled.profile
+        return compiled
+
+    def load(self, compiled: Compiled) -> None:
+        if self._loaded is not compiled:
+            if not compiled.profile.memory.fits and not self._allow_oom:
+                raise DoesNotFitError(why_not(compiled.profile, self.compiler.remedies(compiled)))
+            with compiling():
+                check_footprint(compiled.schedule, "the run", holds_tiles=self._home.is_here)
+                self._bring_state_home()
+                self._loaded = None
+                state: dict[str, Loader] = {
+                    name: partial(_value_for, variable, self._state, name)
+                    for name, variable in _state_of(compiled).items()
+                    if name in self._state
+                }
+                hidden = {each: state[each.name] for each in hidden_state(compiled.schedule) if each.name in state}
+                self._engine.load(compiled.schedule, {**compiled.loaders(state), **hidden})
+                self._loaded = compiled
+
+    def run(self, compiled: Compiled, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            with host_memory():
+                self.load(compiled)
+                self._is_stale = self._keeps_state
+                outputs, trips = self._engine.run(compiled.with_defaults(feeds))
+        except RunError:
+            # So that the next run starts afresh.
+            (self._engine.close if self._home.can_fail else self.close)()
+            raise
+        self.profile = compiled.profile_of(trips)
+        return outputs
+
+    def state(self, names: Collection[str] | None = None) -> Iterator[tuple[str, Array]]:
+        """Copies of the state, or of some of it, one after another. Before the first run there is none."""
+        if self._is_stale and not self._engine.is_loaded:
+            with contextlib.closing(self._engine):
+                self._bring_state_home()
+        return self._read_state(names)
+
+    def restore(self, state: Iterable[tuple[str, Array]]) -> None:
+        """Replaces the state, wholly or not at all."""
+        with host_memory():
+            self._state, self._loaded, self._is_stale = self._kept(state), None, False
+
+    def close(self) -> None:
+        try:
+            if self._engine.is_loaded:
+                with contextlib.suppress(RunError):  # Whatever needs the state later tries again.
+                    self._bring_state_home()
+        finally:
+            # Tiles in this process cannot be built again, so they stay if they have the only copy of the state.
+            if self._home.can_fail or not self._is_stale:
+                self._engine.close()
+            if not self._is_stale:
+                self._engine, self._loaded = DurableEngine(self._home, self._progress), None
+
+    def _read_state(self, names: Collection[str] | None) -> Iterator[tuple[str, Array]]:
+        on_tiles = _state_of(self._loaded) if self._loaded and self._is_stale else {}
+        variables = {name: variable for name, variable in on_tiles.items() if names is None or name in names}
+        yield from zip(variables, self._engine.read(list(variables.values())), strict=True)
+        for name in self._state:
+            if name not in on_tiles and (names is None or name in names):
+                yield name, self._state[name].copy()
+
+    def _bring_state_home(self) -> None:
+        if self._is_stale:
+            with host_memory():
+                self._state, self._is_stale = self._kept(self._read_state(None)), False
+
+    def _kept(self, state: Iterable[tuple[str, Array]]) -> Mapping[str, Array]:
+        """Where actors share the state, it may be more than this process can hold."""
+        return Stash(state) if self._home.can_fail else dict(state)
+
+
+def _state_of(compiled: Compiled) -> dict[str, Variable]:
+    return compiled.state | {variable.name: variable for variable in hidden_state(compiled.schedule)}
+
+
+def _value_for(variable: Variable, state: Mapping[str, Array], name: str) -> Array:
+    value = state[name]
+    if (value.shape, value.dtype) != (variable.shape, variable.storage):
+        raise Error(
+            f"the saved state of {variable.name} is {value.dtype}{list(value.shape)}, "
+            f"but the program needs {variable.storage}{list(variable.shape)}"
+        )
+    return value

@@ -1,0 +1,150 @@
+"""Sessions and estimates: the path from a model to outputs and a profile."""
+
+from collections.abc import Iterable, Mapping
+from typing import Self, Unpack
+
+from numpy.typing import ArrayLike
+
+from ipusim.dtypes import Array
+from ipusim.errors import DoesNotFitError, Error
+from ipusim.frontend.inputs import Input, bound_shapes, checked_feeds
+from ipusim.frontend.onnx.load import Model
+from ipusim.numerics.diagnosis import diagnose
+from ipusim.numerics.findings import Numerics
+from ipusim.options import Options, given_options
+from ipusim.profiling.fit import Remedy, why_not
+from ipusim.profiling.profile import Profile
+from ipusim.runtime.home import Home
+from ipusim.sessions.compiler import Compiled, Compiler
+from ipusim.sessions.runner import Runner
+from ipusim.sessions.sources import ModelLike, OnnxSource, Source, open_source
+from ipusim.support.arguments import check_types
+from ipusim.support.host_memory import compiling
+from ipusim.support.progress import Progress, silent
+
+
+class BaseSession:
+    """What sessions that run and sessions that train have in common."""
+
+    def __init__(self, source: Source, runner: Runner) -> None:
+        self._source, self._runner = source, runner
+
+    @property
+    def inputs(self) -> Mapping[str, Input]:
+        """The type and shape of each input."""
+        return self._source.inputs
+
+    @property
+    def profile(self) -> Profile:
+        """The profile of the last run, also if that was refused for not fitting."""
+        if self._runner.profile is None:
+            raise Error("there is no profile before the first run; the method estimate gives one without running")
+        return self._runner.profile
+
+    def estimate(self, inputs: Mapping[str, ArrayLike] | None = None) -> Profile:
+        """The profile that a run would have. Inputs are needed only where they decide a shape."""
+        return self._runner.compile(checked_feeds(self.inputs, inputs, complete=False)).profile
+
+    def remedies(self, inputs: Mapping[str, ArrayLike] | None = None) -> tuple[Remedy, ...]:
+        """If the model does not fit: changes of options with which it was estimated again, and does."""
+        compiled = self._runner.compile(checked_feeds(self.inputs, inputs, complete=False))
+        return self._runner.compiler.remedies(compiled)
+
+    def close(self) -> None:
+        """Frees the tiles, and stops a Ray that the session started. A later run loads it all again."""
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Session(BaseSession):
+    """A model on simulated tiles. It compiles on its first run, and keeps the weights on the tiles.
+
+    `model` is an ONNX file or proto, "example:NAME", a `Graph`, or a function (or "file.py:function") that fills one.
+    `tensors` names values inside an ONNX model, which are added to the outputs.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        *,
+        dims: Mapping[str, int] | None = None,
+        gradients: Iterable[str] = (),
+        tensors: Iterable[str] = (),
+        backend: str = "local",
+        actors: int | None = None,
+        address: str | None = None,
+        threads: int | None = None,
+        allow_oom: bool = False,
+        progress: Progress = silent,
+        **options: Unpack[Options],
+    ) -> None:
+        check_types(dims=dims, gradients=gradients, tensors=tensors, allow_oom=allow_oom, progress=progress)
+        home = Home(backend, actors, address, threads)
+        source = open_source(model, given_options(options), _names(gradients))
+        self._progress = progress
+        #: The program without `tensors`, if it has to fit the tiles in place of the one that runs.
+        self._plain: Compiler | None = None
+        if shown := _names(tensors):
+            if not isinstance(source, OnnxSource):
+                raise Error("only an ONNX model's values have names; a tile graph shows a tensor with graph.output")
+            self._plain = None if allow_oom else Compiler(source, dims, progress)
+            source = source.showing(shown)
+        super().__init__(source, Runner(source, home, dims, progress, allow_oom=allow_oom or bool(shown)))
+
+    @property
+    def onnx_model(self) -> Model | None:
+        """The model as it was read, or None for a tile graph."""
+        return self._source.onnx_model
+
+    def random_inputs(self) -> dict[str, Array]:
+        """Seeded inputs: standard normal floats, and integers that are 0 or 1."""
+        return self._runner.compiler.random_inputs()
+
+    def load(self, inputs: Mapping[str, ArrayLike] | None = None) -> None:
+        """Compiles, and puts the weights on the tiles. The first run does this by itself."""
+        self._runner.load(self._compile(checked_feeds(self.inputs, inputs, complete=False)))
+
+    def run(self, inputs: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
+        """Computes the outputs, in the graph's order."""
+        feeds = checked_feeds(self.inputs, inputs, complete=True)
+        return self._runner.run(self._compile(feeds), feeds)
+
+    def numerics(self, inputs: Mapping[str, ArrayLike] | None = None) -> Numerics:
+        """Finds the nodes that overflow or make a NaN, and measures each node's error against float32.
+
+        It follows a first run, without fusion and in this process, and changes nothing in the session.
+        """
+        feeds = checked_feeds(self.inputs, inputs, complete=True)
+        shapes = bound_shapes(self.inputs, feeds, {}, self._source.default_dims)
+        with compiling():
+            return diagnose(self._source.graph(shapes, feeds, self._progress), feeds, self._progress)
+
+    def _compile(self, feeds: Mapping[str, Array]) -> Compiled:
+        compiled = self._runner.compile(feeds)
+        if self._plain and not compiled.profile.memory.fits:
+            plain = self._plain.compile(feeds)
+            if not plain.profile.memory.fits:
+                raise DoesNotFitError(why_not(plain.profile, self._plain.remedies(plain)))
+        return compiled
+
+
+def _names(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names or ()))
+
+
+def estimate(
+    model: ModelLike,
+    inputs: Mapping[str, ArrayLike] | None = None,
+    *,
+    dims: Mapping[str, int] | None = None,
+    gradients: Iterable[str] = (),
+    progress: Progress = silent,
+    **options: Unpack[Options],
+) -> Profile:
+    """The cycles and memory that a run would have, without computing anything or reading the weights."""
+    return Session(model, dims=dims, gradients=gradients, progress=progress, **options).estimate(inputs)

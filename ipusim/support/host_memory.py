@@ -1,0 +1,63 @@
+"""Guards for work that takes much of the host's memory."""
+
+import contextlib
+import functools
+import os
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+from ipusim.errors import Error, RunError
+from ipusim.layout.memo import forget
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def require_host_memory(size_bytes: int, what: str) -> None:
+    """Refuses what cannot fit. Linux grants memory that it does not have, and kills the process when that is used."""
+    limits = dict(_machine_limits())
+    if (soft := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits["ulimit -v allows"] = soft
+    source = min(limits, key=limits.__getitem__)
+    if size_bytes > limits[source]:
+        raise Error(
+            f"{what} needs at least {size_bytes / 1e9:,.2f} GB of the host's memory, "
+            f"but {source} {limits[source] / 1e9:,.2f} GB"
+        )
+
+
+@functools.cache
+def _machine_limits() -> dict[str, int]:
+    limits = {"this machine has": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")}
+    if found := list(_cgroup_limits()):
+        limits["this process's cgroup allows"] = min(found)
+    return limits
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Those of the process's group and of the groups above it. Version 2 of cgroups names no controller."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):
+            path = Path(group.lstrip("/"))
+            for folder in (path, *path.parents):
+                with contextlib.suppress(OSError, ValueError):  # A container hides some groups; "max" is no limit.
+                    yield int((_CGROUPS / controller / folder / name).read_text())
+
+
+@contextlib.contextmanager
+def host_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise RunError(f"this machine ran out of memory: {error}") from error
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    try:
+        with host_memory():
+            yield
+    finally:
+        forget()

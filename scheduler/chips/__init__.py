@@ -1,0 +1,1 @@
+"""Spreads a program over chips, micro-batches and replicas."""

@@ -1,0 +1,121 @@
+"""Copies what a stage reads from another chip, into a variable that is mapped alike on its own."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ipusim.graph.compute_set import Origin
+from ipusim.graph.graph import Graph
+from ipusim.kernels.elementwise import Map
+from ipusim.kernels.formula import Formula
+from ipusim.kernels.vertices import Vertices
+from ipusim.layout.boxes import Boxes
+from ipusim.layout.views import Variable, View
+from ipusim.scheduler.costs.memory import bytes_by_tile
+from ipusim.scheduler.flatten import Block, Stage
+from ipusim.scheduler.passes.twins import twin, with_twins
+from ipusim.scheduler.schedule import Exchange, Place
+
+
+def copy_vertices(source: Variable, destination: Variable, boxes: Boxes) -> Vertices:
+    kernel = Map(Formula.trace(lambda x: x, source.dtype))
+    return Vertices(kernel, source.shape, boxes, (View.of(source),), (View.of(destination),))
+
+
+def link_exchange(vertices: Sequence[Vertices], tiles: int) -> Exchange:
+    """Each tile of one chip sends its shards to the same tile of the other."""
+    needs = {each.inputs[0].variables[0]: each.boxes for each in vertices}
+    none = np.zeros(tiles, np.int64)
+    moved = sum((bytes_by_tile(table, variable, tiles) for variable, table in needs.items()), none)
+    return Exchange(needs, np.concatenate([none, moved]), np.concatenate([moved, none]))
+
+
+class Linker:
+    """Adds the copies to `homes`. A constant is not sent: each chip that reads it holds a duplicate."""
+
+    def __init__(self, graph: Graph, stages: list[Stage], homes: dict[Variable, int]) -> None:
+        self._graph, self._stages, self._homes = graph, stages, homes
+        self.originals: dict[Variable, Variable] = {}
+        self._changing = {variable for stage in stages for variable in stage.writes}
+        self._flags = {flag for stage in stages for flag in stage.flags}
+        self._duplicates: dict[tuple[Variable, int], Variable] = {}
+        #: By the stage that they go before, and where they run: pairs of a variable and its copy.
+        self._links: dict[int, dict[tuple[Place, tuple[Block, ...]], dict[Variable, Variable]]] = defaultdict(dict)
+        self._positions: dict[object, list[int]] = defaultdict(list)
+        for position, stage in enumerate(stages):
+            self._positions[stage.blocks].append(position)
+            self._positions[stage.place.stage].append(position)
+
+    def linked(self) -> list[Stage]:
+        written: dict[Variable, int] = {}
+        copies: dict[object, Variable] = {}
+        stages = []
+        for position, stage in enumerate(self._stages):
+            chip, twins, wanted = stage.place.chip, {}, defaultdict(list)
+            for variable in dict.fromkeys(stage.reads):
+                if self._homes[variable] == chip or variable in self._flags:
+                    continue
+                if variable in self._graph.loaders and variable not in self._changing:
+                    twins[variable] = self._duplicate(variable, chip)
+                    continue
+                key = variable, written.get(variable), chip, stage.blocks, stage.place.stage is None
+                if key not in copies:
+                    copies[key] = self._twin(variable, chip)
+                    wanted[self._homes[variable]].append(variable)
+                twins[variable] = copies[key]
+            for sender, variables in wanted.items():
+                ready = max(written.get(variable, -1) for variable in variables) + 1
+                self._link(*self._moment(stage, sender, ready)).update({v: twins[v] for v in variables})
+            stages.append(with_twins(stage, twins))
+            written.update(dict.fromkeys(stage.writes, position))
+            for flag in self._flags & stage.writes.keys():
+                self._tell_all(flag, stage, position + 1)
+        return [
+            each
+            for position in range(len(stages) + 1)
+            for each in self._before(position) + stages[position : position + 1]
+        ]
+
+    def _moment(self, reader: Stage, sender: int, ready: int) -> tuple[int, Place, tuple[Block, ...]]:
+        """Both chips take part in a copy. The sooner it is done, the longer they can then work apart; but in a
+        pipeline, which keeps both busy, it waits for the end of the stage before the reader's.
+        """
+        place = replace(reader.place, sender=sender)
+        if place.stage:
+            return self._positions[place.stage][0], replace(place, stage=place.stage - 1), ()
+        peers = self._positions[reader.blocks]
+        if place.stage is None:
+            ready = max(ready, self._positions[None][0])
+        return peers[bisect.bisect_left(peers, ready)], place, reader.blocks
+
+    def _tell_all(self, flag: Variable, writer: Stage, position: int) -> None:
+        """Every tile must take the same path."""
+        for chip in range(self._graph.deployment.chips):
+            if chip != writer.place.chip:
+                self._link(position, Place(chip, writer.place.chip), writer.blocks)[flag] = self._duplicate(flag, chip)
+
+    def _link(self, position: int, place: Place, blocks: tuple[Block, ...]) -> dict[Variable, Variable]:
+        return self._links[position].setdefault((place, blocks), {})
+
+    def _twin(self, variable: Variable, chip: int) -> Variable:
+        new = twin(self._graph, variable)
+        self._homes[new] = chip
+        return new
+
+    def _duplicate(self, variable: Variable, chip: int) -> Variable:
+        if (variable, chip) not in self._duplicates:
+            self._duplicates[variable, chip] = new = self._twin(variable, chip)
+            self.originals[new] = variable
+        return self._duplicates[variable, chip]
+
+    def _before(self, position: int) -> list[Stage]:
+        stages = []
+        for (place, blocks), pairs in self._links.get(position, {}).items():
+            origin = Origin(f"chip {place.sender} to {place.chip}", "LinkCopy", -1)
+            vertices = tuple(copy_vertices(old, new, self._graph.mappings.of(old)) for old, new in pairs.items())
+            writes = dict.fromkeys(pairs.values(), True)
+            stages.append(Stage("link copy", ((origin, 1.0),), vertices, blocks, writes, place))
+        return stages

@@ -1,0 +1,182 @@
+"""Cuts the row of layers into one run for each chip: the most even in cycles, of those that fit."""
+
+import functools
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from ipusim.dtypes import Array, Ints
+from ipusim.graph.graph import Graph
+from ipusim.layout.views import Variable
+from ipusim.scheduler.chips.units import Layers, owners
+from ipusim.scheduler.costs.memory import code_bytes, tile_bytes
+from ipusim.scheduler.costs.pricing import step_cycles
+from ipusim.scheduler.flatten import Stage
+from ipusim.scheduler.schedule import Schedule
+
+_MAX_CUTS = 1024
+# Summing this power of the chips' cycles comes close to taking their maximum, and still evens out the others.
+_POWER = 6
+_FIRST_RAISE, _LIMIT_RESOLUTION = 0.03, 1.01
+# About how much of the activations is still kept when they are recomputed.
+_CHECKPOINT_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class _Load:
+    """What the layers between two possible cuts ask of a chip. The arrays have a figure for each tile."""
+
+    resident: set[Variable]
+    #: Code, and what stays to the end of the run.
+    fixed_bytes: Ints
+    #: What waits for the backward pass.
+    stash_bytes: Ints
+
+
+class Partitioner:
+    """Works from the schedule that the program has on one chip, before in-placing."""
+
+    def __init__(self, graph: Graph, stages: list[Stage], layers: Layers, schedule: Schedule) -> None:
+        self._graph, self._layers, self._schedule = graph, layers, schedule
+        self._chips, self._has_backward = graph.deployment.chips, layers.forward < len(stages)
+        found, homes = owners(stages, layers.of_stage, len(layers.pins) - 1, graph.loaders)
+        layer_of = [each[0] for each in found]
+        crossing_bytes = self._crossing_bytes(stages)
+        self._cuts = self._possible_cuts(crossing_bytes, homes)
+        run_of = (np.searchsorted(self._cuts, range(len(layers.pins)), side="right") - 1).tolist()
+
+        target = graph.target
+        link_cycles = (crossing_bytes / target.link.bytes_per_second + target.link.latency_seconds) * target.clock_hz
+        self._link_cycles = (link_cycles + target.link.sync_cycles)[self._cuts] * (1 + self._has_backward)
+        self._link_cycles[[0, -1]] = 0
+        runs = [run_of[layer] for layer in layer_of]
+        self._cycles_before = np.cumsum([0, *np.bincount(runs, step_cycles(schedule), len(self._cuts) - 1)])
+        self._loads, self._passing_bytes = self._memory(stages, runs, {v: run_of[at] for v, at in homes.items()})
+
+    def chips_of_layers(self, limit_bytes: float) -> tuple[list[int], float]:
+        """Each layer's chip, and the limit that they keep: the one given, or else about the lowest that can be kept."""
+        found = self._best(limit_bytes)
+        low, high = limit_bytes, limit_bytes if found else np.inf
+        while found is None or high > low * _LIMIT_RESOLUTION:
+            middle = min(low + 2 * (low - limit_bytes) + _FIRST_RAISE * limit_bytes, (low + high) / 2)
+            if better := self._best(middle):
+                found, high = better, middle
+            else:
+                low = middle
+        chips = np.repeat(range(self._chips), np.diff(self._cuts[found])).tolist()
+        return [chip if pin is None else pin for chip, pin in zip(chips, self._layers.pins, strict=True)], high
+
+    def _crossing_bytes(self, stages: list[Stage]) -> Array:
+        """For each border between layers, what the forward pass carries over it."""
+        first: dict[Variable, int] = {}
+        last: dict[Variable, int] = {}
+        for stage, layer in zip(stages[: self._layers.forward], self._layers.of_stage, strict=False):
+            for variable in (*stage.reads, *stage.writes):
+                if variable in self._schedule.lifetimes:
+                    first.setdefault(variable, layer or 0)
+                    last[variable] = layer or 0
+        changes = np.zeros(len(self._layers.pins) + 1)
+        for variable, layer in first.items():
+            changes[layer + 1] += variable.chip_bytes
+            changes[last[variable] + 1] -= variable.chip_bytes
+        return np.cumsum(changes)
+
+    def _possible_cuts(self, crossing_bytes: Array, homes: dict[Variable, int]) -> Ints:
+        """Every border or, in a long row, the narrowest of each stretch and those around large weights and pins."""
+        pins, target = self._layers.pins, self._graph.target
+        stretches = np.array_split(np.arange(len(pins)), min(_MAX_CUTS, len(pins)))
+        cuts = {0, len(pins), *(int(each[crossing_bytes[each].argmin()]) for each in stretches)}
+        large_bytes = target.memory_bytes / 32
+        large = {layer for variable, layer in homes.items() if variable.chip_bytes > large_bytes}
+        pinned = {layer for layer in range(1, len(pins)) if pins[layer] != pins[layer - 1]}
+        return np.array(sorted(cuts | pinned | large | {layer + 1 for layer in large}))
+
+    def _memory(self, stages: list[Stage], runs: list[int], homes: dict[Variable, int]) -> tuple[list[_Load], Ints]:
+        """Each run's load, and the most that its steps hold besides."""
+        schedule, count, forward = self._schedule, len(self._cuts) - 1, self._layers.forward
+        fixed, stash, passing = np.zeros((3, count, schedule.target.tiles), np.int64)
+        backward_end = max(position for position, layer in enumerate(self._layers.of_stage) if layer is not None)
+        starting, ending = defaultdict(list), defaultdict(list)
+        for variable, (first, last) in schedule.lifetimes.items():
+            if last > backward_end or first < forward <= last:
+                (fixed if last > backward_end else stash)[homes.get(variable, 0)] += tile_bytes(schedule, variable)
+            else:
+                starting[max(first, 0)].append(variable)
+                ending[last].append(variable)
+        live, steps = np.zeros(schedule.target.tiles, np.int64), defaultdict(list)
+        resident: dict[int, set[Variable]] = defaultdict(set)
+        for position, (stage, step, run) in enumerate(zip(stages, schedule.steps, runs, strict=True)):
+            live += sum(tile_bytes(schedule, variable) for variable in starting[position])
+            np.maximum(passing[run], live + step.exchange.received_bytes, out=passing[run])
+            live -= sum(tile_bytes(schedule, variable) for variable in ending[position])
+            resident[run].update(v for v in (*stage.reads, *stage.writes) if v not in schedule.lifetimes)
+            steps[run].append(step)
+        shared = code_bytes(schedule.target, schedule.steps, only_shared=True)
+        for run, own in steps.items():
+            fixed[run] += code_bytes(schedule.target, own) - code_bytes(schedule.target, own, only_shared=True)
+        return [_Load(resident[run], fixed[run], stash[run]) for run in range(count)], passing + shared
+
+    def _stashes(self, chip: int) -> float:
+        """How many times over a chip holds its activations: once for each micro-batch that it waits for."""
+        deployment = self._graph.deployment
+        copies = min(deployment.micro_batches, 2 * (self._chips - chip) - 1) if self._has_backward else 1
+        return copies * (_CHECKPOINT_SHARE if deployment.recompute else 1)
+
+    def _reach(self, limit_bytes: float, stashes: float) -> Ints:
+        """For each cut, the furthest one up to which the layers fit on a chip."""
+        held, users = np.zeros(self._schedule.target.tiles), Counter[Variable]()
+        most_passing = self._passing_bytes.max(axis=1)
+
+        def change(run: int, sign: int) -> None:
+            load = self._loads[run]
+            held[:] += sign * (load.fixed_bytes + stashes * load.stash_bytes)
+            for variable in load.resident:
+                if users[variable] == (sign < 0):
+                    held[:] += sign * tile_bytes(self._schedule, variable)
+                users[variable] += sign
+
+        def fits(start: int, stop: int) -> bool:
+            doubtful = start + np.flatnonzero(most_passing[start:stop] > limit_bytes - held.max())
+            return not len(doubtful) or bool((held + self._passing_bytes[doubtful].max(axis=0)).max() <= limit_bytes)
+
+        reach, start = np.full(len(self._cuts), len(self._loads)), 0
+        for run in range(len(self._loads)):
+            change(run, 1)
+            while start <= run and not fits(start, run + 1):
+                reach[start] = run
+                change(start, -1)
+                start += 1
+        return reach
+
+    def _best(self, limit_bytes: float) -> list[int] | None:
+        """Where each chip's run starts, and where the last ends, as positions among the cuts."""
+        start, stop = np.ogrid[: len(self._cuts), : len(self._cuts)]
+        cycles = self._cycles_before[stop] - self._cycles_before[start] + self._link_cycles[start]
+        cycles += self._link_cycles[stop]
+        # Leaving a chip idle costs as much as giving one all the work.
+        costs = np.where(start == stop, 1, cycles / (np.abs(cycles).max() + 1)) ** _POWER
+        reach = functools.cache(functools.partial(self._reach, limit_bytes))
+        lowest, highest = self._pinned_ends()
+        best, choices = np.where(np.arange(len(self._cuts)) == 0, 0.0, np.inf), []
+        for chip in range(self._chips):
+            allowed = (start <= stop) & (stop <= np.minimum(reach(self._stashes(chip))[start], highest[chip]))
+            totals = np.where(allowed & (stop >= lowest[chip]), best[start] + costs, np.inf)
+            best = totals.min(axis=0)
+            choices.append(totals.argmin(axis=0))
+        if best[-1] == np.inf:
+            return None
+        ends = [len(self._cuts) - 1]
+        for choice in reversed(choices):
+            ends.append(int(choice[ends[-1]]))
+        return ends[::-1]
+
+    def _pinned_ends(self) -> tuple[Ints, Ints]:
+        """The earliest and the latest cut at which each chip's run may end. A pin that leads back is only a detour."""
+        lowest, highest = np.zeros(self._chips, np.int64), np.full(self._chips, len(self._loads))
+        latest = 0
+        for run, layer in enumerate(self._cuts[:-1]):
+            if (pin := self._layers.pins[layer]) is not None and pin >= latest:
+                latest, lowest[pin:] = pin, run + 1
+                highest[:pin] = np.minimum(highest[:pin], run)
+        return lowest, highest

@@ -1,0 +1,1 @@
+"""The one price list: cycles, memory and the timeline of a schedule."""

@@ -1,0 +1,139 @@
+"""The memory model: the bytes on each tile at each step."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ipusim.dtypes import Array, Ints, device_bytes
+from ipusim.layout.boxes import Boxes
+from ipusim.layout.memo import memo
+from ipusim.layout.views import Variable
+from ipusim.profiling.profile import Lifetime, LiveTensor, Memory
+from ipusim.scheduler.chips.pipeline import Pipeline
+from ipusim.scheduler.schedule import Schedule, Superstep
+from ipusim.targets import Target
+
+_count = memo(Boxes.count)
+
+
+def bytes_by_tile(table: Boxes, variable: Variable, tiles: int) -> Ints:
+    return _count(table, tiles) * device_bytes(variable.storage)
+
+
+def tile_bytes(schedule: Schedule, variable: Variable) -> Ints:
+    """On the tiles of the variable's own chip."""
+    return bytes_by_tile(schedule.mappings[variable], variable, schedule.target.tiles)
+
+
+def code_bytes(target: Target, steps: Iterable[Superstep], *, only_shared: bool = False) -> Ints:
+    """An estimate of the code and vertex state on each tile of a chip that runs these steps.
+
+    Steps that use the same kind of vertex share its code, and an operator's repeated steps are a loop over one.
+    """
+    sizes, tiles = target.code, target.tiles
+    total = np.zeros(tiles)
+    users: dict[object, Array] = defaultdict(lambda: np.zeros(tiles, bool))
+    for step in {(step.origin, step.name, step.vertices[0].kernel): step for step in steps}.values():
+        takes_part = (step.exchange.received_bytes + step.exchange.sent_bytes)[:tiles] > 0
+        total += sizes.exchange_bytes * takes_part
+        for each in () if step.place.only_receives else step.vertices:
+            is_busy = _count(each.boxes, tiles) > 0
+            total += sizes.vertex_bytes * is_busy
+            users[each.kernel.code, each.outputs[0].storage] |= is_busy
+    shared = sizes.base_bytes + sizes.kernel_bytes * sum(users.values())
+    rounded: Ints = (total * (not only_shared) + shared).round().astype(np.int64)
+    return rounded
+
+
+class MemoryModel:
+    """Moments are the host's writing (-1), each step, and the host's reading."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._pipeline = schedule, Pipeline(schedule)
+        self._chips = range(schedule.placement.chips)
+        self._resident_bytes = self._sum(Counter(schedule.resident))
+        #: For each moment, a row for each of its chips: live variables, and what the exchange delivers.
+        self.live_bytes = dict(self._walk())
+
+    def _sum(self, copies: Counter[Variable]) -> Ints:
+        total = np.zeros((len(self._chips), self._schedule.target.tiles), np.int64)
+        for variable, count in copies.items():
+            total[self._schedule.placement.home(variable)] += count * tile_bytes(self._schedule, variable)
+        return total
+
+    def _chips_at(self, moment: int) -> list[int]:
+        steps = self._schedule.steps
+        return list(steps[moment].place.chips if 0 <= moment < len(steps) else self._chips)
+
+    def _buffer_bytes(self, moment: int) -> Ints:
+        steps = self._schedule.steps
+        if 0 <= moment < len(steps) and not steps[moment].place.only_receives:
+            return steps[moment].exchange.received_bytes
+        return np.zeros(self._schedule.target.tiles, np.int64)
+
+    def _walk(self) -> Iterator[tuple[int, Ints]]:
+        schedule, home = self._schedule, self._schedule.placement.home
+        starting, ending = defaultdict(list), defaultdict(list)
+        for variable, (first, last) in schedule.lifetimes.items():
+            starting[first].append(variable)
+            ending[last].append(variable)
+        live, held = self._resident_bytes.copy(), self._pipeline.held_by_others(-1)
+        others = self._sum(held)
+        for moment in range(-1, len(schedule.steps) + 1):
+            for variable in starting[moment]:
+                live[home(variable)] += tile_bytes(schedule, variable)
+            if (now := self._pipeline.held_by_others(moment)) is not held and (now or held):
+                held, others = now, self._sum(now)
+            chips = self._chips_at(moment)
+            yield moment, live[chips] + others[chips] + self._buffer_bytes(moment)
+            for variable in ending[moment]:
+                live[home(variable)] -= tile_bytes(schedule, variable)
+
+    def summary(self) -> Memory:
+        schedule = self._schedule
+        peak_bytes = np.zeros_like(self._resident_bytes)
+        for moment, rows in self.live_bytes.items():
+            chips = self._chips_at(moment)
+            peak_bytes[chips] = np.maximum(peak_bytes[chips], rows)
+        steps = ([step for step in schedule.steps if chip in step.place.chips] for chip in self._chips)
+        code = np.array([code_bytes(schedule.target, own) for own in steps])
+        fullest = int((peak_bytes + code).argmax())
+        chip, tile = divmod(fullest, schedule.target.tiles)
+
+        def is_peak(moment: int) -> bool:
+            chips = self._chips_at(moment)
+            return chip in chips and bool(self.live_bytes[moment][chips.index(chip), tile] == peak_bytes[chip, tile])
+
+        # A step says more about the cause than the host's writing does, so it wins a tie.
+        moment = next(filter(is_peak, range(len(schedule.steps) + 1)), -1)
+        lives = dict(self._lifetimes(chip, tile))
+        sizes, others = Counter[tuple[str, str]](), self._pipeline.held_by_others(moment)
+        for variable, life in lives.items():
+            copies = (life.first_step <= moment <= life.last_step) + others[variable]
+            sizes[life.name, life.kind] += copies * life.fullest_tile_bytes
+        held = [LiveTensor(name, kind, size) for (name, kind), size in sizes.items()]
+        held.append(LiveTensor("code and vertex state", "code", int(code[chip, tile])))
+        held.append(LiveTensor("received data", "exchange", int(self._buffer_bytes(moment)[tile])))
+        return Memory(
+            capacity_bytes=schedule.target.tile_memory_bytes,
+            peak_bytes=(peak_bytes + code).reshape(-1),
+            code_bytes=code.reshape(-1),
+            resident_bytes=self._resident_bytes.reshape(-1),
+            fullest_tile=fullest,
+            fullest_step=moment if 0 <= moment < len(schedule.steps) else None,
+            fullest_tensors=tuple(
+                sorted((item for item in held if item.size_bytes), key=lambda item: -item.size_bytes)
+            ),
+            lifetimes=tuple(lives.values()),
+        )
+
+    def _lifetimes(self, chip: int, tile: int) -> Iterator[tuple[Variable, Lifetime]]:
+        schedule, inputs = self._schedule, set(self._schedule.inputs.values())
+        for variable in schedule.mappings:
+            kind = "resident" if variable not in schedule.lifetimes else "input" if variable in inputs else "temporary"
+            first, last = schedule.lifetimes.get(variable, (-1, len(schedule.steps)))
+            home, sizes = schedule.placement.home(variable), tile_bytes(schedule, variable)
+            share = int(sizes[tile]) if home == chip else 0
+            copies = 1 + self._pipeline.held_by_others(last)[variable]
+            yield variable, Lifetime(variable.name, kind, home, first, last, int(sizes.sum()), share, copies)

@@ -1,0 +1,1 @@
+"""Rewrites of the row of compute sets on one chip."""

@@ -1,0 +1,120 @@
+"""Recomputation: the forward pass keeps a few checkpoints, and the backward pass computes the rest again from them."""
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ipusim.graph.compute_set import Origin
+from ipusim.graph.graph import Graph
+from ipusim.layout.views import Variable
+from ipusim.scheduler.flatten import Stage, outermost
+from ipusim.scheduler.passes.twins import twin, with_twins
+
+
+class Recomputer:
+    """The first `forward` stages are the forward pass. It adds the variables that it makes to `homes`."""
+
+    def __init__(self, graph: Graph, stages: list[Stage], forward: int, homes: dict[Variable, int]) -> None:
+        self._graph, self._stages, self._forward, self._homes = graph, stages, forward, homes
+        self._readers: dict[Variable, list[int]] = defaultdict(list)
+        self._writers: dict[Variable, list[int]] = defaultdict(list)
+        for position, stage in enumerate(stages):
+            for variable in stage.reads:
+                self._readers[variable].append(position)
+            for variable in stage.writes:
+                self._writers[variable].append(position)
+        self._results = {variable for view in graph.outputs.values() for variable in view.variables}
+
+    def stages(self) -> list[Stage]:
+        starts = {position: group[0] for group in outermost(self._stages) for position in group}
+        twins: dict[Variable, Variable] = {}
+        before: dict[int, list[Stage]] = defaultdict(list)
+        for segment in (segment for chip in range(self._graph.deployment.chips) for segment in self._segments(chip)):
+            if again := self._needed(segment):
+                written = [variable for position in again for variable in self._stages[position].writes]
+                first_use = min(reader for v in written for reader in self._readers[v] if reader >= self._forward)
+                for variable in written:
+                    twins[variable] = twin(self._graph, variable)
+                    self._homes[twins[variable]] = self._homes[variable]
+                before[starts[first_use]] += [_named_again(with_twins(self._stages[each], twins)) for each in again]
+        rest = range(self._forward, len(self._stages))
+        backward = [
+            each for position in rest for each in (*before[position], with_twins(self._stages[position], twins))
+        ]
+        return self._stages[: self._forward] + backward
+
+    def _last_forward_reader(self, variable: Variable) -> int:
+        return max((reader for reader in self._readers[variable] if reader < self._forward), default=-1)
+
+    def _is_stashed(self, variable: Variable) -> bool:
+        return any(reader >= self._forward for reader in self._readers[variable])
+
+    def _segments(self, chip: int) -> Iterator[list[int]]:
+        """Cuts a chip's forward pass where little crosses. The checkpoints and one segment then take about as much."""
+        own = [position for position in range(self._forward) if self._stages[position].place.chip == chip]
+        stash_bytes, crossing_bytes = np.zeros((2, len(own) + 2))
+        for number, position in enumerate(own):
+            for variable in self._stages[position].writes:
+                size_bytes = variable.chip_bytes
+                stash_bytes[number + 1] += size_bytes * self._is_stashed(variable)
+                crossing_bytes[number + 1] += size_bytes
+                crossing_bytes[max(bisect.bisect(own, self._last_forward_reader(variable)), number + 1)] -= size_bytes
+        stash_bytes, crossing_bytes = np.cumsum(stash_bytes[:-1]), np.cumsum(crossing_bytes[:-1])
+        if not stash_bytes[-1]:
+            return
+        deployment = self._graph.deployment
+        waiting = min(deployment.micro_batches, 2 * (deployment.chips - chip) - 1)
+        segment_bytes = math.sqrt(stash_bytes[-1] * np.quantile(crossing_bytes, 0.25) * waiting)
+        start = 0
+        while stash_bytes[-1] - stash_bytes[start] > 1.5 * segment_bytes:
+            low, high = np.searchsorted(
+                stash_bytes, stash_bytes[start] + np.array([0.5, 1.25]) * segment_bytes, "right"
+            )
+            # Of equally narrow places, the last.
+            stop = int(high - crossing_bytes[low : high + 1][::-1].argmin())
+            yield own[start:stop]
+            start = stop
+        # With nothing in between, the last segment would be computed again as soon as it had been.
+        if waiting > 1:
+            yield own[start:]
+
+    def _needed(self, segment: list[int]) -> list[int]:
+        """The stages that compute again what the backward pass reads of a segment."""
+        members = set(segment)
+        uses = (
+            reader
+            for each in segment
+            for v in self._stages[each].writes
+            for reader in self._readers[v]
+            if reader >= self._forward
+        )
+        latest, wanted, found = max(uses, default=0), set(), []
+        for position in reversed(segment):
+            stage = self._stages[position]
+            is_read = any(variable in wanted or self._is_stashed(variable) for variable in stage.writes)
+            if is_read and self._can_repeat(position, members, latest):
+                found.append(position)
+                wanted.update(stage.reads)
+        return found[::-1]
+
+    def _can_repeat(self, position: int, segment: Collection[int], until: int) -> bool:
+        """Its results must be no checkpoints, and what it reads must still be the same."""
+        stage = self._stages[position]
+        is_local = all(
+            self._writers[v] == [position]
+            and v not in self._graph.loaders
+            and v not in self._results
+            and all(reader in segment or reader >= self._forward for reader in self._readers[v])
+            for v in stage.writes
+        )
+        is_stable = not any(position <= writer <= until for v in stage.reads for writer in self._writers[v])
+        return is_local and is_stable and not stage.blocks
+
+
+def _named_again(stage: Stage) -> Stage:
+    shares = ((Origin(f"{o.name}.recompute", f"{o.type}Recompute", o.number), weight) for o, weight in stage.shares)
+    return replace(stage, shares=tuple(shares))
