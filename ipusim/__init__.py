@@ -7,10 +7,10 @@ from ipusim.errors import DoesNotFitError, Error, RunError
 
 if TYPE_CHECKING:
     from ipusim import backend, expr, ops
-    from ipusim.graph.compute_set import ComputeSet
-    from ipusim.graph.graph import Graph
-    from ipusim.graph.programs import Copy, Execute, If, Repeat, RepeatWhile, Sequence
-    from ipusim.graph.tensor import Tensor
+    from ipusim.eager.compute_set import ComputeSet
+    from ipusim.eager.graph import Graph
+    from ipusim.eager.programs import Copy, Execute, If, Repeat, RepeatWhile, Sequence
+    from ipusim.ir.tensor import Tensor
     from ipusim.kernels.custom import Vertex
     from ipusim.profiling.files import load_profile, save_profile
     from ipusim.profiling.profile import Profile
@@ -61,11 +61,11 @@ __all__ = [
 # Names are imported when first used, so that `ipusim --help` and Ray's actors do not wait for onnx.
 _MODULES = {"backend": "ipusim.backend", "ops": "ipusim.ops", "expr": "ipusim.expr"}
 _HOMES = {
-    "Graph": "graph.graph",
-    "ComputeSet": "graph.compute_set",
+    "Graph": "eager.graph",
+    "ComputeSet": "eager.compute_set",
     "Vertex": "kernels.custom",
-    **dict.fromkeys(("Copy", "Execute", "If", "Repeat", "RepeatWhile", "Sequence"), "graph.programs"),
-    "Tensor": "graph.tensor",
+    **dict.fromkeys(("Copy", "Execute", "If", "Repeat", "RepeatWhile", "Sequence"), "eager.programs"),
+    "Tensor": "ir.tensor",
     "Profile": "profiling.profile",
     **dict.fromkeys(("load_profile", "save_profile"), "profiling.files"),
     "save_trace": "reports.perfetto",

@@ -15,3 +15,7 @@ class DoesNotFitError(Error):
 
 class RunError(Error):
     """The input was good but the run broke, as when an actor dies."""
+
+
+class NotStaticError(Error):
+    """A value is needed while compiling, and is known only when the program runs."""

@@ -1,38 +1,125 @@
-"""The keywords that say what a model is compiled for."""
+"""The options that say what a model is compiled for.
+
+Each is declared here and nowhere else. Its keyword, its flag, its check and its sweep follow from that.
+"""
 
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, TypedDict
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, Literal, TypedDict, cast, get_type_hints
 
 from ipusim.errors import Error
-from ipusim.support.arguments import check_types
-from ipusim.targets import Target
+from ipusim.support.kinds import SHARE, SWITCH, Kind, by_node, choice, whole
+from ipusim.targets import Target, load_target
+
+MAX_CHIPS = 256
+MAX_MICRO_BATCHES = 1024
 
 
-class Options(TypedDict, total=False):
-    """These are the arguments of `Graph`."""
+@dataclass(frozen=True)
+class Option:
+    """An option without `help` has no flag. The flag of a switch that is not off by default is `--no-NAME`."""
 
-    target: str | os.PathLike[str] | Target
-    tiles: int | None
-    precision: str | None
-    partials: str
-    half_overflow: str
-    stochastic_rounding: bool
-    spread: bool
-    memory_proportion: float
-    seed: int
-    fuse: bool
-    in_place: bool
-    fold_batch_norm: bool
-    ipus: int | Literal["auto"]
-    pins: Mapping[str, int]
-    micro_batches: int
-    replicas: int
-    recompute: bool
+    kind: Kind
+    default: Any
+    help: str = ""
+    #: The heading that `--help` shows it under.
+    panel: str = ""
+    #: What its flag and its key in a sweep are called, if not as its keyword is.
+    singular: str = ""
 
 
-def given_options(options: Options) -> dict[str, Any]:
-    if unknown := options.keys() - Options.__annotations__.keys():
+_machine = partial(Option, panel="Simulated machine")
+_compiler = partial(Option, panel="Compiler")
+_chips = partial(Option, panel="Several chips")
+
+_FLOATS = choice("float32", "float16")
+# These two are checked when the target is loaded.
+_TARGET, _TILES = Kind("", lambda _: True, "NAME|F.toml"), Kind("", lambda _: True, flag_type=int)
+
+
+class GraphOptions(TypedDict, total=False):
+    """The keywords of `Graph`, which takes the target by position too."""
+
+    tiles: Annotated[int | None, _machine(_TILES, None, "Use only so many of the chip's tiles.")]
+    precision: Annotated[str | None, _machine(_FLOATS, "float32", "How float32 tensors are stored on the tiles.")]
+    partials: Annotated[str, _machine(_FLOATS, "float32", "The partial sums of float16 matmuls and convolutions.")]
+    half_overflow: Annotated[
+        str, _machine(choice("inf", "clip", "nan"), "inf", "What a result beyond the range of float16 becomes.")
+    ]
+    stochastic_rounding: Annotated[
+        bool, _machine(SWITCH, False, "Round to float16 up or down at random, without bias.")
+    ]
+    spread: Annotated[bool, _machine(SWITCH, False, "Map even the smallest tensors over many tiles.")]
+    memory_proportion: Annotated[
+        float, _compiler(SHARE, 0.6, "The share of a tile that one matmul or convolution may use.")
+    ]
+    seed: Annotated[int, Option(whole(0, 2**63 - 1), 0, "The seed of all randomness.", "Model and inputs")]
+    # A default of None is on for a model, and off for a tile graph, which runs as it is written.
+    fuse: Annotated[bool, _compiler(SWITCH, None, "Do not join chains of elementwise operators.")]
+    in_place: Annotated[bool, _compiler(SWITCH, None, "Never write a result over an operand.")]
+    fold_batch_norm: Annotated[bool, _compiler(SWITCH, True, "Do not merge BatchNormalization into convolutions.")]
+    ipus: Annotated[
+        int | Literal["auto"],
+        _chips(whole(1, MAX_CHIPS, word="auto"), 1, "The chips of a replica; auto is the fewest that fit."),
+    ]
+    pins: Annotated[
+        Mapping[str, int],
+        _chips(
+            by_node(whole(0, MAX_CHIPS - 1), "CHIP"),
+            {},
+            "Put nodes on a chip; * is a wildcard. Repeatable.",
+            singular="pin",
+        ),
+    ]
+    micro_batches: Annotated[
+        int, _chips(whole(1, MAX_MICRO_BATCHES), 1, "Pass the batch through the chips in N parts.")
+    ]
+    replicas: Annotated[int, _chips(whole(1, MAX_CHIPS), 1, "Share the batch among N copies of the model.")]
+    recompute: Annotated[
+        bool, _compiler(SWITCH, False, "Compute activations again for the gradients, instead of keeping them.")
+    ]
+
+
+class Options(GraphOptions, total=False):
+    target: Annotated[str | os.PathLike[str] | Target, _machine(_TARGET, "gc200", "The chip; see `ipusim targets`.")]
+
+
+OPTIONS: dict[str, Option] = {
+    name: hint.__metadata__[0] for name, hint in get_type_hints(Options, include_extras=True).items()
+}
+
+
+def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks each keyword. None stands for the default, and is left out."""
+    if unknown := options.keys() - OPTIONS.keys():
         raise Error(f"there is no option called {min(unknown)}")
-    check_types(**options)
-    return {name: value for name, value in options.items() if value is not None}
+    given = {name: value for name, value in options.items() if value is not None}
+    for name, value in given.items():
+        OPTIONS[name].kind.check(name, value)
+    return given
+
+
+def all_options(given: Mapping[str, Any], *, is_tile_graph: bool = False) -> Options:
+    """Every option, given or by default. The target is loaded, and has the tiles that were asked for."""
+    options = {name: option.default for name, option in OPTIONS.items()} | given_options(given)
+    for name, option in OPTIONS.items():
+        if option.kind is SWITCH:
+            options[name] = not is_tile_graph if options[name] is None else bool(options[name])
+    if options["tiles"] is not None or not isinstance(options["target"], Target):
+        options |= {"target": load_target(options["target"], tiles=options["tiles"]), "tiles": None}
+    return cast("Options", options)
+
+
+def changed_options(options: Options, *, is_tile_graph: bool) -> dict[str, Any]:
+    """Those that differ from their defaults, beside the target."""
+    defaults: Mapping[str, Any] = all_options({"target": options["target"]}, is_tile_graph=is_tile_graph)
+    return {name: value for name, value in options.items() if value != defaults[name]}
+
+
+def target_of(options: Options) -> Target:
+    """For what `all_options` gave."""
+    target = options["target"]
+    assert isinstance(target, Target)
+    return target

@@ -1,22 +1,24 @@
-"""The operator library. Each function appends its compute sets to the program of its tensors' graph."""
+"""The operator library. Each function appends ops to its tensors' graph."""
 
 import importlib
 import pkgutil
 
-from ipusim.graph.tensor import concatenate
-from ipusim.ops.autodiff import gradients
-from ipusim.ops.convolution import conv
-from ipusim.ops.cumulative import scan
-from ipusim.ops.elementwise import add, atan, cast, map, scale
-from ipusim.ops.indexing import gather
-from ipusim.ops.linear import matmul
-from ipusim.ops.losses import log_softmax
-from ipusim.ops.normalization import softmax
-from ipusim.ops.pooling import pool
-from ipusim.ops.primitive import with_gradient
-from ipusim.ops.reductions import reduce, reduce_log_sum, reduce_log_sum_exp, reduce_mean
+from ipusim.ir.tensor import concatenate
+from ipusim.ops import contrib, onnx
+from ipusim.ops.autodiff.backward import gradients
+from ipusim.ops.composites.arithmetic import add, atan, scale
+from ipusim.ops.composites.reductions import reduce_log_sum, reduce_log_sum_exp, reduce_mean
+from ipusim.ops.composites.softmax import log_softmax, softmax
+from ipusim.ops.primitives.composite import with_gradient
+from ipusim.ops.primitives.convolution import conv
+from ipusim.ops.primitives.lookup import gather
+from ipusim.ops.primitives.map import cast, map
+from ipusim.ops.primitives.matmul import matmul
+from ipusim.ops.primitives.reduce import reduce
+from ipusim.ops.primitives.scan import scan
+from ipusim.ops.primitives.sort import top_k
+from ipusim.ops.primitives.window import pool
 from ipusim.ops.registry import Node, operator
-from ipusim.ops.sorting import top_k
 
 __all__ = [
     "Node",
@@ -44,5 +46,6 @@ __all__ = [
 ]
 
 # Each family registers its ONNX operators when it is imported.
-for _family in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_family.name}")
+for _package in (onnx, contrib):
+    for _family in pkgutil.iter_modules(_package.__path__):
+        importlib.import_module(f"{_package.__name__}.{_family.name}")

@@ -8,10 +8,9 @@ from onnx import TensorProto, helper
 
 from ipusim.dtypes import Array, DType, element_type
 from ipusim.errors import Error
-from ipusim.graph.graph import Graph
-from ipusim.graph.tensor import Tensor
-from ipusim.ops.budget import Budget
-from ipusim.ops.folding import evaluate
+from ipusim.ir.builder import Builder
+from ipusim.ir.tensor import Tensor
+from ipusim.ops.expansion import Expansion
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ class Node:
     Strings are decoded, tensors are constants of the graph, and graphs are `Subgraph`s.
     """
 
-    graph: Graph
+    graph: Builder
     type: str
     opset: int
     attributes: Mapping[str, Any]
@@ -99,7 +98,9 @@ class Node:
     #: Whether a backward pass will follow.
     is_differentiated: bool = False
     #: Shared by all the nodes of a model.
-    budget: Budget = field(default_factory=Budget)
+    expansion: Expansion = field(default_factory=Expansion)
+    #: Gives the values that decide shapes, if the graph cannot.
+    read: Callable[[Tensor], Array] | None = None
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.attributes:
@@ -120,7 +121,7 @@ class Node:
         """The value of an input that decides a shape."""
         if tensor.size > _MAX_LIST:
             raise Error(f"an input that decides a shape has {tensor.size:,} elements; the limit is {_MAX_LIST:,}")
-        return evaluate(tensor)
+        return (self.read or self.graph.value)(tensor)
 
     def ints(self, name: str, tensor: Tensor | None) -> list[int] | None:
         """A list that older opsets give as an attribute and newer ones as an input. None if it is neither."""

@@ -1,4 +1,4 @@
-"""Makes a schedule of stages that have their places: it frees variables, and plans the exchanges."""
+"""Makes a schedule of tasks that have their places: it frees variables, and derives the exchanges."""
 
 import itertools
 from collections import defaultdict
@@ -6,16 +6,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ipusim.errors import Error
-from ipusim.graph.graph import Graph
+from ipusim.graph.instructions import Instruction, Release, Run
+from ipusim.graph.tile_graph import Task, TileGraph
+from ipusim.kernels.rounding import Rounding
 from ipusim.layout.views import Variable, View
+from ipusim.options import Options
 from ipusim.scheduler.chips.links import link_exchange
 from ipusim.scheduler.chips.pipeline import pipelined
 from ipusim.scheduler.chips.replicas import collective_exchange
 from ipusim.scheduler.exchange import exchange_of
-from ipusim.scheduler.flatten import Stage
 from ipusim.scheduler.liveness import lifetimes
-from ipusim.scheduler.passes.inplacing import aliases, renamed, renamed_view
-from ipusim.scheduler.schedule import Exchange, Instruction, Placement, Release, Run, Schedule, Superstep
+from ipusim.scheduler.passes.inplacing import aliases, renamed
+from ipusim.scheduler.schedule import Exchange, Placement, Schedule, Superstep
 from ipusim.support.progress import Progress, track
 
 
@@ -24,28 +26,28 @@ def variables_of(outputs: Mapping[str, View]) -> list[Variable]:
 
 
 def assemble(
-    graph: Graph, stages: list[Stage], placement: Placement, progress: Progress, *, in_place: bool
+    graph: TileGraph, options: Options, tasks: list[Task], placement: Placement, progress: Progress
 ) -> Schedule:
-    outputs, loaded = dict(graph.outputs), graph.loaders.keys()
+    outputs, loaded = dict(graph.outputs), graph.resident
     resident = {*loaded, *(duplicate for duplicate, original in placement.originals.items() if original in loaded)}
     shared = {variable for name, variable in graph.inputs.items() if name not in placement.split_inputs}
-    if in_place:
-        lives = lifetimes(stages, graph.inputs.values(), variables_of(outputs))
-        names = aliases(stages, lives, resident | (shared if placement.micro_batches > 1 else set()), graph.mappings)
-        outputs = {name: renamed_view(view, names) for name, view in outputs.items()}
-        stages = [renamed(stage, names) for stage in stages]
+    if options["in_place"]:
+        lives = lifetimes(tasks, graph.inputs.values(), variables_of(outputs))
+        names = aliases(tasks, lives, resident | (shared if placement.micro_batches > 1 else set()), graph.mappings)
+        outputs = {name: view.renamed(names) for name, view in outputs.items()}
+        tasks = [renamed(task, names) for task in tasks]
     results = variables_of(outputs)
-    used = {*results, *(variable for stage in stages for variable in (*stage.reads, *stage.writes))}
+    used = {*results, *(variable for task in tasks for variable in (*task.reads, *task.writes))}
     inputs = {name: variable for name, variable in graph.inputs.items() if variable in used}
-    lives = lifetimes(stages, inputs.values(), results)
+    lives = lifetimes(tasks, inputs.values(), results)
     temporary = {variable: life for variable, life in lives.items() if variable not in resident}
-    filled = {*inputs.values(), *(variable for stage in stages for variable in stage.writes)}
+    filled = {*inputs.values(), *(variable for task in tasks for variable in task.writes)}
     for variable in temporary.keys() - filled:
         raise Error(f"{variable.name} is read but never written; give it an initial value, or make it an input")
     temporary |= {copy: temporary[flag] for copy, flag in placement.originals.items() if flag in temporary}
     if placement.micro_batches > 1:
         split = {inputs[name] for name in placement.split_inputs & inputs.keys()}
-        temporary, in_flight = pipelined(stages, temporary, shared | set(graph.totals), split)
+        temporary, in_flight = pipelined(tasks, temporary, shared | set(graph.totals), split)
         placement = replace(placement, in_flight=in_flight)
 
     releases = defaultdict(list)
@@ -54,38 +56,38 @@ def assemble(
     return Schedule(
         target=graph.target,
         steps=tuple(
-            Superstep(stage.name, stage.shares, _exchange(stage, graph), stage.vertices, stage.place)
-            for stage in track(stages, "Planning exchanges", progress)
+            Superstep(task.name, task.shares, _exchange(task, graph, placement), task.vertices, task.place)
+            for task in track(tasks, "Deriving exchanges", progress)
         ),
-        program=tuple(_instructions(stages, range(len(stages)), 0, releases)),
+        program=tuple(_instructions(tasks, range(len(tasks)), 0, releases)),
         mappings={variable: graph.mappings.of(variable) for variable in lives},
         inputs=inputs,
         outputs=outputs,
         resident=tuple(variable for variable in lives if variable not in temporary),
         lifetimes={variable: (life.first, life.last) for variable, life in temporary.items()},
         zeroed=frozenset(variable for variable, life in temporary.items() if not life.defined),
-        rounding=graph.rounding,
+        rounding=Rounding(options["half_overflow"], options["stochastic_rounding"], int(options["seed"])),
         placement=placement,
     )
 
 
-def _exchange(stage: Stage, graph: Graph) -> Exchange:
-    if stage.place.collective:
-        return collective_exchange(stage, graph)
-    if stage.place.uses_link:
-        return link_exchange(stage.vertices, graph.target.tiles)
-    return exchange_of(stage.vertices, graph.mappings, graph.target.tiles)
+def _exchange(task: Task, graph: TileGraph, placement: Placement) -> Exchange:
+    if task.place.collective:
+        return collective_exchange(task, graph, placement.replicas)
+    if task.place.uses_link:
+        return link_exchange(task.vertices, graph.target.tiles)
+    return exchange_of(task.vertices, graph.mappings, graph.target.tiles)
 
 
 def _instructions(
-    stages: Sequence[Stage], steps: Sequence[int], depth: int, releases: Mapping[tuple[int, int], list[Variable]]
+    tasks: Sequence[Task], steps: Sequence[int], depth: int, releases: Mapping[tuple[int, int], list[Variable]]
 ) -> Iterator[Instruction]:
     """Nests the steps in their blocks again, and frees each variable after the step or block that last needs it."""
-    for key, members in itertools.groupby(steps, lambda step: stages[step].blocks[depth : depth + 1] or step):
+    for key, members in itertools.groupby(steps, lambda step: tasks[step].blocks[depth : depth + 1] or step):
         inside = list(members)
         if isinstance(key, int):
             yield Run(key)
         else:
-            yield replace(key[0].nest, body=tuple(_instructions(stages, inside, depth + 1, releases)))
+            yield replace(key[0].nest, body=tuple(_instructions(tasks, inside, depth + 1, releases)))
         if variables := releases.get((inside[-1], depth)):
             yield Release(tuple(variables))

@@ -1,16 +1,17 @@
 """Builds a graph's schedule, pass by pass. It reads no values."""
 
+from ipusim.deployment import Deployment
 from ipusim.errors import Error
-from ipusim.graph.graph import Graph
+from ipusim.graph.tile_graph import Task, TileGraph
+from ipusim.options import Options
 from ipusim.scheduler.assembly import assemble, variables_of
 from ipusim.scheduler.chips.links import Linker
 from ipusim.scheduler.chips.partition import Partitioner
 from ipusim.scheduler.chips.pipeline import staged
 from ipusim.scheduler.chips.placement import placed
 from ipusim.scheduler.chips.replicas import all_reduce
-from ipusim.scheduler.chips.units import Layers, between_pins
+from ipusim.scheduler.chips.units import Units, between_pins
 from ipusim.scheduler.costs.memory import MemoryModel
-from ipusim.scheduler.flatten import Stage, flatten, without_dead
 from ipusim.scheduler.passes.fusion import fused
 from ipusim.scheduler.passes.recompute import Recomputer
 from ipusim.scheduler.schedule import Placement, Schedule
@@ -24,23 +25,24 @@ _MARGIN = 1.02
 _PROFILE_BYTES = 24
 
 
-def build_schedule(graph: Graph, progress: Progress = silent) -> Schedule:
-    stages, deployment = _optimized(graph), graph.deployment
-    steps, tiles = len(stages), graph.target.tiles
+def build_schedule(graph: TileGraph, options: Options, progress: Progress = silent) -> Schedule:
+    tasks, deployment = _optimized(graph, options), Deployment.of(options)
+    steps, tiles = len(tasks), graph.target.tiles
     require_host_memory(steps * tiles * _PROFILE_BYTES, f"a profile of {steps:,} step(s) on {tiles:,} tiles")
     if deployment.chips == deployment.parts == 1 and not deployment.recompute:
-        return assemble(graph, stages, Placement(), progress, in_place=graph.in_place)
-    layers = Layers.of(stages, graph)
-    if deployment.chips == 1 or not layers.pins:
-        return _deployed(graph, stages, layers, [0] * len(layers.pins), progress)
-    partitioner = Partitioner(graph, stages, layers, assemble(graph, stages, Placement(), progress, in_place=False))
+        return assemble(graph, options, tasks, Placement(), progress)
+    units = Units.of(tasks, deployment)
+    if deployment.chips == 1 or not units.pins:
+        return _deployed(graph, options, tasks, units, [0] * len(units.pins), progress)
+    on_one_chip = assemble(graph, {**options, "in_place": False}, tasks, Placement(), progress)
+    partitioner = Partitioner(graph, deployment, tasks, units, on_one_chip)
     limit_bytes = capacity_bytes = float(graph.target.tile_memory_bytes)
     tried: dict[tuple[int, ...], tuple[int, Schedule]] = {}
     for _ in range(_ATTEMPTS):
-        chips, estimated_bytes = partitioner.chips_of_layers(limit_bytes)
+        chips, estimated_bytes = partitioner.chips_of_units(limit_bytes)
         if tuple(chips) in tried:
             break
-        schedule = _deployed(graph, stages, layers, chips, progress)
+        schedule = _deployed(graph, options, tasks, units, chips, progress)
         peak_bytes = MemoryModel(schedule).summary().max_tile_bytes
         tried[tuple(chips)] = peak_bytes, schedule
         if peak_bytes <= capacity_bytes or estimated_bytes > limit_bytes:
@@ -49,41 +51,44 @@ def build_schedule(graph: Graph, progress: Progress = silent) -> Schedule:
     return min(tried.values(), key=lambda attempt: attempt[0])[1]
 
 
-def _optimized(graph: Graph) -> list[Stage]:
+def _optimized(graph: TileGraph, options: Options) -> list[Task]:
     """Layouts are settled before any pass."""
-    stages, kept = list(flatten(graph.program)), [*variables_of(graph.outputs), *graph.loaders]
-    if graph.recipes.folds:
-        stages = without_dead(stages, kept)
-    kept += between_pins(stages, graph.deployment.pins)
-    return fused(stages, {*kept, *graph.inputs.values()}, graph.mappings, graph.target) if graph.fuse else stages
+    tasks = list(graph.tasks)
+    kept = {
+        *variables_of(graph.outputs),
+        *graph.resident,
+        *graph.inputs.values(),
+        *between_pins(tasks, options["pins"]),
+    }
+    return fused(tasks, kept, graph.mappings, graph.target) if options["fuse"] else tasks
 
 
-def _deployed(graph: Graph, stages: list[Stage], layers: Layers, chips: list[int], progress: Progress) -> Schedule:
-    """The schedule with each layer on its chip."""
-    deployment = graph.deployment
-    parts, homes = placed(graph, stages, layers, chips)
-    stages, forward = [part for each in parts for part in each], sum(map(len, parts[: layers.forward]))
+def _deployed(
+    graph: TileGraph, options: Options, tasks: list[Task], units: Units, chips: list[int], progress: Progress
+) -> Schedule:
+    """The schedule with each unit on its chip."""
+    deployment = Deployment.of(options)
+    parts, homes = placed(graph, deployment, tasks, units, chips)
+    tasks, forward = [part for each in parts for part in each], sum(map(len, parts[: units.forward]))
     if deployment.recompute:
-        stages = Recomputer(graph, stages, forward, homes).stages()
+        tasks = Recomputer(graph, deployment, tasks, forward, homes).tasks()
     totals = [variable for variable in graph.totals if variable in homes]
     # Each part of the batch runs the program as far as the last term of a total; what follows runs once.
-    end = max(
-        (n + 1 for n, stage in enumerate(stages) if not stage.writes.keys().isdisjoint(totals)), default=len(stages)
-    )
-    body, rest = stages[:end], stages[end:]
-    if deployment.parts > 1 and (steered := [stage for stage in body if stage.flags]):
+    end = max((n + 1 for n, task in enumerate(tasks) if not task.writes.keys().isdisjoint(totals)), default=len(tasks))
+    body, rest = tasks[:end], tasks[end:]
+    if deployment.parts > 1 and (steered := [task for task in body if task.flags]):
         raise Error(
             f"whether {steered[0].shares[-1][0].name} runs depends on the data, "
             "so micro-batches and replicas could not keep in step; run the batch whole"
         )
     if deployment.micro_batches > 1:
-        layer_numbers = {origin.number for stage in body[:forward] for origin, _ in stage.shares}
-        backward = {stage for stage in body[forward:] if stage.shares[-1][0].number in layer_numbers}
-        body = staged(body, backward, deployment.chips, graph.loaders)
-    sums = list(all_reduce(graph, totals, homes)) if deployment.replicas > 1 else []
-    linker = Linker(graph, [*body, *sums, *rest], homes)
-    stages = linker.linked()
-    once = {*totals, *(variable for stage in rest for variable in stage.writes)}
+        unit_numbers = {origin.number for task in body[:forward] for origin, _ in task.shares}
+        backward = {task for task in body[forward:] if task.shares[-1][0].number in unit_numbers}
+        body = staged(body, backward, deployment.chips, graph.resident)
+    sums = list(all_reduce(graph, deployment, totals, homes)) if deployment.replicas > 1 else []
+    linker = Linker(graph, deployment.chips, [*body, *sums, *rest], homes)
+    tasks = linker.linked()
+    once = {*totals, *(variable for task in rest for variable in task.writes)}
     joined = (name for name, view in graph.outputs.items() if view.shape and once.isdisjoint(view.variables))
     placement = Placement(
         chips=deployment.chips,
@@ -91,7 +96,7 @@ def _deployed(graph: Graph, stages: list[Stage], layers: Layers, chips: list[int
         micro_batches=deployment.micro_batches,
         homes=homes,
         originals=linker.originals,
-        split_inputs=frozenset(graph.split_inputs),
+        split_inputs=graph.split_inputs,
         joined_outputs=frozenset(joined if deployment.parts > 1 else ()),
     )
-    return assemble(graph, stages, placement, progress, in_place=graph.in_place)
+    return assemble(graph, options, tasks, placement, progress)

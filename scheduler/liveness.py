@@ -3,14 +3,14 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from ipusim.graph.instructions import Loop
+from ipusim.graph.tile_graph import Block, Task
 from ipusim.layout.views import Variable
-from ipusim.scheduler.flatten import Block, Stage
-from ipusim.scheduler.schedule import Loop
 
 
 @dataclass(frozen=True)
 class Lifetime:
-    """Steps -1 and `len(stages)` are the host's writing and reading.
+    """Steps -1 and `len(tasks)` are the host's writing and reading.
 
     `depth` is how many blocks around the last step the variable is local to; it outlives those further in.
     `defined` says that its first use writes all of it, and runs whenever a later use does.
@@ -23,25 +23,25 @@ class Lifetime:
 
 
 def lifetimes(
-    stages: Sequence[Stage], inputs: Collection[Variable], outputs: Collection[Variable]
+    tasks: Sequence[Task], inputs: Collection[Variable], outputs: Collection[Variable]
 ) -> dict[Variable, Lifetime]:
     first, defined = dict.fromkeys(inputs, -1), set(inputs)
     last = dict(first)
     spans: dict[Block, tuple[int, int]] = {}
-    for step, stage in enumerate(stages):
-        reads = stage.reads
-        defined.update(v for v, whole in stage.writes.items() if whole and v not in first and v not in reads)
-        for variable in (*reads, *stage.writes):
+    for step, task in enumerate(tasks):
+        reads = task.reads
+        defined.update(v for v, whole in task.writes.items() if whole and v not in first and v not in reads)
+        for variable in (*reads, *task.writes):
             first.setdefault(variable, step)
             last[variable] = step
-        for block in stage.blocks:
+        for block in task.blocks:
             spans[block] = spans.get(block, (step,))[0], step
     for variable in outputs:
-        first.setdefault(variable, len(stages))
-        last[variable] = len(stages)
+        first.setdefault(variable, len(tasks))
+        last[variable] = len(tasks)
 
     def blocks(step: int) -> tuple[Block, ...]:
-        return stages[step].blocks if 0 <= step < len(stages) else ()
+        return tasks[step].blocks if 0 <= step < len(tasks) else ()
 
     found = {}
     for variable, start in first.items():

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from ipusim.errors import Error
-from ipusim.graph.programs import MAX_TRIPS
+from ipusim.graph.instructions import MAX_TRIPS, Branch, Instruction, Loop, Release, Run, While
 from ipusim.layout.views import Variable
-from ipusim.scheduler.schedule import Branch, Instruction, Loop, Release, Run, Schedule, While
+from ipusim.scheduler.schedule import Schedule
 from ipusim.support.progress import Progress
 
 

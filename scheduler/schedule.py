@@ -4,45 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from ipusim.dtypes import Ints
-from ipusim.graph.compute_set import Origin
+from ipusim.graph.instructions import Instruction
+from ipusim.graph.tile_graph import Place, Shares
+from ipusim.ir.operators import Origin
 from ipusim.kernels.elementwise import Map
 from ipusim.kernels.rounding import Rounding
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import Variable, View
 from ipusim.targets import Target
-
-#: The rows of the profile that a step's cycles go to, each with a weight. A fused step has several.
-Shares = tuple[tuple[Origin, float], ...]
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a step runs."""
-
-    chip: int = 0
-    #: For a copy over a link, the chip that sends.
-    sender: int | None = None
-    #: For a step that each of several micro-batches runs, its stage of the pipeline.
-    stage: int | None = None
-    #: For one of the two halves of an all-reduce among replicas.
-    collective: Literal["reduce-scatter", "all-gather"] | None = None
-
-    @property
-    def chips(self) -> tuple[int, ...]:
-        return (self.chip,) if self.sender is None else (self.sender, self.chip)
-
-    @property
-    def uses_link(self) -> bool:
-        return self.sender is not None or self.collective is not None
-
-    @property
-    def only_receives(self) -> bool:
-        """Whether what arrives lands in its variable, and so takes no buffer and no vertex."""
-        return self.sender is not None or self.collective == "all-gather"
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,46 +71,6 @@ class Superstep:
         first, *others = self.vertices
         is_map = not others and isinstance(first.kernel, Map) and not self.place.uses_link
         return is_map and first.outputs[0] in first.inputs
-
-
-@dataclass(frozen=True)
-class Run:
-    step: int
-
-
-@dataclass(frozen=True)
-class Release:
-    """The memory of these variables is free from here on."""
-
-    variables: tuple[Variable, ...]
-
-
-@dataclass(frozen=True)
-class Loop:
-    count: int
-    body: tuple[Instruction, ...] = ()
-
-
-@dataclass(frozen=True)
-class Branch:
-    """Runs its body if the flag, of which each tile has a copy, is `when`. The two branches of an If are neighbours."""
-
-    flag: Variable
-    when: bool
-    body: tuple[Instruction, ...] = ()
-
-
-@dataclass(frozen=True)
-class While:
-    flag: Variable
-    name: str
-    expected_trips: int
-    limit: int
-    body: tuple[Instruction, ...] = ()
-
-
-Nest = Loop | Branch | While
-Instruction = Run | Release | Nest
 
 
 @dataclass(frozen=True, eq=False)

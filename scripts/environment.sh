@@ -1,6 +1,8 @@
 # Sourced by the scripts beside it, with $root set to the checkout: makes its .venv and keeps it current.
 
 venv=$root/.venv
+# onnxruntime reads this when it is imported, and otherwise queues reports of its use.
+export ORT_DISABLE_TELEMETRY=1
 
 # A venv holds absolute paths, so moving the checkout makes it as stale as editing pyproject.toml does.
 fingerprint() {

@@ -1,9 +1,12 @@
 import gc
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from support import effort
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

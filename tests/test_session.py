@@ -19,7 +19,7 @@ class Compilations:
         self.count = 0
 
     def __call__(self, task, done, total):
-        self.count += task == "Planning exchanges" and done == total
+        self.count += task == "Deriving exchanges" and done == total
 
 
 def test_a_session_compiles_again_only_for_a_new_shape_or_a_new_deciding_value():

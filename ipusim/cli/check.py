@@ -1,6 +1,7 @@
 """`--check`: compares outputs with onnxruntime's."""
 
 import math
+import os
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -88,6 +89,7 @@ def check_outputs(
 
 
 def _onnxruntime_outputs(model: Model, inputs: Mapping[str, Array], names: list[str]) -> dict[str, Array]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read when onnxruntime is imported.
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()

@@ -14,38 +14,17 @@ from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.tensor_files import read_array, read_arrays
 from ipusim.profiling.fit import why_not
 from ipusim.sessions.session import Session
+from ipusim.support.kinds import number_or_text, pairs
 from ipusim.support.progress import Progress
 from ipusim.support.user_code import users_file
 from ipusim.targets import load_target
 
 
-def model_keywords(options: ModelOptions) -> dict[str, Any]:
-    """The keywords of `ipusim.estimate`."""
-    dims = {name: _dimension(name, size) for name, size in pairs("--dim", "NAME=N", options.dim).items()}
-    overrides = {key: number_or_text(value) for key, value in pairs("--set", "KEY=VALUE", options.set).items()}
-    switched_off = {
-        "fuse": options.no_fuse,
-        "in_place": options.no_in_place,
-        "fold_batch_norm": options.no_fold_batch_norm,
-    }
-    return {
-        "dims": dims,
-        "target": load_target(options.target, tiles=options.tiles, overrides=overrides),
-        "precision": options.precision,
-        "partials": options.partials,
-        "half_overflow": options.half_overflow,
-        "stochastic_rounding": options.stochastic_rounding,
-        "ipus": number_or_text(options.ipus),
-        "pins": {name: number_or_text(chip) for name, chip in pairs("--pin", "NODE=CHIP", options.pin).items()},
-        "micro_batches": options.micro_batches,
-        "replicas": options.replicas,
-        "recompute": options.recompute,
-        "spread": options.spread,
-        "memory_proportion": options.memory_proportion,
-        "seed": options.seed,
-        # Whether a pass runs by default depends on the kind of model.
-        **{name: False for name, is_off in switched_off.items() if is_off},
-    }
+def model_keywords(model: ModelOptions) -> dict[str, Any]:
+    """The keywords of `ipusim.sweep`, whose `overrides` and `tiles` apply to each point's own target."""
+    dims = {name: _dimension(name, size) for name, size in pairs("--dim", "NAME=N", model.dim).items()}
+    overrides = {key: number_or_text(value) for key, value in pairs("--set", "KEY=VALUE", model.set).items()}
+    return {"dims": dims, "overrides": overrides, **model.options}
 
 
 @contextlib.contextmanager
@@ -55,6 +34,9 @@ def opening(options: ModelOptions, backend: BackendOptions | None = None) -> Ite
     Inside the block a progress bar shows, and what the user's own Python prints goes to standard error.
     """
     keywords = model_keywords(options) | dataclasses.asdict(backend or BackendOptions())
+    keywords["target"] = load_target(
+        keywords["target"], tiles=keywords.pop("tiles"), overrides=keywords.pop("overrides")
+    )
     with progress_bar() as progress, contextlib.redirect_stdout(sys.stderr):
         progress("Reading the model", 0, 0)
         load_plugins(options.plugin)
@@ -96,27 +78,8 @@ def given_inputs(options: ModelOptions) -> dict[str, Array] | None:
     return single if options.inputs is None else read_arrays(options.inputs) | single
 
 
-def pairs(flag: str, form: str, items: list[str] | None) -> dict[str, str]:
-    found = {}
-    for item in items or ():
-        name, _, value = item.partition("=")
-        if not name or not value:
-            raise Error(f"{flag} takes {form}, not {item!r}")
-        if name in found:
-            raise Error(f"{flag} gives {name} twice")
-        found[name] = value
-    return found
-
-
 def _dimension(name: str, text: str) -> int:
     try:
         return int(text)
     except ValueError:
         raise Error(f"the dimension {name} must be a whole number, not {text!r}") from None
-
-
-def number_or_text(text: str) -> object:
-    for kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return kind(text)
-    return text

@@ -39,7 +39,7 @@ def run(
     from ipusim.frontend.tensor_files import write_arrays
     from ipusim.sessions.session import Session
 
-    tolerance = Tolerance(model.precision, rtol, atol)
+    tolerance = Tolerance(str(model.options["precision"]), rtol, atol)
     if not check and (rtol, atol) != (None, None):
         raise Error("--rtol and --atol are the tolerances of --check; pass that too")
     if outputs is not None:
@@ -55,7 +55,7 @@ def run(
                 check_fit(session)
             inputs = session.random_inputs() if given is None else given
             if inputs and given is None:
-                say(f"No inputs were given, so they are random (seed {model.seed}).")
+                say(f"No inputs were given, so they are random (seed {model.options['seed']}).")
             if backend.backend == "ray":
                 session.estimate(inputs)  # Compiled first, so that the next wait is Ray's alone.
                 progress("Starting Ray", 0, 0)

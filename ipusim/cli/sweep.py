@@ -1,7 +1,6 @@
 """`ipusim sweep`."""
 
 import contextlib
-import dataclasses
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ import typer
 from ipusim.cli.options import Gradients, ModelOptions, result_option
 from ipusim.errors import Error
 from ipusim.support.files import check_apart, check_writable
+from ipusim.support.kinds import pairs
 
 JSON_FORMAT = 1
 _CAUSES_SHOWN = 5
@@ -48,7 +48,6 @@ def sweep(model: ModelOptions, options: SweepOptions, grad: Gradients = None) ->
 
     For example: ipusim sweep example:mlp --vary batch=1:256:x4 --vary precision=float32,float16
     """
-    from ipusim.cli.opening import pairs
     from ipusim.reports.tables import save_table
     from ipusim.sweeps.page import save_page
     from ipusim.sweeps.ranges import parse_values
@@ -77,15 +76,16 @@ def sweep(model: ModelOptions, options: SweepOptions, grad: Gradients = None) ->
 def _rows(
     model: ModelOptions, grid: dict[str, list[object]], options: SweepOptions, gradients: Sequence[str]
 ) -> list[dict[str, Any]]:
-    from ipusim.cli.opening import given_inputs, load_plugins, model_keywords, number_or_text, pairs
+    from ipusim.cli.opening import given_inputs, load_plugins, model_keywords
     from ipusim.cli.progress_bar import progress_bar
     from ipusim.sweeps import running
 
-    # These two apply to each point's own target, which may be another one or a larger one.
-    keywords = model_keywords(dataclasses.replace(model, tiles=None, set=None))
-    keywords["tiles"] = model.tiles
-    keywords["overrides"] = {key: number_or_text(text) for key, text in pairs("--set", "KEY=VALUE", model.set).items()}
-    keywords |= {"backend": options.backend, "actors": options.actors, "address": options.address}
+    keywords = model_keywords(model)
+    keywords |= {
+        "backend": options.backend,
+        "actors": options.actors,
+        "address": options.address,
+    }
     inputs = given_inputs(model)
     with progress_bar() as progress, contextlib.redirect_stdout(sys.stderr):
         progress("Reading the model", 0, 0)

@@ -55,7 +55,7 @@ def run_training(
                 first, sample_dims = fixed, set[str]()
                 if arrays is not None:
                     arrays = _used(arrays, session, fixed, labels)
-                    parts = model.micro_batches * model.replicas
+                    parts = model.options["micro_batches"] * model.options["replicas"]
                     batches = Batches.of(arrays, session.inputs, shared["dims"], data.batch_size, parts)
                     first, _ = _split(fixed | next(batches.endless(None)), session, labels)
                     leading = (spec.shape[0] for name, spec in session.inputs.items() if name in arrays and spec.shape)
@@ -78,7 +78,7 @@ def run_training(
                             is_shuffled=not data.no_shuffle,
                         )
                         results += checkpoints.resume(steps)
-                    stream = batches.endless(None if data.no_shuffle else model.seed, len(results))
+                    stream = batches.endless(None if data.no_shuffle else model.options["seed"], len(results))
                     feeds = (_split(fixed | batch, session, labels) for batch in stream)
                     profile = _train(session, batches, feeds, steps, results, progress, save, checkpoints) or profile
     except DoesNotFitError:

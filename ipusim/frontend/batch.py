@@ -38,6 +38,20 @@ class Batch:
         shape, first = shapes[self._leader], self._firsts[self._leader]
         return shape[0] if not self._is_fixed or first == 1 or len(shape) > 2 else 0
 
+    def dims(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
+        """The symbolic dimensions that count the batch, and their one size. Each input may have its own name for it."""
+        found = [
+            (symbol, size, axis)
+            for name, spec in self._inputs.items()
+            for axis, (symbol, size) in enumerate(zip(spec.shape or (), shapes.get(name, ()), strict=False))
+            if isinstance(symbol, str) and size > 1
+        ]
+        if not found:
+            return {}
+        # Recurrent models have the batch second. With nothing named for it, the outermost that can shrink stands in.
+        _, *place = min(found, key=lambda each: (not _names_batch(each[0]), each[2]))
+        return {symbol: size for symbol, size, axis in found if [size, axis] == place}
+
     def part_shapes(self, shapes: Mapping[str, Shape], parts: int) -> dict[str, Shape]:
         """The shape of a part of each input that holds the batch. Every part gets the other inputs whole."""
         if parts == 1:

@@ -1,1 +1,1 @@
-"""The tile graph: variables mapped to tiles, views of them, compute sets and programs."""
+"""The tile graph as plain data: variables mapped to tiles, and compute sets in the order of a program."""

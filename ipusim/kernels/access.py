@@ -82,3 +82,10 @@ def _buffer(buffers: Buffers, source: Variable | Fill, holder: int) -> Array:
 
 def from_messages(messages: Mapping[int, Mapping[Variable, Array]]) -> Buffers:
     return lambda variable, sender: messages[sender][variable]
+
+
+def read_view(view: View, values: Callable[[Variable], Array]) -> Array:
+    """A view's elements, from the whole arrays of its variables."""
+    window = Boxes.whole(view.shape).packed()
+    access = Access.of(view, window, view.shape, lambda variable: [Boxes.whole((variable.size,)).packed()])
+    return access.gather(lambda variable, _: np.ascontiguousarray(values(variable)).reshape(-1))

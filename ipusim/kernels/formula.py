@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -86,9 +87,27 @@ class Formula:
     def __call__(self, *inputs: Expr) -> Expr:
         return self.expressions(inputs)[-1]
 
-    def compacted(self) -> tuple[Formula, list[int]]:
-        """Numbers the inputs that are used from 0. Returns the formula, and their old numbers."""
+    def __str__(self) -> str:
+        """Inputs are x0, x1 and so on. A value that is used twice gets a name."""
+        uses = Counter(argument for step in self.instructions for argument in step.arguments)
+        texts: list[str] = []
+        named = []
+        for number, (function, dtype, arguments, payload) in enumerate(self.instructions):
+            if not arguments:
+                texts.append(
+                    str(np.frombuffer(payload, compute_type(dtype))[0]) if isinstance(payload, bytes) else f"x{payload}"
+                )
+                continue
+            texts.append(f"{dtype if function == 'cast' else function}({', '.join(texts[each] for each in arguments)})")
+            if uses[number] > 1:
+                named.append(f"t{number} := {texts[-1]}; ")
+                texts[-1] = f"t{number}"
+        return "".join(named) + texts[-1]
+
+    def compacted(self, *, in_order: bool = False) -> tuple[Formula, list[int]]:
+        """Numbers the used inputs from 0, by first use or `in_order`. Returns the formula, and their old numbers."""
         used = [int(step.payload) for step in self.instructions if step.function == "input"]
+        used = sorted(used) if in_order else used
         steps = (
             s._replace(payload=used.index(int(s.payload))) if s.function == "input" else s for s in self.instructions
         )

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ipusim.dtypes import FLOAT16, FLOAT64, Array, is_float, largest
-from ipusim.errors import Error
 from ipusim.kernels.moving import converted
 
 # A float16 has 11 significant bits, and none below 2**-24.
@@ -32,10 +31,6 @@ class Rounding:
     overflow: str = "inf"
     is_stochastic: bool = False
     seed: int = 0
-
-    def __post_init__(self) -> None:
-        if self.overflow not in ("inf", "clip", "nan"):
-            raise Error(f"half_overflow must be inf, clip or nan, not {self.overflow!r}")
 
     @property
     def is_ieee(self) -> bool:

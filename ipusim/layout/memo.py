@@ -1,8 +1,11 @@
 """A cache for pure functions of tables, so that equal layouts are worked out once."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar, cast
+
+from ipusim.support.host_memory import host_memory
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -16,7 +19,12 @@ def memo(function: Callable[P, R]) -> Callable[P, R]:
     return cast("Callable[P, R]", cached)
 
 
-def forget() -> None:
-    """Frees every cached table. Called when a compilation ends."""
-    for clear in _clears:
-        clear()
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Frees every cached table when the block ends."""
+    try:
+        with host_memory():
+            yield
+    finally:
+        for clear in _clears:
+            clear()

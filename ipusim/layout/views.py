@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -35,13 +35,17 @@ def check_parts(count: int) -> None:
 
 @dataclass(frozen=True)
 class Variable:
-    """Elements that live in tile memory. `storage` is narrower than `dtype` when a model runs in half precision."""
+    """A value of the operator graph, and the elements that hold it in tile memory.
+
+    `storage` is narrower than `dtype` when a model runs in half precision, unless the variable `is_wide`.
+    """
 
     index: int
     name: str
     shape: Shape
     dtype: DType
     storage: DType
+    is_wide: bool = False
 
     def __hash__(self) -> int:
         return self.index
@@ -133,7 +137,7 @@ class View:
         return math.prod(self.shape[axis + 1 :])
 
     def reshape(self, shape: Shape) -> View:
-        return replace(self, shape=shape)
+        return self if shape == self.shape else View(shape, self.dtype, self.parts)
 
     def transpose(self, order: Shape) -> View:
         return self._then(Transpose.of(self.shape, order), tuple(self.shape[axis] for axis in order))
@@ -145,11 +149,8 @@ class View:
         step = Slice(size, self._inner(axis), positions.start, count, positions.step if count > 1 else 1)
         near = replace(self, parts=tuple(part for part in self.parts if not _lies_outside(part, step)))
         view = near._then(step if count < size else None, self._resized(axis, count))
-        if len(view.parts) < 2:
-            return view
         # Without this, a tensor that is sliced and concatenated again and again would keep all its old parts.
-        used = tuple(part for part in view.parts if len(_pull(part.steps, Boxes.whole(view.shape))))
-        return replace(view, parts=used)
+        return view._without_unused_parts() if len(view.parts) > 1 else view
 
     def reverse(self, axis: int) -> View:
         size = self.shape[axis]
@@ -181,7 +182,18 @@ class View:
         for part in self.parts:
             inner = replacement(part.source).parts if isinstance(part.source, Variable) else (Part(part.source),)
             parts += [Part(new.source, new.steps + part.steps) for new in inner]
-        return replace(self, parts=tuple(parts))
+        return View(self.shape, self.dtype, tuple(parts))
+
+    def renamed(self, names: Mapping[Variable, View]) -> View:
+        """The same view, with other tensors in place of some of its variables."""
+        if names.keys().isdisjoint(self.variables):
+            return self
+        view = self.substitute(lambda variable: names.get(variable) or View.of(variable))
+        return view._without_unused_parts() if len(view.parts) > len(self.parts) else view
+
+    def _without_unused_parts(self) -> View:
+        whole = Boxes.whole(self.shape)
+        return View(self.shape, self.dtype, tuple(part for part in self.parts if len(_pull(part.steps, whole))))
 
     def pull(self, table: Boxes) -> Iterator[tuple[Variable | Fill, Boxes]]:
         """The elements of each source that a table of this view stands for."""

@@ -1,24 +1,23 @@
 """Steps a program and its float32 twins side by side, and compares what each node gives. Only live values are held."""
 
-import copy
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from typing import Final
 
 import numpy as np
 
 from ipusim.dtypes import FLOAT16, Array, is_float, largest, saturate
-from ipusim.graph.compute_set import Origin
-from ipusim.graph.graph import Graph
-from ipusim.kernels.access import Access
+from ipusim.eager.graph import Graph
+from ipusim.ir.operators import Origin
+from ipusim.kernels.access import read_view
 from ipusim.kernels.elementwise import Map
-from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import Variable, View
 from ipusim.numerics.findings import Fault, Numerics
 from ipusim.numerics.tally import Tally
 from ipusim.numerics.widening import widened
+from ipusim.options import all_options
 from ipusim.runtime.backend import one_blas_thread
 from ipusim.runtime.footprint import check_footprint
 from ipusim.runtime.group import TileGroup
@@ -30,6 +29,7 @@ from ipusim.support.progress import Progress, track
 
 # Halfway from the largest float16 to the next power of two.
 _HALF_OVERFLOW = 65520
+_ROUNDING_OPTIONS: Final = ("half_overflow", "stochastic_rounding", "seed")
 
 
 def diagnose(graph: Graph, feeds: Mapping[str, Array], progress: Progress) -> Numerics:
@@ -37,22 +37,21 @@ def diagnose(graph: Graph, feeds: Mapping[str, Array], progress: Progress) -> Nu
 
     The parts of a batch go through it one after another.
     """
-    graph, parts = copy.copy(graph), graph.deployment.parts
-    graph.fuse = graph.in_place = False
-    graph.deployment = replace(graph.deployment, ipus=1, pins={}, micro_batches=1, replicas=1, recompute=False)
-    schedule = build_schedule(graph, progress)
+    plain = {"target": graph.target, **{name: graph.options[name] for name in _ROUNDING_OPTIONS}}
+    schedule = build_schedule(graph.tile_graph(), all_options(plain, is_tile_graph=True), progress)
+    parts, loaders = graph.deployment.parts, graph.loaders
     check_footprint(schedule, "the diagnosis")
     with np.errstate(all="ignore"), one_blas_thread():
         watch = _Watch(schedule)
         for variable in track(schedule.resident, "Loading weights", progress):
-            values = graph.loaders[variable]().reshape(-1)
+            values = loaders[variable]().reshape(-1)
             watch.store(variable, values, saturate(values, variable.storage))
         for part in range(parts):
             for name, variable in schedule.inputs.items():
                 if name not in feeds:
-                    values = np.full(variable.shape, graph.defaults[name], variable.dtype)
+                    values = np.full(variable.shape, graph.inputs[name].default, variable.dtype)
                 else:
-                    values = np.split(feeds[name], parts)[part] if name in graph.split_inputs else feeds[name]
+                    values = np.split(feeds[name], parts)[part] if graph.inputs[name].is_split else feeds[name]
                 watch.feed(name, variable, values.reshape(-1))
             run_program(schedule, watch, lambda _, done, total: progress("Comparing with float32", done, total))
             watch.release(schedule.lifetimes)
@@ -72,9 +71,7 @@ class _Chip(TileGroup):
         return self._buffer(variable)
 
     def read(self, view: View) -> Array:
-        window = Boxes.whole(view.shape).packed()
-        access = Access.of(view, window, (view.size,), lambda variable: [Boxes.whole((variable.size,)).packed()])
-        return access.gather(lambda variable, _: self[variable])
+        return read_view(view, self.__getitem__).reshape(-1)
 
     def step(self, step: int) -> None:
         self.has_overflowed = False

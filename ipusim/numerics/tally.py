@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ipusim.dtypes import FLOAT16, FLOAT64, Array, largest
-from ipusim.graph.compute_set import Origin
+from ipusim.ir.operators import Origin
 from ipusim.numerics.findings import NodeError
 
 _CHUNK_ELEMENTS = 1 << 16

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ipusim.dtypes import Array, is_float, saturate
-from ipusim.graph.graph import Loader
+from ipusim.ir.operators import Loader
 from ipusim.kernels.access import Access, from_messages
 from ipusim.kernels.copies import Copies, copies_between
 from ipusim.layout.boxes import Boxes

@@ -12,14 +12,14 @@ from typing import TypeVar
 
 from ipusim.dtypes import Array
 from ipusim.errors import Error, RunError
-from ipusim.graph.graph import Loader
+from ipusim.ir.operators import Loader
+from ipusim.layout.memo import compiling
 from ipusim.layout.views import Variable
 from ipusim.runtime.backend import BATCH_BYTES, Backend, TilesLostError, Trips
 from ipusim.runtime.engine import Engine, hidden_state
 from ipusim.runtime.home import Home
 from ipusim.runtime.stash import Stash
 from ipusim.scheduler.schedule import Schedule
-from ipusim.support.host_memory import compiling
 from ipusim.support.progress import Progress, track
 
 T = TypeVar("T")

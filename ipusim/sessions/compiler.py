@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from ipusim.dtypes import Array, Shape
+from ipusim.eager.graph import Graph
 from ipusim.errors import Error
 from ipusim.frontend.batch import Batch
-from ipusim.frontend.inputs import bound_shapes, checked_dims, random_feeds
-from ipusim.graph.graph import Graph, Loader
+from ipusim.frontend.inputs import bound_shapes, checked_dims, gives_same_shapes, random_feeds
+from ipusim.ir.operators import Loader
+from ipusim.layout.memo import compiling
 from ipusim.layout.views import Variable
+from ipusim.options import changed_options
 from ipusim.profiling.fit import Remedy
 from ipusim.profiling.profile import Profile
 from ipusim.scheduler.build import build_schedule
@@ -22,25 +25,29 @@ from ipusim.scheduler.chips.unroll import Unrolled
 from ipusim.scheduler.costs.pricing import price
 from ipusim.scheduler.costs.timeline import timed
 from ipusim.scheduler.schedule import Schedule
-from ipusim.sessions.remedies import batch_dims, fewest_chips, find_remedies
+from ipusim.sessions.remedies import fewest_chips, find_remedies
 from ipusim.sessions.sources import Source
-from ipusim.support.host_memory import compiling, host_memory
+from ipusim.support.host_memory import host_memory
 from ipusim.support.progress import Progress
 
 
 @dataclass(frozen=True)
 class Compiled:
     shapes: Mapping[str, Shape]
-    #: The values of the inputs that a shape depends on.
-    deciding: Mapping[str, Array]
     graph: Graph
     #: The schedule as it is priced: of one replica and micro-batch.
-    plan: Schedule
+    priced: Schedule
     profile: Profile
 
     @cached_property
     def _unrolled(self) -> Unrolled:
-        return Unrolled(self.plan)
+        return Unrolled(self.priced)
+
+    @cached_property
+    def resident_bytes(self) -> int:
+        """Of one replica, with each constant once."""
+        duplicates = self.priced.placement.originals
+        return sum(variable.chip_bytes for variable in self.priced.resident if variable not in duplicates)
 
     @property
     def schedule(self) -> Schedule:
@@ -48,16 +55,17 @@ class Compiled:
         return self._unrolled.schedule
 
     def suits(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]) -> bool:
-        same = (name in feeds and np.array_equal(feeds[name], value) for name, value in self.deciding.items())
-        return shapes == self.shapes and all(same)
+        return shapes == self.shapes and gives_same_shapes(self.graph.deciding, feeds)
 
-    def with_defaults(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """The inputs of `schedule`."""
+    def schedule_inputs(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """The inputs of `schedule`: with the defaults of those that are not fed, and the batch cut into its parts."""
         arrays = dict(feeds)
-        for name, value in self.graph.defaults.items():
+        for name, (variable, default, _) in self.graph.inputs.items():
+            if default is None:
+                continue
             shape = self.graph.whole_shape(name)
             if name not in feeds:
-                arrays[name] = np.full(shape, value, self.graph.inputs[name].dtype)
+                arrays[name] = np.full(shape, default, variable.dtype)
             elif feeds[name].shape != shape:
                 raise Error(f"the input {name} has the shape {list(feeds[name].shape)}, not {list(shape)}")
         return self._unrolled.feeds(arrays)
@@ -66,8 +74,8 @@ class Compiled:
     def state(self) -> dict[str, Variable]:
         """The variables that one run leaves for the next, by names that are the same for any shapes of the inputs."""
         found, seen = {}, Counter[str]()
-        for variable in sorted(self.plan.resident, key=lambda variable: variable.index):
-            if self.graph.recipes.writers[variable] and variable not in self.graph.constants:
+        for variable in sorted(self.priced.resident, key=lambda variable: variable.index):
+            if variable in self.graph.state and variable in self.graph.overwritten:
                 found[variable.name + "\0" * seen[variable.name]] = variable
                 seen[variable.name] += 1
         return found
@@ -81,11 +89,11 @@ class Compiled:
         """The profile of a run in which the schedule's steps ran so often."""
         if self.profile.exact:
             return self.profile
-        return timed(self.profile, self.plan, self._unrolled.source_trips(trips), exact=True)
+        return timed(self.profile, self.priced, self._unrolled.source_trips(trips), exact=True)
 
 
 class Compiler:
-    """Its feeds have passed `checked_feeds`."""
+    """Compiles a model for given input shapes, and keeps the last two results. Feeds have passed `checked_feeds`."""
 
     def __init__(self, source: Source, dims: Mapping[str, int] | None, progress: Progress) -> None:
         self._source, self._progress = source, progress
@@ -95,7 +103,7 @@ class Compiler:
 
     def random_inputs(self) -> dict[str, Array]:
         with host_memory():
-            return random_feeds(self._source.inputs, self._shapes({}), self._source.seed)
+            return random_feeds(self._source.inputs, self._shapes({}), self._source.options["seed"])
 
     def compile(self, feeds: Mapping[str, Array]) -> Compiled:
         shapes = self._shapes(feeds)
@@ -119,36 +127,31 @@ class Compiler:
                 name: tuple(dims.get(symbol, size) for symbol, size in zip_longest(symbols[name], shape))
                 for name, shape in compiled.shapes.items()
             }
-            return self._variant(shapes, compiled.deciding, **changes)
+            return self._variant(shapes, compiled.graph.deciding, **changes)
 
         with compiling():
-            return find_remedies(estimate, compiled.graph, batch_dims(self._source.inputs, compiled.shapes))
+            return find_remedies(estimate, compiled, Batch(self._source.inputs).dims(compiled.shapes))
 
     def _new(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]) -> Compiled:
-        graph = self._source.graph(shapes, feeds, self._progress)
-        deciding = {name: feeds[name].copy() for name in graph.recipes.deciding}
-        first, guess = self._compiled(graph, shapes, deciding), graph.deployment.chips
-        if not graph.seeks_chips:
+        first = self._variant(shapes, feeds)
+        if self._source.options["ipus"] != "auto":
             return first
-        return fewest_chips(lambda n: first if n == guess else self._variant(shapes, deciding, ipus=n), graph, guess)
+        guess, deciding = first.graph.deployment.chips, first.graph.deciding
+        return fewest_chips(lambda n: first if n == guess else self._variant(shapes, deciding, ipus=n), first, guess)
 
-    def _variant(self, shapes: Mapping[str, Shape], deciding: Mapping[str, Array], **changes: Any) -> Compiled:
-        return self._compiled(self._source.graph(shapes, deciding, self._progress, **changes), shapes, deciding)
-
-    def _compiled(self, graph: Graph, shapes: Mapping[str, Shape], deciding: Mapping[str, Array]) -> Compiled:
-        graph.recipes.feeds = {}
-        plan, source = build_schedule(graph, self._progress), self._source
+    def _variant(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], **changes: Any) -> Compiled:
+        source, graph = self._source, self._source.graph(shapes, feeds, self._progress, **changes)
+        schedule = build_schedule(graph.tile_graph(), graph.options, self._progress)
         symbols = (zip(source.inputs[name].shape or (), shape, strict=False) for name, shape in shapes.items())
         dims = {symbol: size for pairs in symbols for symbol, size in pairs if isinstance(symbol, str)}
-        defaults = Graph(graph.target, fuse=bool(source.onnx_model), in_place=bool(source.onnx_model)).options
-        settings = dims | {name: value for name, value in graph.options.items() if value != defaults[name]}
+        settings = dims | changed_options(graph.options, is_tile_graph=not source.onnx_model)
         profile = replace(
-            price(plan),
+            price(schedule),
             model=source.onnx_model.name if source.onnx_model else "",
-            settings=tuple((name, str(value)) for name, value in settings.items()),
+            settings=tuple((name, getattr(value, "__name__", str(value))) for name, value in settings.items()),
             samples=Batch(source.inputs).samples(shapes) if source.onnx_model else 0,
         )
-        return Compiled(shapes, deciding, graph, plan, profile)
+        return Compiled(shapes, graph, schedule, profile)
 
     def _shapes(self, feeds: Mapping[str, Array]) -> dict[str, Shape]:
         return bound_shapes(self._source.inputs, feeds, self._dims, self._source.default_dims)

@@ -4,17 +4,21 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
-from ipusim.dtypes import FLOAT16, Shape
+from ipusim.eager.graph import Graph
 from ipusim.errors import Error
-from ipusim.frontend.inputs import Input
-from ipusim.graph.graph import Graph
 from ipusim.profiling.fit import Remedy
 from ipusim.profiling.profile import Profile
 
 
 class Estimate(Protocol):
     @property
+    def graph(self) -> Graph: ...
+
+    @property
     def profile(self) -> Profile: ...
+
+    @property
+    def resident_bytes(self) -> int: ...
 
 
 E = TypeVar("E", bound=Estimate)
@@ -28,28 +32,14 @@ _BATCH_RESOLUTION = 1.25
 _WORTHWHILE = 0.95
 
 
-def batch_dims(inputs: Mapping[str, Input], shapes: Mapping[str, Shape]) -> dict[str, int]:
-    """The symbolic dimensions that count the batch, and their one size. Each input may have its own name for it."""
-    found = [
-        (symbol, size, axis)
-        for name, shape in shapes.items()
-        for axis, (symbol, size) in enumerate(zip(inputs[name].shape or (), shape, strict=False))
-        if isinstance(symbol, str) and size > 1
-    ]
-    if not found:
-        return {}
-    # Recurrent models have the batch second. Where nothing is named for it, the outermost that can shrink stands in.
-    _, *place = min(found, key=lambda each: ("batch" not in each[0].lower(), each[2]))
-    return {symbol: size for symbol, size, axis in found if [size, axis] == place}
-
-
-def fewest_chips(estimate: Callable[[int], E], graph: Graph, count: int) -> E:
+def fewest_chips(estimate: Callable[[int], E], like: Estimate, count: int) -> E:
     """The estimate for the fewest chips that fit or, once more chips stop helping, the one that comes nearest.
 
     The search starts at `count`. It assumes that a model which fits also fits on more chips.
     """
+    graph = like.graph
     capacity_bytes, most = graph.target.tile_memory_bytes, graph.deployment.most_chips
-    too_few = max(graph.deployment.least_chips - 1, graph.weights_bytes // graph.target.memory_bytes)
+    too_few = max(graph.deployment.least_chips - 1, like.resident_bytes // graph.target.memory_bytes)
     best = estimate(count)
     nearest = count, best
     while not best.profile.memory.fits:
@@ -69,8 +59,10 @@ def fewest_chips(estimate: Callable[[int], E], graph: Graph, count: int) -> E:
     return best
 
 
-def find_remedies(estimate: Estimator, graph: Graph, batch: Mapping[str, int]) -> tuple[Remedy, ...]:
-    """`graph` is the one that does not fit, and `batch` its `batch_dims`."""
+def find_remedies(estimate: Estimator, misfit: Estimate, batch: Mapping[str, int]) -> tuple[Remedy, ...]:
+    """`batch` has the symbolic dimensions that count the batch, with their size."""
+    graph = misfit.graph
+    weights_chips = misfit.resident_bytes / graph.target.memory_bytes
 
     def attempt(options: Mapping[str, Any]) -> Remedy | None:
         try:
@@ -80,10 +72,10 @@ def find_remedies(estimate: Estimator, graph: Graph, batch: Mapping[str, int]) -
         return _if_it_fits(options, profile)
 
     def more_chips() -> Remedy | None:
-        guess = graph.deployment.first_guess(graph.weights_bytes / graph.target.memory_bytes).chips
+        guess = graph.deployment.likely_chips(weights_chips)
         try:
             start = max(guess, graph.deployment.chips + 1)
-            profile = fewest_chips(lambda ipus: estimate({"ipus": ipus}), graph, start).profile
+            profile = fewest_chips(lambda ipus: estimate({"ipus": ipus}), misfit, start).profile
         except Error:
             return None
         return _if_it_fits({"ipus": profile.chip.replica_ipus}, profile)
@@ -102,13 +94,13 @@ def find_remedies(estimate: Estimator, graph: Graph, batch: Mapping[str, int]) -
 
     def lower_proportion(options: Mapping[str, Any]) -> Remedy | None:
         # No proportion helps where the weights alone are too much.
-        if graph.reserved_bytes >= graph.target.tile_memory_bytes * (2 if options else 1):
+        if weights_chips >= graph.deployment.chips * (2 if options else 1):
             return None
-        lower = (proportion for proportion in _PROPORTIONS if proportion < graph.memory_proportion)
+        lower = (proportion for proportion in _PROPORTIONS if proportion < graph.options["memory_proportion"])
         return next(filter(None, (attempt({**options, "memory_proportion": each}) for each in lower)), None)
 
-    half = {} if graph.precision == FLOAT16 else {"precision": "float16"}
-    can_recompute = graph.recipes.first_gradient is not None and not graph.deployment.recompute
+    half = {} if graph.options["precision"] == "float16" else {"precision": "float16"}
+    can_recompute = graph.is_backward and not graph.deployment.recompute
     recomputed = attempt({"recompute": True}) if can_recompute else None
     alone = attempt(half) if half else None, smaller_batch({}), lower_proportion({}), recomputed
     together = (smaller_batch(half), lower_proportion(half)) if half and not any(alone) else ()

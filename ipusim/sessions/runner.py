@@ -6,7 +6,8 @@ from functools import partial
 
 from ipusim.dtypes import Array
 from ipusim.errors import DoesNotFitError, Error, RunError
-from ipusim.graph.graph import Loader
+from ipusim.ir.operators import Loader
+from ipusim.layout.memo import compiling
 from ipusim.layout.views import Variable
 from ipusim.profiling.fit import why_not
 from ipusim.profiling.profile import Profile
@@ -17,7 +18,7 @@ from ipusim.runtime.recovery import DurableEngine
 from ipusim.runtime.stash import Stash
 from ipusim.sessions.compiler import Compiled, Compiler
 from ipusim.sessions.sources import Source
-from ipusim.support.host_memory import compiling, host_memory
+from ipusim.support.host_memory import host_memory
 from ipusim.support.progress import Progress
 
 
@@ -78,7 +79,7 @@ class Runner:
             with host_memory():
                 self.load(compiled)
                 self._is_stale = self._keeps_state
-                outputs, trips = self._engine.run(compiled.with_defaults(feeds))
+                outputs, trips = self._engine.run(compiled.schedule_inputs(feeds))
         except RunError:
             # So that the next run starts afresh.
             (self._engine.close if self._home.can_fail else self.close)()

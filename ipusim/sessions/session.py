@@ -9,6 +9,7 @@ from ipusim.dtypes import Array
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.inputs import Input, bound_shapes, checked_feeds
 from ipusim.frontend.onnx.load import Model
+from ipusim.layout.memo import compiling
 from ipusim.numerics.diagnosis import diagnose
 from ipusim.numerics.findings import Numerics
 from ipusim.options import Options, given_options
@@ -19,7 +20,6 @@ from ipusim.sessions.compiler import Compiled, Compiler
 from ipusim.sessions.runner import Runner
 from ipusim.sessions.sources import ModelLike, OnnxSource, Source, open_source
 from ipusim.support.arguments import check_types
-from ipusim.support.host_memory import compiling
 from ipusim.support.progress import Progress, silent
 
 

@@ -10,23 +10,29 @@ from typing import Any, Protocol, Self
 
 import onnx
 
+from ipusim.deployment import Deployment
 from ipusim.dtypes import Array, Shape, is_float
+from ipusim.eager.emission import emitted
+from ipusim.eager.graph import Graph
 from ipusim.errors import Error
 from ipusim.examples import load_example
 from ipusim.frontend.inputs import Input
 from ipusim.frontend.onnx.load import Model, load_model
 from ipusim.frontend.onnx.model import OnnxModel
-from ipusim.graph.graph import Graph
-from ipusim.graph.tensor import Tensor
+from ipusim.ir.builder import Builder
+from ipusim.ir.operators import Backward, OperatorGraph
+from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import View
-from ipusim.ops.autodiff import gradients_from
-from ipusim.ops.chips import total_over_parts
-from ipusim.ops.elementwise import cast
+from ipusim.ops.autodiff.backward import gradients_from
+from ipusim.ops.primitives.assign import total_over_parts
+from ipusim.ops.primitives.map import cast
+from ipusim.options import Options, all_options, target_of
+from ipusim.passes import run_passes
 from ipusim.support.progress import Progress
 from ipusim.support.user_code import function_in
 
-Builder = Callable[[Graph], object]
-ModelLike = str | os.PathLike[str] | onnx.ModelProto | Graph | Builder
+Build = Callable[[Graph], object]
+ModelLike = str | os.PathLike[str] | onnx.ModelProto | Graph | Build
 
 _EXAMPLE = "example:"
 
@@ -35,40 +41,39 @@ class Source(Protocol):
     inputs: Mapping[str, Input]
     #: Sizes of symbolic dimensions that nothing else binds.
     default_dims: Mapping[str, int]
-    seed: int
+    options: Options
     #: None for a tile graph.
     onnx_model: Model | None
 
     def graph(
         self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
     ) -> Graph:
-        """`changes` are options of `Graph` that replace the source's own."""
+        """`changes` are options that replace the source's own."""
 
 
-def open_source(model: ModelLike, options: Mapping[str, Any], gradients: Sequence[str] = ()) -> Source:
-    """`options` are those of `Graph` that the user gave."""
+def open_source(model: ModelLike, given: Mapping[str, Any], gradients: Sequence[str] = ()) -> Source:
+    """`given` are the options that the user gave."""
     if isinstance(model, Graph):
-        if options:
-            raise Error(f"{', '.join(options)} must be given to the Graph itself, which was planned for its own")
+        if given:
+            raise Error(f"{', '.join(given)} must be given to the Graph itself, which was planned for its own")
         return _GraphSource(model, gradients)
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
     file, colon, function = name.rpartition(".py:")
-    # A user's own tile graph runs as it is written, unless a pass is asked for.
-    empty = Graph(**(options if colon or callable(model) else {"fuse": True, "in_place": True, **options}))
-    if name.startswith(_EXAMPLE):
-        return OnnxSource(
-            load_example(name.removeprefix(_EXAMPLE), empty.seed), empty, {"batch": empty.deployment.parts}, gradients
-        )
     if name.endswith(".py"):
         raise Error(f"name the function in {name} that builds the graph, as in {name}:build")
     if colon:
-        return _built(function_in(Path(f"{file}.py"), function), empty, gradients)
-    if isinstance(model, str | os.PathLike | onnx.ModelProto) or not callable(model):
-        return OnnxSource(model, empty, {}, gradients)
-    return _built(model, empty, gradients)
+        return _built(function_in(Path(f"{file}.py"), function), Graph(**given), gradients)
+    if callable(model) and not isinstance(model, str | os.PathLike | onnx.ModelProto):
+        return _built(model, Graph(**given), gradients)
+    options = all_options(given)
+    parts = Deployment.of(options).parts
+    if name.startswith(_EXAMPLE):
+        example = load_example(name.removeprefix(_EXAMPLE), options["seed"])
+        return OnnxSource(OnnxModel(load_model(example)), options, {"batch": parts}, gradients)
+    return OnnxSource(OnnxModel(load_model(model)), options, {}, gradients)
 
 
-def _add_gradients(graph: Graph, tensors: Mapping[str, Tensor], names: Sequence[str]) -> None:
+def _add_gradients(graph: Builder, tensors: Mapping[str, Tensor], names: Sequence[str]) -> None:
     """Gives each float output y the input y.grad, and each of `names` the output NAME.grad."""
     for name in names:
         if name not in tensors:
@@ -81,7 +86,8 @@ def _add_gradients(graph: Graph, tensors: Mapping[str, Tensor], names: Sequence[
         if is_float(y.dtype)
     ]
     found = dict(zip(names, gradients_from(seeds, [tensors[name] for name in names]), strict=True))
-    shared = [name for name in names if graph.deployment.parts > 1 and name not in graph.split_inputs]
+    split = {name for name, each in graph.inputs.items() if each.is_split}
+    shared = [name for name in names if graph.deployment.parts > 1 and name not in split]
     for name in shared:
         with graph.scope(f"{name}.accumulate", "Accumulate"):
             found[name] = total_over_parts(found[name])
@@ -93,25 +99,14 @@ def _add_gradients(graph: Graph, tensors: Mapping[str, Tensor], names: Sequence[
 
 
 class OnnxSource:
-    """`like` is an empty graph with the target and the options."""
-
-    def __init__(
-        self,
-        model: str | os.PathLike[str] | onnx.ModelProto,
-        like: Graph,
-        dims: Mapping[str, int],
-        gradients: Sequence[str],
-    ) -> None:
-        self.model = OnnxModel(load_model(model))
-        self.like, self._gradients = like, gradients
-        seeds = self.model.float_outputs.items() if gradients else ()
+    def __init__(self, model: OnnxModel, options: Options, dims: Mapping[str, int], gradients: Sequence[str]) -> None:
+        self.model, self.options, self.default_dims, self._gradients = model, options, dims, gradients
+        seeds = model.float_outputs.items() if gradients else ()
         seed_inputs = {f"{name}.grad": Input(dtype, None, optional=True) for name, dtype in seeds}
         self.inputs: Mapping[str, Input] = (
-            self.model.batch.whole_inputs(self.model.inputs, like.deployment.parts) | seed_inputs
+            model.batch.whole_inputs(model.inputs, Deployment.of(options).parts) | seed_inputs
         )
-        self.default_dims = dims
-        self.seed = like.seed
-        self.onnx_model: Model | None = self.model.model
+        self.onnx_model: Model | None = model.model
         self._shown: list[str] = []
 
     def showing(self, names: Sequence[str]) -> Self:
@@ -131,18 +126,27 @@ class OnnxSource:
     def graph(
         self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
     ) -> Graph:
-        graph, model = self.like.empty_copy(**changes), self.model
-        tensors = model.lower(graph, shapes, feeds, progress, set(self._gradients))
-        model.check_joinable(graph, tensors, feeds)
-        for name in model.outputs:
-            if name not in self._shown:
-                graph.output(name, tensors[name])
-        if self._gradients:
-            leaves = {name: tensors[name] for name in (*model.inputs, *model.initializers) if name in tensors}
-            _add_gradients(graph, leaves, self._gradients)
-        for name in self._shown:
-            graph.output(name, tensors[name])
-        return graph
+        options = all_options({**self.options, **changes})
+        lowered = self._lowered(options, shapes, feeds, progress)
+        operators, deployment = run_passes(lowered, options), Deployment.of(options)
+        if deployment.ipus == "auto":
+            options["ipus"] = deployment.likely_chips(operators.resident_bytes / target_of(options).memory_bytes)
+            operators = operators if options["ipus"] == deployment.chips else run_passes(lowered, options)
+        return emitted(operators, options, progress)
+
+    def _lowered(
+        self, options: Options, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress
+    ) -> OperatorGraph:
+        graph, builder = self.model.lower(options, shapes, feeds, progress, self._gradients)
+        self.model.check_joinable(graph, options, shapes, feeds)
+        outputs = {name: graph.names[name] for name in self.model.outputs}
+        return replace(graph, outputs=outputs, backward=Backward(builder, self._backward) if self._gradients else None)
+
+    def _backward(self, graph: Builder) -> None:
+        shown = {name: graph.outputs.pop(name) for name in self._shown}
+        leaves = (name for name in (*self.model.inputs, *self.model.initializers) if name in graph.names)
+        _add_gradients(graph, {name: Tensor(graph, graph.names[name]) for name in leaves}, self._gradients)
+        graph.outputs |= shown
 
 
 def _hint(name: str, known: Iterable[str], proto: onnx.GraphProto) -> str:
@@ -156,18 +160,21 @@ def _hint(name: str, known: Iterable[str], proto: onnx.GraphProto) -> str:
 class _GraphSource:
     """`build` is the function that filled the graph, if one did."""
 
-    def __init__(self, graph: Graph, gradients: Sequence[str], build: Builder | None = None) -> None:
+    def __init__(self, graph: Graph, gradients: Sequence[str], build: Build | None = None) -> None:
         if graph.deployment.parts > 1:
             raise Error("micro-batches and replicas are for ONNX models; a tile graph does not say where its batch is")
         self._gradients, self._build = gradients, build
-        leaves = {v.name: Tensor(graph, View.of(v)) for v in (*graph.loaders, *graph.inputs.values())}
+        leaves = {
+            v.name: Tensor(graph, View.of(v))
+            for v in (*graph.loaders, *(each.variable for each in graph.inputs.values()))
+        }
         self._graph = graph.extended(lambda: _add_gradients(graph, leaves, gradients)) if gradients else graph
         self.inputs: Mapping[str, Input] = {
-            name: Input(variable.dtype, variable.shape, name in self._graph.defaults)
-            for name, variable in self._graph.inputs.items()
+            name: Input(each.variable.dtype, each.variable.shape, each.default is not None)
+            for name, each in self._graph.inputs.items()
         }
         self.default_dims: Mapping[str, int] = {}
-        self.seed = graph.seed
+        self.options = graph.options
         self.onnx_model: Model | None = None
 
     def graph(
@@ -176,15 +183,13 @@ class _GraphSource:
         if not changes:
             return self._graph
         if changes.keys() <= vars(self._graph.deployment).keys():
-            graph = copy.copy(self._graph)
-            graph.deployment = replace(graph.deployment, **changes)
-            return graph
+            return self._graph.with_options(**changes)
         if self._build is None:
             raise Error("a tile graph is planned as it is built, so its options are fixed")
-        return _built(self._build, self._graph.empty_copy(**changes), self._gradients).graph(shapes, feeds, progress)
+        return _built(self._build, Graph(**{**self.options, **changes}), self._gradients).graph(shapes, feeds, progress)
 
 
-def _built(build: Builder, graph: Graph, gradients: Sequence[str]) -> Source:
+def _built(build: Build, graph: Graph, gradients: Sequence[str]) -> Source:
     build(graph)
     if not graph.outputs:
         raise Error("the function must add to the graph that it is given, and name a result with graph.output")

@@ -1,10 +1,11 @@
-"""The Python types that the public keywords take. What their values may be is checked where they are used."""
+"""The Python types that the sessions' own keywords take. What their values may be is checked where they are used."""
 
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
 
 from ipusim.errors import Error
+from ipusim.support.kinds import SWITCH
 
 
 def _is_names(value: object) -> bool:
@@ -18,12 +19,8 @@ def _is_table(value: object) -> bool:
 
 
 _KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
-    "text": (lambda value: isinstance(value, str), "precision partials half_overflow backend address loss output"),
-    "True or False": (
-        lambda value: isinstance(value, numbers.Integral) or type(value).__name__ == "bool",  # NumPy's bool, too
-        "spread fuse in_place fold_batch_norm stochastic_rounding recompute allow_oom",
-    ),
-    'a whole number or "auto"': (lambda value: isinstance(value, numbers.Integral | str), "ipus"),
+    "text": (lambda value: isinstance(value, str), "backend address loss output"),
+    SWITCH.words: (SWITCH.accepts, "allow_oom"),
     'a number or "dynamic"': (lambda value: isinstance(value, numbers.Real | str), "loss_scale"),
     "a name or a list of names": (_is_names, "gradients tensors trainable frozen"),
     "a mapping whose keys are names": (_is_table, "dims overrides inputs grid"),

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ipusim.errors import Error, RunError
-from ipusim.layout.memo import forget
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -52,12 +51,3 @@ def host_memory() -> Iterator[None]:
         yield
     except MemoryError as error:
         raise RunError(f"this machine ran out of memory: {error}") from error
-
-
-@contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    try:
-        with host_memory():
-            yield
-    finally:
-        forget()

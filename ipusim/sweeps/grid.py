@@ -6,24 +6,26 @@ import math
 import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from ipusim.errors import Error
-from ipusim.options import Options
+from ipusim.options import OPTIONS
+from ipusim.support.kinds import SWITCH
 from ipusim.targets import Target, load_target
 
 MAX_POINTS = 10_000
 
-Kind = Literal["option", "dim", "target", "pin"]
+#: "option", "dim" or "target"; or, for one node's entry in an option that is a table, that option's name.
+_Meaning = str
 
 
 @dataclass(frozen=True)
 class Setting:
     """One value of one key. `cell` is how rows show it."""
 
-    kind: Kind
+    kind: _Meaning
     name: str
     value: Any
     cell: object
@@ -36,7 +38,7 @@ def grid_points(grid: Mapping[str, Iterable[object]], dimensions: Collection[str
     """Every combination, with the last key changing fastest. `dimensions` are the model's symbolic ones."""
     if not isinstance(grid, Mapping) or not grid or not all(isinstance(key, str) for key in grid):
         raise Error('a grid maps at least one key to its values, as in {"tiles": [64, 128]}')
-    axes: dict[tuple[Kind, str], list[Setting]] = {}
+    axes: dict[tuple[_Meaning, str], list[Setting]] = {}
     for key, values in grid.items():
         if (meaning := _meaning(key, dimensions)) in axes:
             raise Error(f"{meaning[1]} is varied twice")
@@ -51,29 +53,31 @@ def grid_points(grid: Mapping[str, Iterable[object]], dimensions: Collection[str
     return list(itertools.product(*axes.values()))
 
 
-def _meaning(key: str, dimensions: Collection[str]) -> tuple[Kind, str]:
-    options = [name for name in Options.__annotations__ if name != "pins"]
-    known: dict[Kind, Collection[str]] = {
+def _meaning(key: str, dimensions: Collection[str]) -> tuple[_Meaning, str]:
+    options = [name for name, option in OPTIONS.items() if not option.kind.entry]
+    tables = {option.singular: name for name, option in OPTIONS.items() if option.kind.entry}
+    known: dict[_Meaning, Collection[str]] = {
         "option": options,
         "dim": dimensions,
         "target": _dotted(asdict(load_target())),
     }
 
-    def matches(name: str, kinds: Iterable[Kind]) -> list[tuple[Kind, str]]:
+    def matches(name: str, kinds: Iterable[_Meaning]) -> list[tuple[_Meaning, str]]:
         spelled = ((kind, name.replace("-", "_") if kind == "option" else name) for kind in kinds)
         return [(kind, name) for kind, name in spelled if name in known[kind]]
 
     prefix, _, rest = key.partition(".")
-    if prefix == "pin" and rest:
-        return "pin", rest
+    if prefix in tables and rest:
+        return tables[prefix], rest
     found = matches(rest, [kind for kind in known if kind == prefix]) or matches(key, known)
     # An option goes before the target's value, as --tiles does; but a model may call its dimensions anything.
     if len(found) > 1 and "dim" in dict(found):
         raise Error(f"{key} is ambiguous; write {' or '.join(f'{kind}.{name}' for kind, name in found)}")
     if found:
         return found[0]
-    if key in ("pin", "pins"):
-        raise Error("vary the chip of one node or pattern at a time, with the key pin.NODE")
+    for singular, name in tables.items():
+        if key in (singular, name):
+            raise Error(f"vary the {singular} of one node or pattern at a time, with the key {singular}.NODE")
     names = [f"{kind}.{name}" if kind == prefix else name for kind, own in known.items() for name in own]
     close = [name for name in names if name.endswith(f".{key}")] or difflib.get_close_matches(key, names, 1)
     raise Error(
@@ -92,15 +96,20 @@ def _dotted(table: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _setting(kind: Kind, name: str, value: Any) -> Setting:
+def _setting(kind: _Meaning, name: str, value: Any) -> Setting:
     value = value.item() if isinstance(value, np.generic) else value
     if (kind, name) == ("option", "target"):
         if not isinstance(value, str | os.PathLike | Target):
             raise Error(f"a target is a name or a TOML file, not {value!r}")
         return Setting(kind, name, load_target(value), value.name if isinstance(value, Target) else os.fspath(value))
     # Any text is true to Python, so a mistyped "false" would switch the option on.
-    if kind == "option" and Options.__annotations__[name] is bool and value not in (True, False):
+    if kind == "option" and OPTIONS[name].kind is SWITCH and value not in (True, False):
         raise Error(f"{name} must be true or false, not {value!r}")
+    if kind in OPTIONS and (entry := OPTIONS[kind].kind.entry) and isinstance(value, str | Mapping):
+        cell = value if isinstance(value, str) else ",".join(f"{key}:{each}" for key, each in value.items())
+        return Setting(kind, name, entry.parse(cell), cell)
+    if kind == "option" and callable(value):
+        return Setting(kind, name, value, getattr(value, "__name__", "a function"))
     if not (value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))):
         raise Error(f"a value of {name} must be a finite number, text, True or False, not {value!r}")
     return Setting(kind, name, value, value)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ipusim.errors import Error, RunError
-from ipusim.ops.primitive import GRADIENTS
 from ipusim.ops.registry import OPERATORS, Operator
 from ipusim.runtime.ray.connection import connect
 from ipusim.support.progress import Progress
@@ -24,18 +23,14 @@ _START_SECONDS = 120
 
 
 class _Parcel(NamedTuple):
-    """Pickled as one, since a gradient is found by the identity of the function that the others call."""
-
     study: Study
     operators: Mapping[tuple[str, str], Operator]
-    gradients: Mapping[Callable[..., Any], Callable[..., Any]]
     folder: Path
 
 
 class SweepActor:
     def start(self, parcel: _Parcel) -> None:
         OPERATORS.update(parcel.operators)
-        GRADIENTS.update(parcel.gradients)
         # For file.py:function. Where a node lacks the folder, that point's row says which file is missing.
         with contextlib.suppress(OSError):
             os.chdir(parcel.folder)
@@ -67,9 +62,8 @@ class _Pool:
         self._starting: dict[Any, tuple[Any, float]] = {}
         self._working: dict[Any, tuple[Any, int]] = {}
         operators = {key: each for key, each in OPERATORS.items() if _is_users(each.lower)}
-        gradients = {function: rule for function, rule in GRADIENTS.items() if _is_users(function)}
         try:
-            self._parcel = ray.put(_Parcel(study, operators, gradients, Path.cwd()))
+            self._parcel = ray.put(_Parcel(study, operators, Path.cwd()))
         except (TypeError, pickle.PicklingError) as error:
             cause = error.__cause__ or error
             raise Error(f"cannot send the model and its operators to Ray ({cause}); use the local backend") from error

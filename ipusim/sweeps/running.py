@@ -6,12 +6,12 @@ from typing import Unpack
 
 from numpy.typing import ArrayLike
 
+from ipusim.eager.graph import Graph
 from ipusim.errors import Error
 from ipusim.frontend.inputs import checked_dims, checked_feeds
-from ipusim.graph.graph import Graph
 from ipusim.options import Options, given_options
 from ipusim.runtime.home import Home
-from ipusim.sessions.sources import ModelLike, open_source
+from ipusim.sessions.sources import ModelLike, OnnxSource, open_source
 from ipusim.support.arguments import check_types
 from ipusim.support.progress import Progress, silent, track
 from ipusim.sweeps.grid import grid_points
@@ -56,12 +56,12 @@ def sweep(
         study = Study(model, {}, dict(inputs or {}), checked_dims({}, dims or {}), names, overrides or {}, base)
     else:
         source = open_source(model, {}, names)
-        assert source.onnx_model is not None
+        assert isinstance(source, OnnxSource)
         shapes = (spec.shape or () for spec in source.inputs.values())
         dimensions = list(dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, str)))
         feeds = checked_feeds(source.inputs, inputs or {}, complete=False)
         sizes = checked_dims(source.inputs, dims or {})
-        study = Study(source.onnx_model, source.default_dims, feeds, sizes, names, overrides or {}, base)
+        study = Study(source.model, source.default_dims, feeds, sizes, names, overrides or {}, base)
     points = grid_points(grid, dimensions)
     if backend == "ray":
         outcomes = outcomes_on_ray(study, points, actors, address, progress)

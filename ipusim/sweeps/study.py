@@ -6,13 +6,15 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from ipusim.deployment import Deployment
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.inputs import checked_feeds
-from ipusim.frontend.onnx.load import Model
+from ipusim.frontend.onnx.model import OnnxModel
+from ipusim.options import OPTIONS, all_options
 from ipusim.profiling.fit import peak_moment
 from ipusim.profiling.profile import Profile
 from ipusim.sessions.compiler import Compiler
-from ipusim.sessions.sources import ModelLike, OnnxSource, open_source
+from ipusim.sessions.sources import ModelLike, OnnxSource, Source, open_source
 from ipusim.support.progress import silent
 from ipusim.sweeps.grid import Point
 from ipusim.targets import load_target
@@ -47,7 +49,7 @@ Row = dict[str, Any]
 class Study:
     """What all points share. `model` is an ONNX model that has been read, or what builds a tile graph."""
 
-    model: Model | ModelLike
+    model: OnnxModel | ModelLike
     default_dims: Mapping[str, int]
     inputs: Mapping[str, ArrayLike]
     dims: Mapping[str, int]
@@ -74,13 +76,15 @@ class Study:
             tiles=options.pop("tiles", None),
             overrides={**self.overrides, **varied("target")},
         )
-        if pins := varied("pin"):
-            options["pins"] = {**options.get("pins", {}), **pins}
-        source = open_source(self.model.proto if isinstance(self.model, Model) else self.model, options, self.gradients)
-        if isinstance(source, OnnxSource) and isinstance(self.model, Model):
-            # The proto alone does not say where external data is, or what an example's batch is unless given.
-            source.model.model = self.model
-            source.default_dims = dict.fromkeys(self.default_dims, source.like.deployment.parts)
+        tables = (name for name, option in OPTIONS.items() if option.kind.entry and varied(name))
+        options |= {name: {**options.get(name, {}), **varied(name)} for name in tables}
+        source: Source
+        if isinstance(self.model, OnnxModel):
+            every = all_options(options)
+            dims = dict.fromkeys(self.default_dims, Deployment.of(every).parts)
+            source = OnnxSource(self.model, every, dims, self.gradients)
+        else:
+            source = open_source(self.model, options, self.gradients)
         feeds = checked_feeds(source.inputs, self.inputs, complete=False)
         return Compiler(source, {**self.dims, **varied("dim")}, silent).compile(feeds).profile
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from ipusim import ops
 from ipusim.dtypes import FLOAT32, INT64
 from ipusim.errors import Error
-from ipusim.graph.tensor import Tensor
+from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
-from ipusim.ops.constants import iota
-from ipusim.ops.indexing import checked, gather_elements
+from ipusim.ops.onnx.indexing import gather_elements
+from ipusim.ops.primitives.check import checked
+from ipusim.ops.primitives.tables import iota
 
 #: The name of the graph's input. The brackets keep it apart from a model's own.
 LABELS = "(labels)"

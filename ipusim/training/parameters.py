@@ -1,6 +1,5 @@
 """Tells a model's parameters from its other constants. ONNX does not mark them, so this goes by how each is used."""
 
-import fnmatch
 import math
 import re
 from collections import defaultdict
@@ -15,6 +14,7 @@ from ipusim.frontend.onnx.coverage import function_key, local_functions
 from ipusim.frontend.onnx.load import Model
 from ipusim.frontend.onnx.order import sorted_nodes
 from ipusim.frontend.onnx.tensors import read_tensor
+from ipusim.support.patterns import matches
 
 _ALL = range(8)
 # These hand on the elements of their first input (Concat: of any), so what counts is the use of their results.
@@ -53,8 +53,8 @@ def trainable_names(model: Model, trainable: Iterable[str] | None, frozen: Itera
         uses = _Uses(model.proto, sorted_nodes(model.proto.graph))
         chosen = {name for name, tensor in floats.items() if _is_parameter(tensor, uses, model)}
     else:
-        chosen = _matches(trainable, floats)
-    chosen -= _matches(frozen, floats)
+        chosen = _matching(trainable, floats)
+    chosen -= _matching(frozen, floats)
     if not chosen:
         raise Error("there is no weight to train; name some of the model's float initializers as trainable")
     return tuple(name for name in floats if name in chosen)
@@ -74,10 +74,10 @@ def _holds_floats(tensor: onnx.TensorProto) -> bool:
     return is_float(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)) and math.prod(tensor.dims) > 0
 
 
-def _matches(patterns: Iterable[str], floats: dict[str, onnx.TensorProto]) -> set[str]:
+def _matching(patterns: Iterable[str], floats: dict[str, onnx.TensorProto]) -> set[str]:
     found = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        names = [pattern] if pattern in floats else [name for name in floats if fnmatch.fnmatchcase(name, pattern)]
+        names = [pattern] if pattern in floats else [name for name in floats if matches(name, pattern)]
         if not names:
             listed = ", ".join([*floats][:8] + ["..."] * (len(floats) > 8)) or "none"
             raise Error(f"no float initializer matches {pattern!r}; the model has: {listed}")

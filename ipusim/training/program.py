@@ -1,31 +1,28 @@
 """The program of one training step."""
 
-import math
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from ipusim import ops
-from ipusim.dtypes import BOOL, FLOAT32, Array, Shape, device_bytes, is_float
+from ipusim.dtypes import BOOL, FLOAT32, Array, Shape, is_float
 from ipusim.errors import Error
-from ipusim.frontend.inputs import Input
-from ipusim.frontend.onnx.load import Model
-from ipusim.graph.compute_set import Origin
-from ipusim.graph.graph import Graph
-from ipusim.graph.programs import Execute, If
-from ipusim.graph.tensor import Tensor, concatenate
+from ipusim.ir.builder import Builder
+from ipusim.ir.operators import Backward, OperatorGraph, Origin
+from ipusim.ir.tensor import Tensor, concatenate
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import ExprFunction
-from ipusim.ops.autodiff import backpropagate
-from ipusim.ops.chips import total_over_parts
+from ipusim.ops.autodiff.backward import backpropagate
+from ipusim.ops.primitives.assign import Store, assign, assign_all, total_over_parts
+from ipusim.ops.primitives.control import when
+from ipusim.options import Options
 from ipusim.sessions.sources import OnnxSource
 from ipusim.support.progress import Progress
 from ipusim.training.losses import LOSSES
 from ipusim.training.optimizers import Optimizer
-from ipusim.training.state import Weight, assign, scalar
-from ipusim.training.updates import slots, update
+from ipusim.training.state import Weight, scalar
+from ipusim.training.updates import update
 
 RATE, FLUSH = "(learning rate)", "(flush)"
 
@@ -61,25 +58,24 @@ class Method:
             raise Error(f"the loss scale must be dynamic or a number from 2**-14 to 2**32, not {scale!r}")
 
 
-class TrainingSource:
+class TrainingSource(OnnxSource):
     """Its graphs have the outputs loss, loss_scale, is_due (the batch ends an accumulation) and updated."""
 
     def __init__(self, source: OnnxSource, method: Method) -> None:
-        self._source, self._method = source, method
-        self.changing = (*method.trainable, *method.statistics)
-        self.inputs: Mapping[str, Input] = {n: spec for n, spec in source.inputs.items() if n not in self.changing}
-        self.default_dims, self.seed = source.default_dims, source.seed
-        self.onnx_model: Model | None = source.onnx_model
+        super().__init__(source.model, source.options, source.default_dims, ())
+        self._method, self.changing = method, (*method.trainable, *method.statistics)
+        self.inputs = {name: spec for name, spec in source.inputs.items() if name not in self.changing}
 
-    def graph(
-        self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
-    ) -> Graph:
-        graph, method, model = self._source.like.empty_copy(**changes), self._method, self._source.model
-        elements = sum(math.prod(model.initializers[name].dims) for name in method.trainable)
-        # The gradients are all alive at once, since none is applied before all are known to be finite.
-        copies = 1 + slots(method.optimizer) + (method.accumulate > 1) + (graph.precision != FLOAT32)
-        graph.reserve(elements * (copies + (graph.deployment.parts > 1)) * device_bytes(FLOAT32))
-        tensors = model.lower(graph, shapes, feeds, progress, set(self.changing))
+    def _lowered(
+        self, options: Options, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress
+    ) -> OperatorGraph:
+        graph, builder = self.model.lower(options, shapes, feeds, progress, self.changing)
+        outputs = {name: graph.names[name] for name in self.model.outputs}
+        return replace(graph, outputs=outputs, backward=Backward(builder, self._backward))
+
+    def _backward(self, graph: Builder) -> None:
+        method, tensors = self._method, dict(zip(graph.names, graph.tensors(graph.names.values()), strict=True))
+        graph.outputs.clear()
         is_dynamic = method.loss_scale == "dynamic"
         scale = scalar(graph, "loss scale", _FIRST_SCALE) if is_dynamic else graph.full((), method.loss_scale)
         row = graph.origin("loss", "Loss")
@@ -98,14 +94,13 @@ class TrainingSource:
             graph.output("loss", ops.map(lambda total, n: total / expr.maximum(n, 1), total, count, wide=True))
             graph.output("loss_scale", _wide(graph, "loss scale used", lambda x: x, scale))
 
-        updated = graph.variable((), BOOL, "(updated)")
+        updated = graph.new((), BOOL, "(updated)")
         graph.output("updated", updated)
         if method.accumulate > 1:
             _accumulate(method, gradients, mean_of, count, scale, updated)
         else:
             graph.output("is_due", graph.full((), True, BOOL))
             _update_if_finite(method, gradients, graph.full((), 1) if mean_of is count else count, scale, updated)
-        return graph
 
 
 def _backward(
@@ -122,7 +117,9 @@ def _backward(
         seed = terms.gradient(_wide(graph, "loss factor", lambda s, n: s / expr.maximum(n, 1), scale, terms.count))
     weights = [Weight(name, tensors[name]) for name in method.trainable]
     found = backpropagate(graph, [(y, seed)], [weight.tensor.view.variables[0] for weight in weights])
-    gradients = {weight: gradient for weight, gradient in zip(weights, found, strict=True) if gradient}
+    gradients = {
+        weight: found[variable] for weight in weights if (variable := weight.tensor.view.variables[0]) in found
+    }
     if not gradients:
         raise Error(f"no gradient reaches a trainable weight from the output {method.output}")
     return gradients, total, terms.count
@@ -140,9 +137,9 @@ def _over_parts(
         return sums, total_over_parts(total), total_over_parts(count)
 
 
-def _wide(graph: Graph, name: str, function: ExprFunction, *scalars: Tensor) -> Tensor:
+def _wide(graph: Builder, name: str, function: ExprFunction, *scalars: Tensor) -> Tensor:
     """Unlike `ops.map`, this is never folded to a constant, which would be stored in half precision."""
-    return assign(graph.variable((), FLOAT32, f"({name})", full_precision=True), function, *scalars)
+    return assign(graph.new((), FLOAT32, f"({name})", wide=True), function, *scalars)
 
 
 def _accumulate(
@@ -162,15 +159,13 @@ def _accumulate(
         flush = graph.input(FLUSH, (), BOOL)
         is_due = ops.map(lambda batches, flush: (batches >= int(method.accumulate)) | flush, batches, flush)
         graph.output("is_due", is_due)
-    with graph.record() as body:
+    with graph.body() as body:
         _update_if_finite(method, sums, terms, scale, updated)
         with graph.attributed(row):
-            clear = graph.compute_set("clear")
-            for tensor in (*sums.values(), batches, terms):
-                clear.map(lambda zero: zero, graph.full((), 0, tensor.dtype), out=tensor)
-            graph.add(Execute(clear))
+            cleared = (*sums.values(), batches, terms)
+            assign_all("clear", *(Store(x, lambda zero: zero, [graph.full((), 0, x.dtype)]) for x in cleared))
     with graph.attributed(row):
-        graph.add(If(is_due, body))
+        when(is_due, body)
 
 
 def _update_if_finite(
@@ -178,17 +173,16 @@ def _update_if_finite(
 ) -> None:
     """The gradients are sums of `count` terms, times `scale`."""
     graph = scale.graph
-    rate = graph.variable((), FLOAT32, RATE, full_precision=True)
-    graph.inputs[RATE] = rate.view.variables[0]
+    rate = graph.input(RATE, (), FLOAT32, wide=True)
     with graph.scope("finite gradients", "CheckFinite"):
         row = graph.origin()
         flags = [ops.reduce(ops.map(expr.isfinite, gradient), "and")[None] for gradient in gradients.values()]
         assign(updated, lambda x: x, ops.reduce(concatenate(flags), "and"))
         factor = _wide(graph, "gradient factor", lambda scale, n: 1 / (scale * expr.maximum(n, 1)), scale, count)
-    with graph.record() as body:
+    with graph.body() as body:
         update(method.optimizer, gradients, factor, rate)
     with graph.attributed(row):
-        graph.add(If(updated, body))
+        when(updated, body)
     if method.loss_scale == "dynamic":
         with graph.scope("loss scale", "LossScale"):
             _adapt(scale, updated)

@@ -87,7 +87,7 @@ class TrainingSession(BaseSession):
         statistics = {name: newer for name, newer in running_statistics(self._model.proto).items() if name not in names}
         self._method = Method(optimizer, loss, output or outputs[0], accumulate, loss_scale, names, statistics)
         training = TrainingSource(source, self._method)
-        self._changing, self._like = training.changing, source.like
+        self._changing = training.changing
         super().__init__(training, Runner(training, home, dims, progress, allow_oom=allow_oom, keeps_state=True))
 
     @property
@@ -114,7 +114,7 @@ class TrainingSession(BaseSession):
         feeds |= {RATE: np.array(rate, np.float32), FLUSH: np.array(bool(flush))}
         if (wanted := compiled.graph.inputs.get(LABELS)) is not None:
             feeds[LABELS] = _checked_labels(
-                labels, replace(wanted, shape=compiled.graph.whole_shape(LABELS)), self._method.loss
+                labels, replace(wanted.variable, shape=compiled.graph.whole_shape(LABELS)), self._method.loss
             )
         elif labels is not None:
             raise Error("the model's output is the loss, so it takes no labels beside its inputs")
@@ -161,7 +161,7 @@ class TrainingSession(BaseSession):
     @cached_property
     def _settings(self) -> dict[str, Any]:
         """What a checkpoint must share with the session. Where the tiles are, and how many, may differ."""
-        method, like = self._method, self._like
+        method, options = self._method, self._source.options
         return {
             "model": model_digest(self._model),
             "optimiser": type(method.optimizer).__name__,
@@ -174,10 +174,10 @@ class TrainingSession(BaseSession):
             "choice of weights": method.trainable,
             "accumulation": int(method.accumulate),
             "loss scale": method.loss_scale if method.loss_scale == "dynamic" else float(method.loss_scale),
-            "precision": like.precision.name,
-            "seed": int(like.seed),
-            "count of replicas": int(like.deployment.replicas),
-            "count of micro-batches": int(like.deployment.micro_batches),
+            "precision": options["precision"],
+            "seed": int(options["seed"]),
+            "count of replicas": int(options["replicas"]),
+            "count of micro-batches": int(options["micro_batches"]),
         }
 
 

@@ -1,28 +1,24 @@
 """What stays on the tiles from step to step, beside the model's own weights."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 from numpy.typing import DTypeLike
 
-from ipusim import ops
 from ipusim.dtypes import FLOAT32, compute_type
-from ipusim.graph.graph import Graph
-from ipusim.graph.tensor import Tensor
-from ipusim.kernels import expr
+from ipusim.ir.builder import Builder
+from ipusim.ir.operators import Loader
+from ipusim.ir.precision import storage_of
+from ipusim.ir.tensor import Tensor
+from ipusim.ops.primitives.assign import map_alike
 
 
 def master_name(name: str) -> str:
     return f"{name} (master)"
 
 
-def scalar(graph: Graph, name: str, initial: float = 0, dtype: DTypeLike = FLOAT32) -> Tensor:
-    return graph.variable((), dtype, f"({name})", initial=initial, full_precision=True)
-
-
-def assign(out: Tensor, function: Callable[..., expr.Expr], *inputs: Tensor) -> Tensor:
-    """Stores a map's result in `out`, on the tiles that hold `out`."""
-    return ops.map(lambda *each: expr.cast(function(*each), out.dtype), *inputs, out=out)
+def scalar(graph: Builder, name: str, initial: float = 0, dtype: DTypeLike = FLOAT32) -> Tensor:
+    return graph.new_state((), dtype, lambda: np.array(initial, dtype), f"({name})", wide=True)
 
 
 @dataclass(frozen=True)
@@ -36,19 +32,22 @@ class Weight:
         return self._alike(f"{self.name} ({role})", None)
 
     def zeros(self, role: str) -> Tensor:
-        return self._alike(f"{self.name} ({role})", 0)
+        return self._alike(
+            f"{self.name} ({role})",
+            lambda: np.broadcast_to(np.zeros((), compute_type(self.tensor.dtype)), self.tensor.shape),
+        )
 
     def master(self) -> Tensor:
         """What the optimiser updates: a float32 copy if the weight is narrower, which would lose small updates."""
-        if self.tensor.view.storage == compute_type(self.tensor.dtype):
+        graph, dtype = self.tensor.graph, compute_type(self.tensor.dtype)
+        if storage_of(self.tensor.dtype, graph.options) == dtype:
             return self.tensor
-        master, loaders = self._alike(master_name(self.name), None), self.tensor.graph.loaders
-        load = loaders[self.tensor.view.variables[0]]
-        loaders[master.view.variables[0]] = lambda: load().astype(master.dtype, copy=False)
-        return master
+        load = graph.state[self.tensor.view.variables[0]]
+        return self._alike(master_name(self.name), lambda: load().astype(dtype, copy=False))
 
-    def _alike(self, name: str, initial: float | None) -> Tensor:
-        graph, like = self.tensor.graph, self.tensor
-        tensor = graph.variable(like.shape, compute_type(like.dtype), name, initial=initial, full_precision=True)
-        graph.mappings.suggest(tensor.view, graph.mappings.of(like.view.variables[0]))
-        return tensor
+    def _alike(self, name: str, load: Loader | None) -> Tensor:
+        graph, shape, dtype = self.tensor.graph, self.tensor.shape, compute_type(self.tensor.dtype)
+        tensor = (
+            graph.new_state(shape, dtype, load, name, wide=True) if load else graph.new(shape, dtype, name, wide=True)
+        )
+        return map_alike(tensor, self.tensor)

@@ -5,19 +5,15 @@ from collections.abc import Callable
 
 from ipusim import ops
 from ipusim.dtypes import FLOAT32
-from ipusim.graph.tensor import Tensor
+from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
+from ipusim.ops.primitives.assign import assign
 from ipusim.training.optimizers import SGD, Adam, AdamW, Optimizer
-from ipusim.training.state import Weight, assign, scalar
+from ipusim.training.state import Weight, scalar
 
 #: Updates a weight's master copy, given that and its gradient.
 _Rule = Callable[[Weight, Tensor, Tensor], None]
-
-
-def slots(optimizer: Optimizer) -> int:
-    """How many numbers the optimiser keeps for each element of a weight."""
-    return int(bool(optimizer.momentum)) if isinstance(optimizer, SGD) else 2
 
 
 def update(optimizer: Optimizer, gradients: dict[Weight, Tensor], factor: Tensor, rate: Tensor) -> None:

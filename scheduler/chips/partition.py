@@ -1,4 +1,4 @@
-"""Cuts the row of layers into one run for each chip: the most even in cycles, of those that fit."""
+"""Cuts the row of units into one run for each chip: the most even in cycles, of those that fit."""
 
 import functools
 from collections import Counter, defaultdict
@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ipusim.deployment import Deployment
 from ipusim.dtypes import Array, Ints
-from ipusim.graph.graph import Graph
+from ipusim.graph.tile_graph import Task, TileGraph
 from ipusim.layout.views import Variable
-from ipusim.scheduler.chips.units import Layers, owners
+from ipusim.scheduler.chips.units import Units, owners
 from ipusim.scheduler.costs.memory import code_bytes, tile_bytes
 from ipusim.scheduler.costs.pricing import step_cycles
-from ipusim.scheduler.flatten import Stage
 from ipusim.scheduler.schedule import Schedule
 
 _MAX_CUTS = 1024
@@ -25,7 +25,7 @@ _CHECKPOINT_SHARE = 0.25
 
 @dataclass(frozen=True)
 class _Load:
-    """What the layers between two possible cuts ask of a chip. The arrays have a figure for each tile."""
+    """What the units between two possible cuts ask of a chip. The arrays have a figure for each tile."""
 
     resident: set[Variable]
     #: Code, and what stays to the end of the run.
@@ -37,25 +37,28 @@ class _Load:
 class Partitioner:
     """Works from the schedule that the program has on one chip, before in-placing."""
 
-    def __init__(self, graph: Graph, stages: list[Stage], layers: Layers, schedule: Schedule) -> None:
-        self._graph, self._layers, self._schedule = graph, layers, schedule
-        self._chips, self._has_backward = graph.deployment.chips, layers.forward < len(stages)
-        found, homes = owners(stages, layers.of_stage, len(layers.pins) - 1, graph.loaders)
-        layer_of = [each[0] for each in found]
-        crossing_bytes = self._crossing_bytes(stages)
+    def __init__(
+        self, graph: TileGraph, deployment: Deployment, tasks: list[Task], units: Units, schedule: Schedule
+    ) -> None:
+        self._deployment = deployment
+        self._graph, self._units, self._schedule = graph, units, schedule
+        self._chips, self._has_backward = deployment.chips, units.forward < len(tasks)
+        found, homes = owners(tasks, units.of_task, len(units.pins) - 1, graph.resident)
+        unit_of = [each[0] for each in found]
+        crossing_bytes = self._crossing_bytes(tasks)
         self._cuts = self._possible_cuts(crossing_bytes, homes)
-        run_of = (np.searchsorted(self._cuts, range(len(layers.pins)), side="right") - 1).tolist()
+        run_of = (np.searchsorted(self._cuts, range(len(units.pins)), side="right") - 1).tolist()
 
         target = graph.target
         link_cycles = (crossing_bytes / target.link.bytes_per_second + target.link.latency_seconds) * target.clock_hz
         self._link_cycles = (link_cycles + target.link.sync_cycles)[self._cuts] * (1 + self._has_backward)
         self._link_cycles[[0, -1]] = 0
-        runs = [run_of[layer] for layer in layer_of]
+        runs = [run_of[unit] for unit in unit_of]
         self._cycles_before = np.cumsum([0, *np.bincount(runs, step_cycles(schedule), len(self._cuts) - 1)])
-        self._loads, self._passing_bytes = self._memory(stages, runs, {v: run_of[at] for v, at in homes.items()})
+        self._loads, self._passing_bytes = self._memory(tasks, runs, {v: run_of[at] for v, at in homes.items()})
 
-    def chips_of_layers(self, limit_bytes: float) -> tuple[list[int], float]:
-        """Each layer's chip, and the limit that they keep: the one given, or else about the lowest that can be kept."""
+    def chips_of_units(self, limit_bytes: float) -> tuple[list[int], float]:
+        """Each unit's chip, and the limit that they keep: the one given, or else about the lowest that can be kept."""
         found = self._best(limit_bytes)
         low, high = limit_bytes, limit_bytes if found else np.inf
         while found is None or high > low * _LIMIT_RESOLUTION:
@@ -65,38 +68,38 @@ class Partitioner:
             else:
                 low = middle
         chips = np.repeat(range(self._chips), np.diff(self._cuts[found])).tolist()
-        return [chip if pin is None else pin for chip, pin in zip(chips, self._layers.pins, strict=True)], high
+        return [chip if pin is None else pin for chip, pin in zip(chips, self._units.pins, strict=True)], high
 
-    def _crossing_bytes(self, stages: list[Stage]) -> Array:
-        """For each border between layers, what the forward pass carries over it."""
+    def _crossing_bytes(self, tasks: list[Task]) -> Array:
+        """For each border between units, what the forward pass carries over it."""
         first: dict[Variable, int] = {}
         last: dict[Variable, int] = {}
-        for stage, layer in zip(stages[: self._layers.forward], self._layers.of_stage, strict=False):
-            for variable in (*stage.reads, *stage.writes):
+        for task, unit in zip(tasks[: self._units.forward], self._units.of_task, strict=False):
+            for variable in (*task.reads, *task.writes):
                 if variable in self._schedule.lifetimes:
-                    first.setdefault(variable, layer or 0)
-                    last[variable] = layer or 0
-        changes = np.zeros(len(self._layers.pins) + 1)
-        for variable, layer in first.items():
-            changes[layer + 1] += variable.chip_bytes
+                    first.setdefault(variable, unit or 0)
+                    last[variable] = unit or 0
+        changes = np.zeros(len(self._units.pins) + 1)
+        for variable, unit in first.items():
+            changes[unit + 1] += variable.chip_bytes
             changes[last[variable] + 1] -= variable.chip_bytes
         return np.cumsum(changes)
 
     def _possible_cuts(self, crossing_bytes: Array, homes: dict[Variable, int]) -> Ints:
         """Every border or, in a long row, the narrowest of each stretch and those around large weights and pins."""
-        pins, target = self._layers.pins, self._graph.target
+        pins, target = self._units.pins, self._graph.target
         stretches = np.array_split(np.arange(len(pins)), min(_MAX_CUTS, len(pins)))
         cuts = {0, len(pins), *(int(each[crossing_bytes[each].argmin()]) for each in stretches)}
         large_bytes = target.memory_bytes / 32
-        large = {layer for variable, layer in homes.items() if variable.chip_bytes > large_bytes}
-        pinned = {layer for layer in range(1, len(pins)) if pins[layer] != pins[layer - 1]}
-        return np.array(sorted(cuts | pinned | large | {layer + 1 for layer in large}))
+        large = {unit for variable, unit in homes.items() if variable.chip_bytes > large_bytes}
+        pinned = {unit for unit in range(1, len(pins)) if pins[unit] != pins[unit - 1]}
+        return np.array(sorted(cuts | pinned | large | {unit + 1 for unit in large}))
 
-    def _memory(self, stages: list[Stage], runs: list[int], homes: dict[Variable, int]) -> tuple[list[_Load], Ints]:
+    def _memory(self, tasks: list[Task], runs: list[int], homes: dict[Variable, int]) -> tuple[list[_Load], Ints]:
         """Each run's load, and the most that its steps hold besides."""
-        schedule, count, forward = self._schedule, len(self._cuts) - 1, self._layers.forward
+        schedule, count, forward = self._schedule, len(self._cuts) - 1, self._units.forward
         fixed, stash, passing = np.zeros((3, count, schedule.target.tiles), np.int64)
-        backward_end = max(position for position, layer in enumerate(self._layers.of_stage) if layer is not None)
+        backward_end = max(position for position, unit in enumerate(self._units.of_task) if unit is not None)
         starting, ending = defaultdict(list), defaultdict(list)
         for variable, (first, last) in schedule.lifetimes.items():
             if last > backward_end or first < forward <= last:
@@ -106,11 +109,11 @@ class Partitioner:
                 ending[last].append(variable)
         live, steps = np.zeros(schedule.target.tiles, np.int64), defaultdict(list)
         resident: dict[int, set[Variable]] = defaultdict(set)
-        for position, (stage, step, run) in enumerate(zip(stages, schedule.steps, runs, strict=True)):
+        for position, (task, step, run) in enumerate(zip(tasks, schedule.steps, runs, strict=True)):
             live += sum(tile_bytes(schedule, variable) for variable in starting[position])
             np.maximum(passing[run], live + step.exchange.received_bytes, out=passing[run])
             live -= sum(tile_bytes(schedule, variable) for variable in ending[position])
-            resident[run].update(v for v in (*stage.reads, *stage.writes) if v not in schedule.lifetimes)
+            resident[run].update(v for v in (*task.reads, *task.writes) if v not in schedule.lifetimes)
             steps[run].append(step)
         shared = code_bytes(schedule.target, schedule.steps, only_shared=True)
         for run, own in steps.items():
@@ -119,12 +122,12 @@ class Partitioner:
 
     def _stashes(self, chip: int) -> float:
         """How many times over a chip holds its activations: once for each micro-batch that it waits for."""
-        deployment = self._graph.deployment
+        deployment = self._deployment
         copies = min(deployment.micro_batches, 2 * (self._chips - chip) - 1) if self._has_backward else 1
         return copies * (_CHECKPOINT_SHARE if deployment.recompute else 1)
 
     def _reach(self, limit_bytes: float, stashes: float) -> Ints:
-        """For each cut, the furthest one up to which the layers fit on a chip."""
+        """For each cut, the furthest one up to which the units fit on a chip."""
         held, users = np.zeros(self._schedule.target.tiles), Counter[Variable]()
         most_passing = self._passing_bytes.max(axis=1)
 
@@ -175,8 +178,8 @@ class Partitioner:
         """The earliest and the latest cut at which each chip's run may end. A pin that leads back is only a detour."""
         lowest, highest = np.zeros(self._chips, np.int64), np.full(self._chips, len(self._loads))
         latest = 0
-        for run, layer in enumerate(self._cuts[:-1]):
-            if (pin := self._layers.pins[layer]) is not None and pin >= latest:
+        for run, unit in enumerate(self._cuts[:-1]):
+            if (pin := self._units.pins[unit]) is not None and pin >= latest:
                 latest, lowest[pin:] = pin, run + 1
                 highest[:pin] = np.minimum(highest[:pin], run)
         return lowest, highest

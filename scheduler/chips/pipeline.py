@@ -11,18 +11,18 @@ from dataclasses import replace
 from functools import cached_property
 
 from ipusim.errors import Error
+from ipusim.graph.tile_graph import Task, outermost
 from ipusim.layout.views import Variable
-from ipusim.scheduler.flatten import Stage, outermost
 from ipusim.scheduler.liveness import Lifetime
 from ipusim.scheduler.schedule import Schedule
 
 
-def staged(body: list[Stage], backward: Collection[Stage], chips: int, state: Collection[Variable]) -> list[Stage]:
+def staged(body: list[Task], backward: Collection[Task], chips: int, state: Collection[Variable]) -> list[Task]:
     """Gives each step the first stage on its chip that is not before what it waits for, and sorts them so."""
     written: dict[Variable, int] = {}
     used: dict[Variable, int] = {}
-    changing = {variable for stage in body for variable in stage.writes if variable in state}
-    members: dict[int, list[Stage]] = defaultdict(list)
+    changing = {variable for task in body for variable in task.writes if variable in state}
+    members: dict[int, list[Task]] = defaultdict(list)
     for group in ([body[position] for position in positions] for positions in outermost(body)):
         reads, writes = [v for each in group for v in each.reads], [v for each in group for v in each.writes]
         name, chip = group[0].shares[-1][0].name, group[0].place.chip
@@ -46,22 +46,22 @@ def _chip_of(stage: int, chips: int) -> int:
 
 
 def pipelined(
-    stages: list[Stage], lives: Mapping[Variable, Lifetime], shared: Collection[Variable], split: Collection[Variable]
+    tasks: list[Task], lives: Mapping[Variable, Lifetime], shared: Collection[Variable], split: Collection[Variable]
 ) -> tuple[dict[Variable, Lifetime], frozenset[Variable]]:
     """The temporaries' lifetimes in a pipeline, and those of which each micro-batch has its own.
 
     What all share lives as long as the pipeline. The host hands over a micro-batch's inputs when the first stage that
     reads them begins, and takes its outputs when the last one ends.
     """
-    body = [stage for stage in stages if stage.place.stage is not None]
-    starts = {stage.place.stage: position for position, stage in reversed(list(enumerate(body)))}
-    ends = {stage.place.stage: position for position, stage in enumerate(body)}
+    body = [task for task in tasks if task.place.stage is not None]
+    starts = {task.place.stage: position for position, task in reversed(list(enumerate(body)))}
+    ends = {task.place.stage: position for position, task in enumerate(body)}
     first: dict[Variable, int] = {}
     last: dict[Variable, int] = {}
-    for stage in body:
-        for variable in (*stage.reads, *stage.writes):
-            first.setdefault(variable, starts[stage.place.stage])
-            last[variable] = ends[stage.place.stage]
+    for task in body:
+        for variable in (*task.reads, *task.writes):
+            first.setdefault(variable, starts[task.place.stage])
+            last[variable] = ends[task.place.stage]
     found = dict(lives)
     for variable in first.keys() & lives.keys():
         life = lives[variable]

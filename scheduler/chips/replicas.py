@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ipusim.graph.compute_set import Origin
-from ipusim.graph.graph import Graph
+from ipusim.deployment import Deployment
+from ipusim.graph.tile_graph import Place, Task, TileGraph
+from ipusim.ir.operators import Origin
 from ipusim.kernels.elementwise import Map
 from ipusim.kernels.formula import Formula
 from ipusim.kernels.vertices import Vertices
@@ -19,26 +20,27 @@ from ipusim.layout.mappings import subdivide
 from ipusim.layout.views import Variable, View
 from ipusim.scheduler.chips.links import copy_vertices
 from ipusim.scheduler.costs.memory import bytes_by_tile
-from ipusim.scheduler.flatten import Stage
-from ipusim.scheduler.schedule import Exchange, Place
+from ipusim.scheduler.schedule import Exchange
 
 # The terms that arrive need a buffer, so the variables go in batches of about this share of a chip.
 _BATCH_SHARE = 1 / 32
 
 
-def all_reduce(graph: Graph, variables: Sequence[Variable], homes: Mapping[Variable, int]) -> Iterator[Stage]:
-    """The stages of the first replica."""
-    replicas, shares = graph.deployment.replicas, ((Origin("all-reduce", "AllReduce", -1), 1.0),)
-    for chip in range(graph.deployment.chips):
+def all_reduce(
+    graph: TileGraph, deployment: Deployment, variables: Sequence[Variable], homes: Mapping[Variable, int]
+) -> Iterator[Task]:
+    """The tasks of the first replica."""
+    replicas, shares = deployment.replicas, ((Origin("all-reduce", "AllReduce", -1), 1.0),)
+    for chip in range(deployment.chips):
         for batch in _batches(graph, [variable for variable in variables if homes[variable] == chip]):
             writes = dict.fromkeys(batch, False)
             sums = (sum_vertices([v] * replicas, 0, graph.mappings.of(v)) for v in batch)
-            yield Stage("reduce-scatter", shares, tuple(sums), (), writes, Place(chip, collective="reduce-scatter"))
+            yield Task("reduce-scatter", shares, tuple(sums), (), writes, Place(chip, collective="reduce-scatter"))
             copies = (copy_vertices(v, v, graph.mappings.of(v)) for v in batch)
-            yield Stage("all-gather", shares, tuple(copies), (), writes, Place(chip, collective="all-gather"))
+            yield Task("all-gather", shares, tuple(copies), (), writes, Place(chip, collective="all-gather"))
 
 
-def _batches(graph: Graph, variables: list[Variable]) -> list[list[Variable]]:
+def _batches(graph: TileGraph, variables: list[Variable]) -> list[list[Variable]]:
     batches: dict[float, list[Variable]] = {}
     before_bytes, batch_bytes = 0, _BATCH_SHARE * graph.target.memory_bytes
     for variable in variables:
@@ -59,14 +61,14 @@ def sum_vertices(terms: Sequence[Variable], replica: int, mapping: Boxes) -> Ver
     return Vertices(kernel, terms[0].shape, piece(mapping, replica, len(terms)), views, (views[replica],))
 
 
-def collective_exchange(stage: Stage, graph: Graph) -> Exchange:
+def collective_exchange(task: Task, graph: TileGraph, replicas: int) -> Exchange:
     """What the first replica's tiles receive and send."""
-    replicas, tiles = graph.deployment.replicas, graph.target.tiles
+    tiles = graph.target.tiles
     own, whole = np.zeros((2, tiles), np.int64)
-    for variable in stage.writes:
+    for variable in task.writes:
         own += bytes_by_tile(piece(graph.mappings.of(variable), 0, replicas), variable, tiles)
         whole += bytes_by_tile(graph.mappings.of(variable), variable, tiles)
-    needs = {variable: graph.mappings.of(variable) for variable in stage.writes}
-    if stage.place.collective == "reduce-scatter":
+    needs = {variable: graph.mappings.of(variable) for variable in task.writes}
+    if task.place.collective == "reduce-scatter":
         return Exchange(needs, own * (replicas - 1), whole - own)
     return Exchange(needs, whole - own, own)

@@ -1,100 +1,93 @@
-"""Divides a program into layers, which are what is placed on chips, and says whose each stage and variable is.
+"""Divides a program into units, which are what is placed on chips, and says whose each task and variable is.
 
-A layer is a node of the forward pass, or a whole loop. The backward pass goes with the node that it differentiates.
+A unit is a node of the forward pass, or a whole loop. The backward pass goes with the node that it differentiates.
 Any other work, such as an optimiser's, goes with the data that it writes or reads.
 """
 
-import fnmatch
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from ipusim.deployment import Deployment
 from ipusim.errors import Error
-from ipusim.graph.graph import Graph
+from ipusim.graph.tile_graph import Task, outermost
+from ipusim.ir.operators import Origin
 from ipusim.layout.views import Variable
-from ipusim.scheduler.flatten import Stage, outermost
 
 
 @dataclass(frozen=True)
-class Layers:
-    #: How many stages the forward pass has.
+class Units:
+    #: How many tasks the forward pass has.
     forward: int
-    #: The layer of each stage, or None if it follows its data.
-    of_stage: tuple[int | None, ...]
-    #: For each layer, the chip that the user chose, if any.
+    #: The unit of each task, or None if it follows its data.
+    of_task: tuple[int | None, ...]
+    #: For each unit, the chip that the user chose, if any.
     pins: tuple[int | None, ...]
 
     @staticmethod
-    def of(stages: list[Stage], graph: Graph) -> "Layers":
-        forward, pins = _forward_length(stages, graph), _pins_of(stages, graph.deployment.pins)
-        of_stage: list[int | None] = []
-        tied = _tied(stages[:forward])
-        for group in outermost(stages[:forward]):
+    def of(tasks: list[Task], deployment: Deployment) -> "Units":
+        forward, pins = _forward_length(tasks), _pins_of(tasks, deployment.pins)
+        of_task: list[int | None] = []
+        tied = _tied(tasks[:forward])
+        for group in outermost(tasks[:forward]):
             here, before = pins[group[0]], pins[group[0] - 1]
-            is_same_node = stages[group[0]].shares[0][0] == stages[group[0] - 1].shares[-1][0] and here == before
+            is_same_node = tasks[group[0]].shares[0][0] == tasks[group[0] - 1].shares[-1][0] and here == before
             is_new = not is_same_node and not (group[0] in tied and (here == before or None in (here, before)))
-            of_stage += [(of_stage[-1] or 0) + is_new if of_stage else 0] * len(group)
-        pinned = {layer: pin for layer, pin in zip(of_stage, pins, strict=False) if pin is not None}
-        count = len(set(of_stage))
-        by_origin = {o.number: layer for stage, layer in zip(stages, of_stage, strict=False) for o, _ in stage.shares}
-        of_stage += [by_origin.get(stage.shares[-1][0].number) for stage in stages[forward:]]
-        return Layers(forward, tuple(of_stage), tuple(map(pinned.get, range(count))))
+            of_task += [(of_task[-1] or 0) + is_new if of_task else 0] * len(group)
+        pinned = {unit: pin for unit, pin in zip(of_task, pins, strict=False) if pin is not None}
+        count = len(set(of_task))
+        by_origin = {o.number: unit for task, unit in zip(tasks, of_task, strict=False) for o, _ in task.shares}
+        of_task += [by_origin.get(task.shares[-1][0].number) for task in tasks[forward:]]
+        return Units(forward, tuple(of_task), tuple(map(pinned.get, range(count))))
 
 
-def _tied(stages: list[Stage]) -> set[int]:
-    """The stages that share a layer with the one before, so that a loop stays with the start of what it carries."""
+def _tied(tasks: list[Task]) -> set[int]:
+    """The tasks that share a unit with the one before, so that a loop stays with the start of what it carries."""
     first_writers: dict[Variable, int] = {}
     tied: set[int] = set()
-    for group in outermost(stages):
-        starts = [first_writers.setdefault(v, group[0]) for position in group for v in stages[position].writes]
-        if stages[group[0]].blocks:
+    for group in outermost(tasks):
+        starts = [first_writers.setdefault(v, group[0]) for position in group for v in tasks[position].writes]
+        if tasks[group[0]].blocks:
             tied.update(range(min(starts, default=group[0]) + 1, group[0] + 1))
     return tied
 
 
-def _forward_length(stages: list[Stage], graph: Graph) -> int:
-    if (first := graph.recipes.first_gradient) is not None:
-        for group in outermost(stages):
-            if any(variable.index > first for position in group for variable in stages[position].writes):
-                return group[0]
-    return len(stages)
+def _forward_length(tasks: list[Task]) -> int:
+    backward = (group[0] for group in outermost(tasks) if any(tasks[position].is_backward for position in group))
+    return next(backward, len(tasks))
 
 
-def _pins_of(stages: Sequence[Stage], pins: Mapping[str, int]) -> list[int | None]:
-    """Of the patterns that match a stage's node, the last decides."""
+def _pins_of(tasks: Sequence[Task], pins: Mapping[str, int]) -> list[int | None]:
+    """Of the patterns that match a task's node, the last decides."""
 
     @functools.cache
-    def pin(name: str) -> int | None:
-        return next((chip for pattern, chip in reversed([*pins.items()]) if _matches(name, pattern)), None)
+    def pin(origin: Origin) -> int | None:
+        return next((chip for pattern, chip in reversed([*pins.items()]) if origin.answers_to(pattern)), None)
 
-    return [pin(stage.shares[-1][0].name) for stage in stages]
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """The pieces of a node answer to its name too."""
-    return any(each == pattern or fnmatch.fnmatchcase(each, pattern) for each in (name, name.partition(" (piece ")[0]))
+    return [pin(task.shares[-1][0]) for task in tasks]
 
 
-def between_pins(stages: Sequence[Stage], pins: Mapping[str, int]) -> set[Variable]:
+def between_pins(tasks: Sequence[Task], pins: Mapping[str, int]) -> set[Variable]:
     """The variables that pass between nodes which are pinned differently. Fusing those would move a node."""
-    names = dict.fromkeys(origin.name for stage in stages for origin, _ in stage.shares) if pins else {}
+    origins = dict.fromkeys(origin for task in tasks for origin, _ in task.shares) if pins else {}
     for pattern in pins:
-        if not any(_matches(name, pattern) for name in names):
-            raise Error(f"no node that computes matches the pin {pattern!r}; the first are: {', '.join([*names][:6])}")
-    pinned = list(zip(stages, _pins_of(stages, pins), strict=True)) if pins else []
-    source = {variable: pin for stage, pin in pinned for variable in stage.writes}
-    return {variable for stage, pin in pinned for variable in stage.reads if source.get(variable, pin) != pin}
+        if not any(origin.answers_to(pattern) for origin in origins):
+            names = [*dict.fromkeys(origin.name for origin in origins)][:6]
+            raise Error(f"no node that computes matches the pin {pattern!r}; the first are: {', '.join(names)}")
+    pinned = list(zip(tasks, _pins_of(tasks, pins), strict=True)) if pins else []
+    source = {variable: pin for task, pin in pinned for variable in task.writes}
+    return {variable for task, pin in pinned for variable in task.reads if source.get(variable, pin) != pin}
 
 
 def owners(
-    stages: Sequence[Stage], wishes: Sequence[int | None], last: int, resident: Collection[Variable]
+    tasks: Sequence[Task], wishes: Sequence[int | None], last: int, resident: Collection[Variable]
 ) -> tuple[list[list[int]], dict[Variable, int]]:
-    """The layer or chip of each stage's vertices, and of each variable, which stays where it is first used."""
+    """The unit or chip of each task's vertices, and of each variable, which stays where it is first used."""
     found: list[list[int]] = []
     homes: dict[Variable, int] = {}
-    for stage, wish in zip(stages, wishes, strict=True):
+    for task, wish in zip(tasks, wishes, strict=True):
         found.append([])
-        for each in stage.vertices:
+        for each in task.vertices:
             reads, writes = ([v for view in views for v in view.variables] for views in (each.inputs, each.outputs))
             owner = next((homes[variable] for variable in writes if variable in homes), wish)
             if owner is None:

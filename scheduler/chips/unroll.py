@@ -13,6 +13,7 @@ import numpy as np
 
 from ipusim.dtypes import Array
 from ipusim.errors import Error
+from ipusim.graph.instructions import Branch, Instruction, Loop, Release, Run, While
 from ipusim.kernels.generate import Generate
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
@@ -22,7 +23,7 @@ from ipusim.scheduler.chips.links import copy_vertices
 from ipusim.scheduler.chips.pipeline import Pipeline
 from ipusim.scheduler.chips.replicas import piece, sum_vertices
 from ipusim.scheduler.exchange import needs_of
-from ipusim.scheduler.schedule import Branch, Instruction, Loop, Placement, Release, Run, Schedule, Superstep, While
+from ipusim.scheduler.schedule import Placement, Schedule, Superstep
 
 MAX_STEPS = 500_000
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ipusim.dtypes import FLOAT16, Ints, device_bytes
-from ipusim.graph.compute_set import Origin
+from ipusim.ir.operators import Origin
 from ipusim.kernels.vertices import kernel_cycles
 from ipusim.profiling.profile import Chip, Operator, Profile, Step
 from ipusim.scheduler.costs.descriptions import describe_split
@@ -115,7 +115,7 @@ def _exchange_cycles(step: Superstep, schedule: Schedule) -> Ints:
     if place.uses_link:
         carried_bytes = max(exchange.sent_bytes.sum(), exchange.received_bytes.sum())
         busy = np.where(busy, np.maximum(busy, carried_bytes / link.bytes_per_second * target.clock_hz), 0)
-        # An all-reduce goes round the replicas, whose chips for the same layers lie a replica apart.
+        # An all-reduce goes round the replicas, whose chips for the same units lie a replica apart.
         hops = schedule.placement.chips if place.sender is None else abs(place.chip - place.sender)
         legs = schedule.placement.replicas - 1 if place.sender is None else 1
         latency_cycles = legs * (link.latency_seconds + (hops - 1) * link.hop_seconds) * target.clock_hz

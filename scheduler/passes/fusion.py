@@ -6,14 +6,13 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ipusim.graph.mappings import Mappings
+from ipusim.graph.tile_graph import Shares, Task
 from ipusim.kernels.elementwise import Map
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import Formula
 from ipusim.kernels.reduce import Reduce
 from ipusim.kernels.vertices import Vertices, kernel_cycles
 from ipusim.layout.views import Variable, View
-from ipusim.scheduler.flatten import Stage
-from ipusim.scheduler.schedule import Shares
 from ipusim.targets import Target
 
 # A vertex has only so many registers, and each fusion takes time in proportion to the formula so far.
@@ -21,18 +20,18 @@ _MAX_INPUTS = 12
 _MAX_INSTRUCTIONS = 96
 
 
-def fused(stages: list[Stage], kept: Collection[Variable], mappings: Mappings, target: Target) -> list[Stage]:
+def fused(tasks: list[Task], kept: Collection[Variable], mappings: Mappings, target: Target) -> list[Task]:
     """`kept` are the variables that must exist in memory. No fusion changes what any tile receives."""
     readers, writers = defaultdict(set), defaultdict(list)
-    for position, stage in enumerate(stages):
-        for variable in stage.reads:
+    for position, task in enumerate(tasks):
+        for variable in task.reads:
             readers[variable].add(position)
-        for variable in stage.writes:
+        for variable in task.writes:
             writers[variable].append(position)
-    alive = dict(enumerate(stages))
+    alive = dict(enumerate(tasks))
 
     def producer_of(variable: Variable, position: int) -> int | None:
-        """The stage that computes a variable for this stage alone, if it could as well run here."""
+        """The task that computes a variable for this task alone, if it could as well run here."""
         if variable in kept or readers[variable] != {position} or len(writers[variable]) != 1:
             return None
         source = writers[variable][0]
@@ -46,30 +45,30 @@ def fused(stages: list[Stage], kept: Collection[Variable], mappings: Mappings, t
         return None if any(overwritten) else source
 
     def absorb_one(position: int) -> bool:
-        stage = alive[position]
-        for variable in dict.fromkeys(stage.reads):
+        task = alive[position]
+        for variable in dict.fromkeys(task.reads):
             source = producer_of(variable, position)
-            if source is not None and (joined := _joined(alive[source].vertices[0], stage.vertices, mappings)):
+            if source is not None and (joined := _joined(alive[source].vertices[0], task.vertices, mappings)):
                 producer = alive.pop(source)
                 for read in producer.reads:
                     readers[read] = readers[read] - {source} | {position}
-                name = producer.name if isinstance(producer.vertices[0].kernel, Reduce) else stage.name
-                shares = _weighed(producer, target) + _weighed(stage, target)
-                alive[position] = replace(stage, name=name, vertices=joined, shares=shares)
+                name = producer.name if isinstance(producer.vertices[0].kernel, Reduce) else task.name
+                shares = _weighed(producer, target) + _weighed(task, target)
+                alive[position] = replace(task, name=name, vertices=joined, shares=shares)
                 return True
         return False
 
-    for position in range(len(stages)):
+    for position in range(len(tasks)):
         while absorb_one(position):
             pass
     return list(alive.values())
 
 
-def _weighed(stage: Stage, target: Target) -> Shares:
+def _weighed(task: Task, target: Target) -> Shares:
     """The operators of a fused step share its cycles in proportion to what each would take alone."""
-    if len(stage.shares) > 1:
-        return stage.shares
-    return ((stage.shares[0][0], float(kernel_cycles(stage.vertices, target).max()) + 1),)
+    if len(task.shares) > 1:
+        return task.shares
+    return ((task.shares[0][0], float(kernel_cycles(task.vertices, target).max()) + 1),)
 
 
 def _joined(producer: Vertices, consumers: tuple[Vertices, ...], mappings: Mappings) -> tuple[Vertices, ...] | None:

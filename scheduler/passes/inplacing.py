@@ -5,39 +5,39 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from ipusim.graph.mappings import Mappings
+from ipusim.graph.tile_graph import Task
 from ipusim.kernels.elementwise import Map
 from ipusim.layout.steps import Embed
 from ipusim.layout.views import Variable, View
-from ipusim.scheduler.flatten import Stage
 from ipusim.scheduler.liveness import Lifetime
 
 
 def aliases(
-    stages: list[Stage], lives: Mapping[Variable, Lifetime], resident: Collection[Variable], mappings: Mappings
+    tasks: list[Task], lives: Mapping[Variable, Lifetime], resident: Collection[Variable], mappings: Mappings
 ) -> dict[Variable, View]:
     """For each result that can be computed in place, the operand whose memory it takes over."""
-    writes = Counter(variable for stage in stages for variable in stage.writes)
+    writes = Counter(variable for task in tasks for variable in task.writes)
     # The program names its flags, so they keep their own memory.
-    fixed = {*resident, *(flag for stage in stages for flag in stage.flags)}
+    fixed = {*resident, *(flag for task in tasks for flag in task.flags)}
     found: dict[Variable, View] = {}
-    for step, stage in enumerate(stages):
-        vertices, *others = stage.vertices
+    for step, task in enumerate(tasks):
+        vertices, *others = task.vertices
         result = vertices.outputs[0].whole
-        if others or not isinstance(vertices.kernel, Map) or result is None or result in fixed or stage.place.uses_link:
+        if others or not isinstance(vertices.kernel, Map) or result is None or result in fixed or task.place.uses_link:
             continue
         if writes[result] > 1 or not lives[result].defined or lives[result].first != step:
             continue
-        reads = Counter(stage.reads)
+        reads = Counter(task.reads)
         for operand in filter(_is_whole_variables, vertices.inputs):
             is_free = all(
                 variable not in resident
-                and (lives[variable].last, lives[variable].depth) == (step, len(stage.blocks))
+                and (lives[variable].last, lives[variable].depth) == (step, len(task.blocks))
                 and (variable.dtype, variable.storage) == (result.dtype, result.storage)
                 and reads[variable] == 1
                 for variable in operand.variables
             )
             if is_free and mappings.of_view(operand) == vertices.boxes:
-                found[result] = renamed_view(operand, found)
+                found[result] = operand.renamed(found)
                 break
     return found
 
@@ -48,16 +48,10 @@ def _is_whole_variables(view: View) -> bool:
     return is_joined and 0 < len(view.variables) == len(view.parts)
 
 
-def renamed_view(view: View, names: Mapping[Variable, View]) -> View:
-    if names.keys().isdisjoint(view.variables):
-        return view
-    return view.substitute(lambda variable: names.get(variable) or View.of(variable))
-
-
-def renamed(stage: Stage, names: Mapping[Variable, View]) -> Stage:
+def renamed(task: Task, names: Mapping[Variable, View]) -> Task:
     def views(old: Iterable[View]) -> tuple[View, ...]:
-        return tuple(renamed_view(view, names) for view in old)
+        return tuple(view.renamed(names) for view in old)
 
-    vertices = tuple(replace(each, inputs=views(each.inputs), outputs=views(each.outputs)) for each in stage.vertices)
-    writes = {new: whole for old, whole in stage.writes.items() for new in renamed_view(View.of(old), names).variables}
-    return replace(stage, vertices=vertices, writes=writes)
+    vertices = tuple(replace(each, inputs=views(each.inputs), outputs=views(each.outputs)) for each in task.vertices)
+    writes = {new: whole for old, whole in task.writes.items() for new in View.of(old).renamed(names).variables}
+    return replace(task, vertices=vertices, writes=writes)

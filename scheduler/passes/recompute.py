@@ -8,32 +8,34 @@ from dataclasses import replace
 
 import numpy as np
 
-from ipusim.graph.compute_set import Origin
-from ipusim.graph.graph import Graph
+from ipusim.deployment import Deployment
+from ipusim.graph.tile_graph import Task, TileGraph, outermost
 from ipusim.layout.views import Variable
-from ipusim.scheduler.flatten import Stage, outermost
 from ipusim.scheduler.passes.twins import twin, with_twins
 
 
 class Recomputer:
-    """The first `forward` stages are the forward pass. It adds the variables that it makes to `homes`."""
+    """The first `forward` tasks are the forward pass. It adds the variables that it makes to `homes`."""
 
-    def __init__(self, graph: Graph, stages: list[Stage], forward: int, homes: dict[Variable, int]) -> None:
-        self._graph, self._stages, self._forward, self._homes = graph, stages, forward, homes
+    def __init__(
+        self, graph: TileGraph, deployment: Deployment, tasks: list[Task], forward: int, homes: dict[Variable, int]
+    ) -> None:
+        self._deployment = deployment
+        self._graph, self._stages, self._forward, self._homes = graph, tasks, forward, homes
         self._readers: dict[Variable, list[int]] = defaultdict(list)
         self._writers: dict[Variable, list[int]] = defaultdict(list)
-        for position, stage in enumerate(stages):
-            for variable in stage.reads:
+        for position, task in enumerate(tasks):
+            for variable in task.reads:
                 self._readers[variable].append(position)
-            for variable in stage.writes:
+            for variable in task.writes:
                 self._writers[variable].append(position)
         self._results = {variable for view in graph.outputs.values() for variable in view.variables}
 
-    def stages(self) -> list[Stage]:
+    def tasks(self) -> list[Task]:
         starts = {position: group[0] for group in outermost(self._stages) for position in group}
         twins: dict[Variable, Variable] = {}
-        before: dict[int, list[Stage]] = defaultdict(list)
-        for segment in (segment for chip in range(self._graph.deployment.chips) for segment in self._segments(chip)):
+        before: dict[int, list[Task]] = defaultdict(list)
+        for segment in (segment for chip in range(self._deployment.chips) for segment in self._segments(chip)):
             if again := self._needed(segment):
                 written = [variable for position in again for variable in self._stages[position].writes]
                 first_use = min(reader for v in written for reader in self._readers[v] if reader >= self._forward)
@@ -66,7 +68,7 @@ class Recomputer:
         stash_bytes, crossing_bytes = np.cumsum(stash_bytes[:-1]), np.cumsum(crossing_bytes[:-1])
         if not stash_bytes[-1]:
             return
-        deployment = self._graph.deployment
+        deployment = self._deployment
         waiting = min(deployment.micro_batches, 2 * (deployment.chips - chip) - 1)
         segment_bytes = math.sqrt(stash_bytes[-1] * np.quantile(crossing_bytes, 0.25) * waiting)
         start = 0
@@ -83,7 +85,7 @@ class Recomputer:
             yield own[start:]
 
     def _needed(self, segment: list[int]) -> list[int]:
-        """The stages that compute again what the backward pass reads of a segment."""
+        """The tasks that compute again what the backward pass reads of a segment."""
         members = set(segment)
         uses = (
             reader
@@ -94,27 +96,27 @@ class Recomputer:
         )
         latest, wanted, found = max(uses, default=0), set(), []
         for position in reversed(segment):
-            stage = self._stages[position]
-            is_read = any(variable in wanted or self._is_stashed(variable) for variable in stage.writes)
+            task = self._stages[position]
+            is_read = any(variable in wanted or self._is_stashed(variable) for variable in task.writes)
             if is_read and self._can_repeat(position, members, latest):
                 found.append(position)
-                wanted.update(stage.reads)
+                wanted.update(task.reads)
         return found[::-1]
 
     def _can_repeat(self, position: int, segment: Collection[int], until: int) -> bool:
         """Its results must be no checkpoints, and what it reads must still be the same."""
-        stage = self._stages[position]
+        task = self._stages[position]
         is_local = all(
             self._writers[v] == [position]
-            and v not in self._graph.loaders
+            and v not in self._graph.resident
             and v not in self._results
             and all(reader in segment or reader >= self._forward for reader in self._readers[v])
-            for v in stage.writes
+            for v in task.writes
         )
-        is_stable = not any(position <= writer <= until for v in stage.reads for writer in self._writers[v])
-        return is_local and is_stable and not stage.blocks
+        is_stable = not any(position <= writer <= until for v in task.reads for writer in self._writers[v])
+        return is_local and is_stable and not task.blocks
 
 
-def _named_again(stage: Stage) -> Stage:
-    shares = ((Origin(f"{o.name}.recompute", f"{o.type}Recompute", o.number), weight) for o, weight in stage.shares)
-    return replace(stage, shares=tuple(shares))
+def _named_again(task: Task) -> Task:
+    shares = ((o.renamed(".recompute", "Recompute"), weight) for o, weight in task.shares)
+    return replace(task, shares=tuple(shares))

@@ -3,20 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ipusim.graph.graph import Graph
+from ipusim.graph.tile_graph import Task, TileGraph
 from ipusim.layout.views import Variable, View
-from ipusim.scheduler.flatten import Stage
 from ipusim.scheduler.passes.inplacing import renamed
 
 
-def twin(graph: Graph, variable: Variable) -> Variable:
+def twin(graph: TileGraph, variable: Variable) -> Variable:
     """A new variable of the same name, type and shape, mapped alike."""
-    new = replace(variable, index=graph.next_number())
+    new = replace(variable, index=next(graph.numbers))
     graph.mappings.suggest(View.of(new), graph.mappings.of(variable))
     return new
 
 
-def with_twins(stage: Stage, twins: Mapping[Variable, Variable]) -> Stage:
-    """The stage with each of these variables replaced, where it is read and where it is written."""
-    names = {v: View.of(twins[v]) for v in (*stage.reads, *stage.writes) if v in twins}
-    return renamed(stage, names) if names else stage
+def with_twins(task: Task, twins: Mapping[Variable, Variable]) -> Task:
+    """The task with each of these variables replaced, where it is read and where it is written."""
+    names = {v: View.of(twins[v]) for v in (*task.reads, *task.writes) if v in twins}
+    return renamed(task, names) if names else task

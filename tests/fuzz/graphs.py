@@ -83,7 +83,7 @@ def check_trial(trial):
     elif trial.groups > 1:
         compiled = session._runner.compile(feeds)
         engine = Engine(compiled.schedule, compiled.loaders({}), LocalBackend(trial.groups))
-        assert_same_bits(engine.run(compiled.with_defaults(feeds)), outputs)
+        assert_same_bits(engine.run(compiled.schedule_inputs(feeds)), outputs)
         notes.append("regrouped")
     try:
         notes += _check_values(g, {each.name: outputs[each.name] for each in trial.model.graph.output})

@@ -62,7 +62,7 @@ def test_convolution_gradients_are_its_adjoints(random):
     for name, tensor in {"dx": dx, "dw": dw, "of u": moved_x, "of v": moved_w}.items():
         graph.output(name, tensor)
     values = np.random.default_rng(0)
-    feeds = {name: values.standard_normal(variable.shape) for name, variable in graph.inputs.items()}
+    feeds = {name: values.standard_normal(each.variable.shape) for name, each in graph.inputs.items()}
 
     outputs, _ = run_by_the_rules(graph, feeds)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ipusim
-from ipusim.ops.einsum import einsum
+from ipusim.ops.onnx.einsum import einsum
 from support.nodes import assert_gradients_match_differences, assert_matches_onnxruntime, one_node, run_model
 from support.running import run_function
 

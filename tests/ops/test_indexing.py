@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ipusim
-from ipusim.ops.updates import scatter_elements
+from ipusim.ops.onnx.updates import scatter_elements
 from support.nodes import Constant, assert_gradients_match_differences, assert_matches_onnxruntime, one_node, run_model
 from support.running import run_function
 

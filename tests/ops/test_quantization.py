@@ -7,7 +7,7 @@ from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 import ipusim
-from ipusim.ops.gguf import FORMATS
+from ipusim.ops.onnx.gguf import FORMATS
 from support.models import minilm, minilm_inputs, onnxruntime_outputs
 from support.nodes import Constant, assert_matches_onnxruntime, one_node, run_model
 

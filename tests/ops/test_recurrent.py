@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ipusim
-from ipusim.ops.recurrent import MAX_STEPS
+from ipusim.ops.onnx.recurrent import MAX_STEPS
 from support.nodes import assert_gradients_match_differences, assert_matches_onnxruntime, one_node, run_model
 
 random = np.random.default_rng(0)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import ipusim
-from ipusim.ops.cumulative import scan
-from ipusim.ops.sorting import top_k
+from ipusim.ops.primitives.scan import scan
+from ipusim.ops.primitives.sort import top_k
 from support.nodes import Constant, assert_gradients_match_differences, assert_matches_onnxruntime, one_node, run_model
 from support.running import run_function
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import ipusim
 from ipusim.runtime.bounds import choose_bounds, cut
-from ipusim.scheduler.build import build_schedule
+from support.running import schedule_of
 
 
 def fullest(held, bounds):
@@ -48,4 +48,4 @@ def test_inputs_count_as_weights_do():
     graph.set_tile_mapping(x, [[2], [3]])
     graph.output("weights", weights)
     graph.output("x", x)
-    assert choose_bounds(build_schedule(graph), 4) == (0, 1, 2, 3, 8)
+    assert choose_bounds(schedule_of(graph), 4) == (0, 1, 2, 3, 8)

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import ipusim
 from ipusim import ops
-from ipusim.scheduler.build import build_schedule
 from ipusim.scheduler.costs.pricing import price
 from ipusim.targets import BUILT_IN
 from support.effort import examples
+from support.running import schedule_of
 
 # FLOPs a cycle on each tile, by input and partials: the published peaks over tiles and clock.
 PEAKS = {
@@ -42,7 +42,7 @@ def random_layer(random):
 @given(st.randoms(use_true_random=True))
 def test_no_step_beats_the_peaks_and_a_faster_exchange_is_never_slower(random):
     graph, peak = random_layer(random)
-    schedule = build_schedule(graph)
+    schedule = schedule_of(graph)
     profile = price(schedule)
     for step in profile.steps:
         assert step.flops <= peak * step.compute_cycles.sum()

@@ -62,7 +62,7 @@ def check_rules(session, feeds, outputs):
     schedule, profile = compiled.schedule, compiled.profile
     backend = WeighingBackend(schedule.target.tiles)
     engine = Engine(schedule, compiled.loaders({}), backend)
-    assert_same_bits(engine.run(compiled.with_defaults(feeds)), outputs)
+    assert_same_bits(engine.run(compiled.schedule_inputs(feeds)), outputs)
     profile = compiled.profile_of(engine.trips)
 
     delivered_bytes, expected_bytes = Counter(), np.zeros((profile.chip.replica_ipus, profile.chip.tiles), np.int64)

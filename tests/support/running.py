@@ -32,9 +32,13 @@ def graph_of(model, feeds, gradients=(), **options):
     return open_source(model, options, gradients).graph(shapes, feeds, silent)
 
 
+def schedule_of(graph):
+    return build_schedule(graph.tile_graph(), graph.options)
+
+
 def run_in_groups(graph, feeds, groups):
     backend = CountingBackend(groups)
-    return Engine(build_schedule(graph), graph.loaders, backend).run(feeds), backend.delivered_bytes
+    return Engine(schedule_of(graph), graph.loaders, backend).run(feeds), backend.delivered_bytes
 
 
 def assert_same_bits(outputs, expected):

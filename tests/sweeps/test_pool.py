@@ -9,7 +9,6 @@ import pytest
 import ipusim
 from ipusim import ops
 from ipusim.cli.opening import load_plugins
-from ipusim.ops.primitive import GRADIENTS
 from ipusim.ops.registry import OPERATORS
 from ipusim.runtime.ray.connection import connect
 from ipusim.sweeps.pool import _is_users
@@ -26,11 +25,9 @@ def _ray():
 @pytest.fixture(autouse=True)
 def _only_built_in_operators():
     """Other test files register their own, from modules that an actor cannot import."""
-    with mock.patch.dict(OPERATORS), mock.patch.dict(GRADIENTS):
+    with mock.patch.dict(OPERATORS):
         for key in [key for key, each in OPERATORS.items() if _is_users(each.lower)]:
             del OPERATORS[key]
-        for function in list(filter(_is_users, GRADIENTS)):
-            del GRADIENTS[function]
         yield
 
 

@@ -1,4 +1,4 @@
-"""Lowers ONNX nodes to the tile graph: by the operator library, or by expanding a function's body."""
+"""Lowers ONNX nodes to ops: by the operator library, or by expanding a function's body."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ from ipusim.frontend.onnx.order import node_label, sorted_nodes
 from ipusim.frontend.onnx.schemas import check_inputs, find_schema, function_body, has_body, with_defaults
 from ipusim.frontend.onnx.structure import check_depth
 from ipusim.frontend.onnx.tensors import read_sparse_tensor, read_tensor
-from ipusim.graph.compute_set import Origin
-from ipusim.graph.graph import Graph
-from ipusim.graph.recipes import is_small
-from ipusim.graph.tensor import Tensor
+from ipusim.ir.builder import is_small
+from ipusim.ir.operators import Origin
+from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import check_size
-from ipusim.ops.budget import Budget
+from ipusim.ops.expansion import Expansion
 from ipusim.ops.registry import OPERATORS, Node, Value, onnx_type
+from ipusim.tracing.tracer import Tracer
 
 Initializer = onnx.TensorProto | onnx.SparseTensorProto
 
@@ -51,12 +51,12 @@ class Frame:
 
 
 class Lowering:
-    def __init__(self, model: Model, graph: Graph, *, is_differentiated: bool) -> None:
+    def __init__(self, model: Model, graph: Tracer, *, is_differentiated: bool) -> None:
         self.graph = graph
         self.main = Frame(ChainMap(), opsets_of(model.proto))
         self._folder, self._functions = model.folder, local_functions(model.proto)
         self._is_differentiated = is_differentiated
-        self._budget = Budget()
+        self._expansion = Expansion()
         self._origins: dict[tuple[str, ...], Origin] = {}
 
     def constant(self, proto: Initializer, name: str | None = None, *, is_variable: bool = False) -> Tensor:
@@ -65,13 +65,13 @@ class Lowering:
             values, load = proto, functools.partial(read_tensor, proto, self._folder)
         else:
             values, load = proto.values, functools.partial(read_sparse_tensor, proto, self._folder)
-        make = self.graph.lazy_variable if is_variable else self.graph.lazy_constant
+        make = self.graph.new_state if is_variable else self.graph.lazy_constant
         try:
             tensor = make(proto.dims, onnx_type(values.data_type), load, name)
         except Error as error:
             raise Error(f"the constant {values.name}: {error}") from error
         if not is_variable and is_small(tensor.view) and values.data_location != onnx.TensorProto.EXTERNAL:
-            self.graph.recipes.note_known(tensor.view, load())
+            self.graph.known.update(dict.fromkeys(tensor.view.variables, load()))
         return tensor
 
     def node(self, node: onnx.NodeProto, frame: Frame) -> None:
@@ -104,7 +104,7 @@ class Lowering:
 
     def _lower(self, node: onnx.NodeProto, inputs: list[Value | None], frame: Frame) -> Sequence[Value | None]:
         check_depth(frame.depth)  # A subgraph that is passed to a function runs deeper than it is written.
-        self._budget.spend()
+        self._expansion.spend()
         domain = domain_of(node)
         opset, given = frame.opsets.get(domain, 1), _resolved(node, frame)
         inner = replace(frame, prefix=None if frame.prefix is None else f"{frame.prefix}{node_label(node)}/")
@@ -117,14 +117,14 @@ class Lowering:
         if operator:
             values = {name: self._attribute(attribute, inner) for name, attribute in attributes.items()}
             outputs = len(_trimmed(node.output))
-            told = Node(self.graph, node.op_type, opset, values, outputs, self._is_differentiated, self._budget)
+            told = Node(self.graph, node.op_type, opset, values, outputs, self._is_differentiated, self._expansion)
             arguments = told, *inputs
             if not schema:
                 try:
                     inspect.signature(operator.lower).bind(*arguments)
                 except TypeError as error:
                     raise Error(f"it has the wrong number of inputs: {error}") from None
-            results = operator.lower(*arguments)
+            results = self.graph.call(operator.lower, *arguments)
             if results is not NotImplemented:
                 return [results] if isinstance(results, Value) else results
         if not schema or not has_body(schema):

@@ -1,24 +1,37 @@
-"""An ONNX model as a source of tile graphs."""
+"""An ONNX model as a source of operator graphs."""
 
 import functools
+from collections import deque
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import onnx
 
+from ipusim.deployment import Deployment
 from ipusim.dtypes import Array, DType, Shape, is_float
 from ipusim.errors import Error
 from ipusim.frontend.batch import Batch
-from ipusim.frontend.batch_norm import fold_batch_norms
-from ipusim.frontend.inputs import Input
+from ipusim.frontend.inputs import Input, gives_same_shapes
 from ipusim.frontend.onnx.coverage import check_supported
 from ipusim.frontend.onnx.load import Model
 from ipusim.frontend.onnx.lower import Lowering, initializers_of
 from ipusim.frontend.onnx.order import node_inputs, sorted_nodes
 from ipusim.frontend.patterns import join_log_softmax
-from ipusim.graph.graph import Graph
-from ipusim.graph.tensor import Tensor
+from ipusim.ir.operators import OperatorGraph, all_ops
+from ipusim.ir.tensor import Tensor
+from ipusim.layout.views import View
 from ipusim.ops.registry import onnx_type
+from ipusim.options import Options
 from ipusim.support.progress import Progress, silent, track
+from ipusim.tracing.opaque import Opaque
+from ipusim.tracing.tracer import Tracer
+
+
+class Lowered(NamedTuple):
+    """A model's ops, before any pass. The graph has the model's names for its values, and no outputs yet."""
+
+    graph: OperatorGraph
+    builder: Tracer
 
 
 class OnnxModel:
@@ -34,6 +47,8 @@ class OnnxModel:
         self.inputs = {value.name: _input(value, optional=value.name in self.initializers) for value in proto.input}
         self.batch = Batch(self.inputs)
         self.outputs = list(dict.fromkeys(output.name for output in proto.output))
+        #: The last two, each with what it was lowered for. Most options change nothing here, so a what-if reuses it.
+        self._lowered: deque[tuple[object, Lowered]] = deque(maxlen=2)
 
     @property
     def float_outputs(self) -> dict[str, DType]:
@@ -44,19 +59,39 @@ class OnnxModel:
 
     def lower(
         self,
-        graph: Graph,
+        options: Options,
         shapes: Mapping[str, Shape],
         feeds: Mapping[str, Array],
         progress: Progress,
         differentiated: Collection[str] = (),
-    ) -> dict[str, Tensor]:
-        """Appends the model to a graph, and returns its tensors by name. Naming the graph's outputs is left open.
+    ) -> Lowered:
+        """`shapes` says which inputs are fed. `feeds` is read only where a shape depends on an input's value.
 
-        `shapes` says which inputs are fed. `feeds` is read only where a shape depends on an input's value.
-        Weights that are `differentiated` become variables, and nothing that follows from them is folded.
+        Weights that are `differentiated` are no constants, so nothing that follows from them is folded.
         """
+        key = dict(shapes), Deployment.of(options).parts, set(differentiated), list(self.outputs)
+        for earlier, lowered in self._lowered:
+            if earlier == key and gives_same_shapes(lowered.graph.deciding, feeds):
+                return lowered
+        # Cutting weights over chips is left to its pass.
+        builder = Tracer({**options, "ipus": 1, "pins": {}})
+        self._lower(builder, shapes, feeds, progress, differentiated)
+        lowered = Lowered(builder.finished(), builder)
+        # An opaque op may have looked at the target.
+        if not any(isinstance(op.primitive, Opaque) for op in all_ops(lowered.graph.ops)):
+            self._lowered.append((key, lowered))
+        return lowered
+
+    def _lower(
+        self,
+        graph: Tracer,
+        shapes: Mapping[str, Shape],
+        feeds: Mapping[str, Array],
+        progress: Progress,
+        differentiated: Collection[str],
+    ) -> None:
         parts = self.batch.part_shapes(shapes, graph.deployment.parts)
-        graph.recipes.folds, graph.recipes.feeds = True, {name: feeds[name] for name in feeds.keys() - parts.keys()}
+        graph.feeds = {name: feeds[name] for name in feeds.keys() - parts.keys()}
         lowering = Lowering(self.model, graph, is_differentiated=bool(differentiated))
         values = lowering.main.values
         read = {*self.outputs, *differentiated, *(name for node in self._nodes for name in node_inputs(node))}
@@ -64,19 +99,13 @@ class OnnxModel:
             if name in read and name not in shapes:
                 values[name] = lowering.constant(proto, name, is_variable=name in differentiated)
 
-        # Weights come first, with the nodes that only prepare them: the planners must know what memory is left.
+        # Nodes that read no input come first. The numbers that a seed gives each random node follow from this order.
         later = []
         for node in self._nodes:
             if all(name in values and name not in differentiated for name in node_inputs(node)):
                 lowering.node(node, lowering.main)
             else:
                 later.append(node)
-        if graph.fold_batch_norm:
-            later = fold_batch_norms(later, values, self.outputs)
-        used = (values.get(name) for node in later for name in node_inputs(node))
-        weights = {variable for value in used if isinstance(value, Tensor) for variable in value.view.variables}
-        graph.reserve(sum(v.chip_bytes for v in weights))
-
         for name, spec in self.inputs.items():
             if name in parts:
                 values[name] = graph.batch_input(name, parts[name], spec.dtype)
@@ -84,35 +113,35 @@ class OnnxModel:
                 values[name] = graph.input(name, shapes[name], spec.dtype)
         for node in track(later, "Lowering operators", progress):
             lowering.node(node, lowering.main)
-        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-        if others := [name for name in self.outputs if name not in tensors]:
+        graph.feeds, graph.names = {}, {name: x.view for name, x in values.items() if isinstance(x, Tensor)}
+        self._check_outputs(graph.names)
+
+    def _check_outputs(self, values: Mapping[str, View]) -> None:
+        if others := [name for name in self.outputs if name not in values]:
             raise Error(f"the output {others[0]} is a sequence or an empty optional; outputs must be tensors")
         for output in self.model.proto.graph.output:
-            declared, found = output.type.tensor_type.elem_type, tensors[output.name].dtype
+            declared, found = output.type.tensor_type.elem_type, values[output.name].dtype
             if declared and onnx_type(declared) != found:
                 raise Error(
                     f"the output {output.name} is declared as {onnx_type(declared)}, but its node gives {found}"
                 )
-        return tensors
 
-    def check_joinable(self, graph: Graph, tensors: Mapping[str, Tensor], feeds: Mapping[str, Array]) -> None:
+    def check_joinable(
+        self, graph: OperatorGraph, options: Options, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]
+    ) -> None:
         """Where the batch runs in parts, each output must be the parts' outputs one after another."""
-        if not graph.split_inputs:
+        split = {name: each.variable for name, each in graph.inputs.items() if each.is_split}
+        if not split:
             return
         declared = {output.name: output for output in self.model.proto.graph.output}
-        part = min(graph.inputs[name].shape[0] for name in graph.split_inputs)
-
-        @functools.cache
-        def doubled() -> dict[str, Tensor]:
-            shapes = {name: graph.whole_shape(name) for name in graph.inputs}
-            shapes |= {name: (2 * shapes[name][0], *shapes[name][1:]) for name in graph.split_inputs}
-            return self.lower(graph.empty_copy(), shapes, feeds, silent)
+        part = min(variable.shape[0] for variable in split.values())
 
         def doubled_shape(name: str) -> Shape:
-            return doubled()[name].shape
+            doubled = {**shapes, **{each: (2 * shapes[each][0], *shapes[each][1:]) for each in split}}
+            return self.lower(options, doubled, feeds, silent).graph.names[name].shape
 
         for name in self.outputs:
-            shape = tensors[name].shape
+            shape = graph.names[name].shape
             self.batch.check_output(name, shape, declared.get(name), part, functools.partial(doubled_shape, name))
 
 

@@ -9,7 +9,7 @@ from onnx.defs import OpSchema
 
 from ipusim.dtypes import DType
 from ipusim.errors import Error
-from ipusim.graph.tensor import Tensor
+from ipusim.ir.tensor import Tensor
 from ipusim.ops.registry import TensorSequence, Value
 
 _OPTIONAL = OpSchema.FormalParameterOption.Optional

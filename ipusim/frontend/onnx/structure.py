@@ -6,7 +6,7 @@ import onnx
 
 from ipusim.errors import Error
 from ipusim.frontend.onnx.coverage import FunctionKey, function_key, local_functions
-from ipusim.ops.budget import check_nodes
+from ipusim.ops.expansion import check_nodes
 
 MAX_NESTING = 40
 _MAX_OPSET = 2**31 - 1

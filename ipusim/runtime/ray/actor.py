@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ipusim.errors import Error, RunError
-from ipusim.layout.memo import forget
+from ipusim.layout.memo import compiling
 from ipusim.layout.views import Variable
 from ipusim.runtime.backend import Trips, one_blas_thread
 from ipusim.runtime.group import TileGroup
@@ -42,8 +42,8 @@ class GroupActor:
 
     def load(self, schedule: Schedule, bounds: Bounds, rank: int, peers: Sequence[Any]) -> None:
         self._schedule, self._peers, self._snapshot = schedule, peers, {}
-        self._group = TileGroup(schedule, bounds, rank)
-        forget()
+        with compiling():
+            self._group = TileGroup(schedule, bounds, rank)
 
     def store(self, shards: Message) -> None:
         # Arrays from Ray are views of its object store, which they would pin.

@@ -1,0 +1,40 @@
+"""The flags of the options that `ipusim.options` declares."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import typer
+
+from ipusim.options import OPTIONS, Option
+from ipusim.support.kinds import SWITCH, pairs
+
+
+def _flag(name: str, option: Option) -> str:
+    is_negative = option.kind is SWITCH and option.default is not False
+    return f"--{'no-' * is_negative}{option.singular or name}".replace("_", "-")
+
+
+def option_parameters() -> Iterator[inspect.Parameter]:
+    """What typer makes the flags of."""
+    for name, option in OPTIONS.items():
+        if option.help:
+            kind, flag = option.kind, _flag(name, option)
+            shown = typer.Option(flag, metavar=kind.metavar, help=option.help, rich_help_panel=option.panel)
+            default = False if kind is SWITCH else None if kind.entry else option.default
+            annotation = Annotated[kind.flag_type | None, shown]  # type: ignore[name-defined]
+            yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def option_values(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords for what typer read."""
+    return {name: _value(name, OPTIONS[name], given) for name, given in flags.items()}
+
+
+def _value(name: str, option: Option, given: Any) -> Any:
+    kind = option.kind
+    if kind is SWITCH:
+        return option.default is False if given else option.default
+    if kind.entry:
+        return {node: kind.entry.parse(text) for node, text in pairs(_flag(name, option), kind.metavar, given).items()}
+    return given if given is None else kind.parse(given)

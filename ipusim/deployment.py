@@ -1,0 +1,57 @@
+"""How a graph, which is written for one chip, is spread over several."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ipusim.errors import Error
+from ipusim.options import MAX_CHIPS, Options
+from ipusim.support.kinds import whole
+
+_LIKELY_FILL = 0.88
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """Each of `replicas` has `ipus` chips, through which it passes `micro_batches` parts of its share of the batch."""
+
+    ipus: int | Literal["auto"]
+    #: Names of nodes, or shell patterns for them, each with its chip.
+    pins: Mapping[str, int]
+    micro_batches: int
+    replicas: int
+    recompute: bool
+
+    @staticmethod
+    def of(options: Options) -> "Deployment":
+        ipus, micro_batches, replicas = options["ipus"], int(options["micro_batches"]), int(options["replicas"])
+        return Deployment(ipus, options["pins"], micro_batches, replicas, options["recompute"])
+
+    def __post_init__(self) -> None:
+        for pattern, chip in self.pins.items():
+            whole(0, self.chips - 1).check(f"the chip of {pattern}", chip)
+        if self.chips > self.most_chips:
+            raise Error(f"{self.replicas} replicas of {self.chips} chips are past the limit of {MAX_CHIPS} chips")
+
+    def likely_chips(self, weights_chips: float) -> int:
+        """As many as are likely to fit weights that would fill so many."""
+        return min(self.most_chips, max(self.chips, math.ceil(weights_chips / _LIKELY_FILL)))
+
+    @property
+    def most_chips(self) -> int:
+        return MAX_CHIPS // self.replicas
+
+    @property
+    def least_chips(self) -> int:
+        return int(max(self.pins.values(), default=0)) + 1
+
+    @property
+    def chips(self) -> int:
+        """Those of one replica. Until a search has settled `auto`, it is the fewest that the pins allow."""
+        return self.least_chips if self.ipus == "auto" else int(self.ipus)
+
+    @property
+    def parts(self) -> int:
+        """How many parts a batch is cut into."""
+        return self.micro_batches * self.replicas

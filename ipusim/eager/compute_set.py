@@ -1,0 +1,123 @@
+"""Compute sets: the vertices of one superstep."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from ipusim.errors import Error
+from ipusim.ir.operators import Origin
+from ipusim.ir.tensor import Tensor
+from ipusim.kernels import expr
+from ipusim.kernels.custom import Custom, Vertex
+from ipusim.kernels.elementwise import Map
+from ipusim.kernels.formula import ExprFunction, Formula
+from ipusim.kernels.vertices import Vertices
+from ipusim.layout.boxes import Boxes
+from ipusim.layout.mappings import blocked, ceil_div
+from ipusim.layout.regions import covered, meet, stack
+from ipusim.layout.views import Variable
+
+if TYPE_CHECKING:
+    from ipusim.eager.graph import Graph
+
+
+class ComputeSet:
+    """Vertices that run in one superstep. All of them read what memory held before any of them writes."""
+
+    def __init__(self, graph: Graph, name: str, origin: Origin) -> None:
+        self.graph = graph
+        self.name = name
+        self.origin = origin
+        self.is_backward = graph.is_backward
+        self.vertices: list[Vertices] = []
+
+    def map(self, function: ExprFunction, *inputs: Tensor, out: Tensor) -> None:
+        """Adds vertices that store `function(*inputs)` in `out`, on the tiles that hold `out`.
+
+        The inputs broadcast to the shape of `out`, and may be views of it.
+        """
+        graph = self.graph
+        graph.check(*inputs, out)
+        operands, views = [], []
+        for tensor in inputs:
+            view = tensor.broadcast_to(out.shape).view
+            if (scalar := graph.scalar(tensor)) is not None:
+                operands.append(expr.literal(scalar, tensor.dtype))
+                continue
+            if view not in views:
+                views.append(view)
+            operands.append(expr.Expr("input", tensor.dtype, payload=views.index(view)))
+        formula, used = Formula.of(function(*operands)).compacted()
+        views = [views[position] for position in used]
+        if formula.dtype != out.dtype:
+            raise Error(f"cannot store {formula.dtype} elements in a {out.dtype} tensor; convert them with expr.cast")
+        if not out.size:
+            return
+        _check_writable(out)
+        if not graph.mappings.is_mapped(out.view):
+            graph.mappings.suggest(out.view, graph.mappings.best_spread(views, out.shape, out.view.storage))
+        boxes = graph.mappings.of_view(out.view)
+        for view in views:
+            graph.mappings.suggest(view, boxes)
+        self.add(Vertices(Map(formula), out.shape, boxes, tuple(views), (out.view,)))
+
+    def add_vertices(self, vertex: Vertex, *inputs: Tensor, out: Tensor) -> None:
+        """Adds one vertex for each position `i` of the first axis. It reads `input[i]` and writes `out[i]`.
+
+        It runs on the tile that holds `out[i]`. An unmapped `out` is dealt out evenly, and unmapped inputs follow it.
+        """
+        graph = self.graph
+        graph.check(*inputs, out)
+        if not isinstance(vertex, Vertex) or not out.ndim or any(x.shape[:1] != out.shape[:1] for x in inputs):
+            shapes = ", ".join(str(x.shape) for x in (*inputs, out))
+            raise Error(f"add_vertices takes a Vertex, and tensors whose first axes have one size, not {shapes}")
+        if not out.size:
+            return
+        _check_writable(out)
+        count = out.shape[0]
+        *views, result = (x.move_axis(0, -1).view for x in (*inputs, out))
+        even = blocked((count,), (ceil_div(count, graph.target.tiles),))
+        graph.mappings.suggest(result, even.prefix(result.shape[:-1]))
+        boxes = graph.mappings.of_view(out.reshape(count, -1)[:, 0].view)
+        at_home, _ = meet(boxes.prefix(result.shape[:-1]), graph.mappings.of_view(result), same_label=True)
+        if at_home.volumes.sum() < out.size:
+            raise Error(f"a vertex writes to its own tile, so each row of {out} must be mapped to one tile")
+        for view in views:
+            graph.mappings.suggest(view, boxes.prefix(view.shape[:-1]))
+        self.add(Vertices(Custom(vertex), (count,), boxes, tuple(views), (result,)))
+
+    def add(self, vertices: Vertices) -> None:
+        """Adds vertices of any kernel. An unmapped output goes where they run, and an unmapped input is linear."""
+        mappings = self.graph.mappings
+        for view, boxes in vertices.writes():
+            mappings.suggest(view, boxes)
+        for view in (*vertices.inputs, *vertices.outputs):
+            mappings.settle(view)
+        self.vertices.append(vertices)
+        self.graph.overwritten.update(variable for view in vertices.outputs for variable in view.variables)
+
+    def written(self) -> dict[Variable, int]:
+        """How many elements of each variable the vertices write. Two writes to one element would be a race."""
+        outputs = [view for vertices in self.vertices for view in vertices.outputs]
+        if len(outputs) == 1 and outputs[0].whole:
+            return {outputs[0].whole: outputs[0].size}
+        pieces = defaultdict(list)
+        for view in outputs:
+            for variable, piece in view.pull_variables(Boxes.whole(view.shape).packed()):
+                pieces[variable].append(piece)
+        counts = {}
+        for variable, tables in pieces.items():
+            counts[variable] = covered(stack(tables))
+            writes = sum(int(t.volumes @ t.address.repeats.prod(axis=0)) for t in tables if t.address)
+            if writes > counts[variable]:
+                raise Error(f"compute set {self.name} writes some elements of {variable.name} more than once")
+        return counts
+
+
+def _check_writable(out: Tensor) -> None:
+    for part in out.view.parts:
+        if not isinstance(part.source, Variable):
+            raise Error("cannot write to padding, which is on no tile")
+        if part.source in out.graph.constants:
+            raise Error(f"cannot write to the constant {part.source.name}; make it a variable with an initial value")

@@ -1,0 +1,105 @@
+"""The tile graph: what the scheduler is given."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ipusim.graph.instructions import Loop, Nest
+from ipusim.graph.mappings import Mappings
+from ipusim.ir.operators import Origin
+from ipusim.kernels.vertices import Vertices
+from ipusim.layout.views import Variable, View
+from ipusim.targets.target import Target
+
+#: The rows of the profile that a step's cycles go to, each with a weight. A fused step has several.
+Shares = tuple[tuple[Origin, float], ...]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a step runs."""
+
+    chip: int = 0
+    #: For a copy over a link, the chip that sends.
+    sender: int | None = None
+    #: For a step that each of several micro-batches runs, its stage of the pipeline.
+    stage: int | None = None
+    #: For one of the two halves of an all-reduce among replicas.
+    collective: Literal["reduce-scatter", "all-gather"] | None = None
+
+    @property
+    def chips(self) -> tuple[int, ...]:
+        return (self.chip,) if self.sender is None else (self.sender, self.chip)
+
+    @property
+    def uses_link(self) -> bool:
+        return self.sender is not None or self.collective is not None
+
+    @property
+    def only_receives(self) -> bool:
+        """Whether what arrives lands in its variable, and so takes no buffer and no vertex."""
+        return self.sender is not None or self.collective == "all-gather"
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """One place where a program repeats or branches. `nest` has no body yet."""
+
+    nest: Nest
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A compute set at its place in the program. `blocks` go from the outermost in."""
+
+    name: str
+    shares: Shares
+    vertices: tuple[Vertices, ...]
+    blocks: tuple[Block, ...]
+    #: For each variable written, whether all of it is.
+    writes: dict[Variable, bool]
+    place: Place = field(default_factory=Place)
+    is_backward: bool = False
+
+    @property
+    def flags(self) -> list[Variable]:
+        """The predicates that steer the program here."""
+        return [block.nest.flag for block in self.blocks if not isinstance(block.nest, Loop)]
+
+    @property
+    def reads(self) -> list[Variable]:
+        """With a variable once for each view of it, and with the flags."""
+        return [variable for each in self.vertices for view in each.inputs for variable in view.variables] + self.flags
+
+
+def counted_trips(blocks: Iterable[Block]) -> int:
+    return math.prod(block.nest.count for block in blocks if isinstance(block.nest, Loop))
+
+
+def outermost(tasks: list[Task]) -> list[range]:
+    """The positions of each task that is in no block, and of each run of tasks that are in some."""
+    runs = itertools.groupby(range(len(tasks)), lambda position: -1 if tasks[position].blocks else position)
+    return [range(members[0], members[-1] + 1) for members in (list(run) for _, run in runs)]
+
+
+@dataclass(frozen=True, eq=False)
+class TileGraph:
+    """A program for the tiles of one chip. It holds no options, no values and no record of the ops that made it."""
+
+    target: Target
+    tasks: tuple[Task, ...]
+    mappings: Mappings
+    inputs: Mapping[str, Variable]
+    outputs: Mapping[str, View]
+    #: The variables that are loaded once and stay on the tiles.
+    resident: frozenset[Variable]
+    #: Where a batch runs in parts, the graph is for one. These inputs are cut along their first axis, and these
+    #: variables add up a term from each part.
+    split_inputs: frozenset[str]
+    totals: tuple[Variable, ...]
+    #: Numbers for further variables.
+    numbers: Iterator[int]

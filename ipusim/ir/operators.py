@@ -1,0 +1,180 @@
+"""The operator graph as plain data. A value is a `Variable`, and an op reads and writes views of values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
+
+from ipusim.dtypes import Array, DType, Shape
+from ipusim.layout.views import Variable, View
+from ipusim.support.patterns import matches
+
+Loader = Callable[[], Array]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The node that an op came from, which is its row of the profile. `number` keeps rows of one name apart."""
+
+    name: str
+    type: str
+    number: int
+
+    def renamed(self, name_suffix: str, type_suffix: str) -> Origin:
+        """The row of further work for the same node."""
+        return Origin(self.name + name_suffix, self.type + type_suffix, self.number)
+
+    def answers_to(self, pattern: str) -> bool:
+        """The pieces of a node answer to its name too."""
+        return any(matches(name, pattern) for name in (self.name, self.name.partition(" (piece ")[0]))
+
+
+class Result(NamedTuple):
+    """A `wide` result stays float32 in half precision."""
+
+    shape: Shape
+    dtype: DType
+    wide: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """What an op does. Subclasses are frozen dataclasses of its parameters.
+
+    `gradient` and `emit` also get the keyword `bodies`, if the op has any.
+    """
+
+    #: Whether its results are constants if its inputs are.
+    is_pure: ClassVar[bool] = True
+    #: Why a shape cannot depend on its results, if it cannot.
+    why_not_static: ClassVar[str] = ""
+
+    @property
+    def is_transparent(self) -> bool:
+        """Whether the ops of its body stand for its results, so that gradients go through those."""
+        return False
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"(?<=.)([A-Z])", r"_\1", type(self).__name__).lower()
+
+    def sources(self, op: Op) -> Iterable[Variable]:
+        """The variables that its results follow from."""
+        return op.reads
+
+    def results(self, *inputs: Any, **keywords: Any) -> Result | tuple[Result, ...]:
+        """Takes the input tensors, and checks them."""
+        raise NotImplementedError
+
+    def gradient(self, *arguments: Any, **keywords: Any) -> Any:
+        """Takes the result's gradient, the result, and then the inputs. Returns `Gradients`.
+
+        With several results the first two are tuples, in which a gradient that is zero is None.
+        """
+        return NotImplemented
+
+    def emit(self, *arguments: Any, **keywords: Any) -> Any:
+        """Takes an eager graph, the outputs and the inputs, and appends the compute sets that fill the outputs.
+
+        It may instead return new tensors that take their place.
+        """
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """Its outputs are new values, unless it `overwrites` them. Ops in its `bodies` may read any earlier value."""
+
+    primitive: Primitive
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    origin: Origin
+    bodies: tuple[Ops, ...] = ()
+    overwrites: bool = False
+    is_backward: bool = False
+
+    @property
+    def reads(self) -> list[Variable]:
+        """The variables of its inputs, and those from outside that its bodies read."""
+        own = [variable for view in self.inputs for variable in view.variables]
+        return own + outside_reads(self.bodies) if self.bodies else own
+
+    @property
+    def writes(self) -> list[Variable]:
+        """The variables of its outputs."""
+        return [variable for view in self.outputs for variable in view.variables]
+
+    def with_views(self, change: Callable[[View], View]) -> Op:
+        """The op with each view changed, in its bodies too."""
+        inputs, outputs = tuple(map(change, self.inputs)), tuple(map(change, self.outputs))
+        bodies = tuple(tuple(op.with_views(change) for op in body) for body in self.bodies)
+        return Op(self.primitive, inputs, outputs, self.origin, bodies, self.overwrites, self.is_backward)
+
+    def with_bodies(self, change: Callable[[Ops], Iterable[Op]]) -> Op:
+        return replace(self, bodies=tuple(tuple(change(body)) for body in self.bodies)) if self.bodies else self
+
+
+Ops = tuple[Op, ...]
+
+
+def all_ops(ops: Iterable[Op]) -> Iterator[Op]:
+    """Each op, after those of its bodies."""
+    for op in ops:
+        for body in op.bodies:
+            yield from all_ops(body)
+        yield op
+
+
+def outside_reads(bodies: Iterable[Iterable[Op]]) -> list[Variable]:
+    """The variables that some bodies read and do not write."""
+    ops = [op for body in bodies for op in all_ops(body)]
+    written = {variable for op in ops for variable in op.writes}
+    read = dict.fromkeys(variable for op in ops for view in op.inputs for variable in view.variables)
+    return [variable for variable in read if variable not in written]
+
+
+class HostInput(NamedTuple):
+    """What the host writes before each run: `default` throughout, if it is not fed.
+
+    Where a batch runs in parts, the graph is for one, and an input that `is_split` is cut along its first axis.
+    """
+
+    variable: Variable
+    default: float | None = None
+    is_split: bool = False
+
+
+class Backward(NamedTuple):
+    """A request for gradients."""
+
+    #: The builder that the graph came from. It goes on, since a user's gradient may hold tensors of it.
+    builder: Any
+    #: Takes the builder, and appends the backward pass and what follows that.
+    append: Callable[[Any], None]
+
+
+@dataclass(frozen=True, eq=False)
+class OperatorGraph:
+    ops: Ops = ()
+    inputs: Mapping[str, HostInput] = field(default_factory=dict)
+    outputs: Mapping[str, View] = field(default_factory=dict)
+    #: The values that stay on the tiles between runs, each with how to get its first value. Ops may overwrite state.
+    constants: Mapping[Variable, Loader] = field(default_factory=dict)
+    state: Mapping[Variable, Loader] = field(default_factory=dict)
+    #: The small constants whose values are at hand.
+    known: Mapping[Variable, Array] = field(default_factory=dict)
+    #: The variables that add up a term from each part of the batch.
+    totals: tuple[Variable, ...] = ()
+    #: The model's own names for its values.
+    names: Mapping[str, View] = field(default_factory=dict)
+    #: The values of the inputs that a shape depends on.
+    deciding: Mapping[str, Array] = field(default_factory=dict)
+    #: Above the number of every variable and origin.
+    next_number: int = 0
+    backward: Backward | None = None
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(variable.chip_bytes for variable in (*self.constants, *self.state))

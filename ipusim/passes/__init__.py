@@ -1,0 +1,30 @@
+"""The passes over the operator graph. Each is a function of a graph and the options that gives another graph."""
+
+from collections.abc import Callable
+
+from ipusim.ir.operators import OperatorGraph
+from ipusim.options import Options
+from ipusim.passes.batch_norm import fold_batch_norms
+from ipusim.passes.composites import expand_composites
+from ipusim.passes.constants import fold_constants
+from ipusim.passes.dead_code import drop_dead_code
+from ipusim.passes.gradients import add_gradients
+from ipusim.passes.large_weights import cut_large_weights
+from ipusim.passes.precision import narrow_precision
+
+#: In the order in which they run.
+PASSES: tuple[Callable[[OperatorGraph, Options], OperatorGraph], ...] = (
+    fold_batch_norms,
+    cut_large_weights,
+    add_gradients,
+    expand_composites,
+    fold_constants,
+    drop_dead_code,
+    narrow_precision,
+)
+
+
+def run_passes(graph: OperatorGraph, options: Options) -> OperatorGraph:
+    for each in PASSES:
+        graph = each(graph, options)
+    return graph

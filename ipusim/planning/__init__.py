@@ -1,0 +1,1 @@
+"""Chooses how an op is split over tiles and over time."""

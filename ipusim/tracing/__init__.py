@@ -1,0 +1,1 @@
+"""The builder that lowerings and passes use: it collects ops, and works out constants on the host."""

@@ -1,0 +1,57 @@
+"""Works out a value on the host while compiling or loading, with the ordinary kernels on one tile."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from ipusim.dtypes import Array
+from ipusim.eager.emission import emitted
+from ipusim.errors import NotStaticError
+from ipusim.ir.builder import Builder
+from ipusim.ir.operators import Loader, OperatorGraph
+from ipusim.kernels.access import read_view
+from ipusim.layout.views import Variable, View
+from ipusim.options import Options, all_options
+from ipusim.runtime.engine import Engine
+from ipusim.runtime.footprint import check_footprint
+from ipusim.runtime.local import LocalBackend
+from ipusim.scheduler.build import build_schedule
+from ipusim.targets.files import load_target
+
+
+@functools.cache
+def _scratch_options() -> Options:
+    """Full precision, and memory enough that no product is sliced."""
+    return all_options({"target": replace(load_target(tiles=1), tile_memory_bytes=1 << 60)}, is_tile_graph=True)
+
+
+def evaluate(graph: Builder, view: View, fed: Callable[[Variable], Array]) -> Array:
+    """`fed` gives the values at which the ops start that are not constants. Small constants on the way become known."""
+    if view.whole and view.whole in graph.known:
+        return graph.known[view.whole].reshape(view.shape)
+    ops, starts = [], dict[Variable, Loader]()
+    for each in graph.ancestors(view.variables):
+        if isinstance(each, Variable):
+            starts[each] = _loader(graph, each, fed)
+        elif reason := each.primitive.why_not_static:
+            raise NotStaticError(f"{reason}, but an IPU's shapes are fixed when it compiles")
+        else:
+            ops.append(each)
+    if not ops:
+        return read_view(view, lambda variable: starts[variable]())
+    small = [variable for op in ops for variable in op.writes if graph.is_known(variable)]
+    outputs = {str(number): each for number, each in enumerate([view, *map(View.of, small)])}
+    operators = OperatorGraph(tuple(ops), outputs=outputs, constants=starts, next_number=graph.next_number())
+    scratch = emitted(operators, _scratch_options())
+    schedule = build_schedule(scratch.tile_graph(), scratch.options)
+    check_footprint(schedule, "an expression of constants")
+    value, *others = Engine(schedule, scratch.loaders, LocalBackend()).run({}).values()
+    graph.known.update(zip(small, others, strict=True))
+    return value
+
+
+def _loader(graph: Builder, variable: Variable, fed: Callable[[Variable], Array]) -> Loader:
+    if variable in graph.constants and variable not in graph.known:
+        return graph.constants[variable]
+    value = graph.known[variable] if variable in graph.known else fed(variable)
+    return lambda: value

@@ -1,0 +1,79 @@
+"""Carries a gradient back through a view. This is the one place where broadcasts are summed."""
+
+import functools
+import operator
+from collections.abc import Collection, Iterator
+
+from ipusim.dtypes import FLOAT32
+from ipusim.ir.tensor import Tensor, is_wide
+from ipusim.layout.boxes import Boxes
+from ipusim.layout.regions import covered
+from ipusim.layout.steps import Broadcast, Embed, Reverse, Slice, Step, Transpose
+from ipusim.layout.views import Fill, Variable, View
+from ipusim.ops.primitives.map import map
+from ipusim.ops.primitives.reduce import reduce
+
+_TERMS_PER_MAP = 16
+
+
+def through_view(view: View, gradient: Tensor, wanted: Collection[Variable]) -> Iterator[tuple[Variable, Tensor]]:
+    """A term of the gradient of each wanted variable behind a view."""
+    for part in view.parts:
+        if isinstance(part.source, Variable) and part.source in wanted:
+            term, steps = gradient, list(part.steps)
+            while steps:
+                term = (
+                    _unbroadcast(term, steps, part.source)
+                    if isinstance(steps[-1], Broadcast)
+                    else _undo(term, steps.pop())
+                )
+            yield part.source, term.reshape(part.source.shape)
+
+
+def _undo(gradient: Tensor, step: Step) -> Tensor:
+    match step:
+        case Transpose():
+            return gradient.reshape(step.inverse().shape).transpose(step.inverse().order)
+        case Reverse(size, inner):
+            return gradient.reshape(-1, size, inner)[:, ::-1]
+        case Embed(Slice(size, inner, start, count)):
+            return gradient.reshape(-1, size, inner)[:, start : start + count]
+    assert isinstance(step, Slice)
+    spaced = gradient.reshape(-1, step.count, step.inner).dilate(1, step.step)
+    return spaced.pad([(0, 0), (step.start, step.size - step.start - spaced.shape[1]), (0, 0)])
+
+
+def _unbroadcast(gradient: Tensor, steps: list[Step], source: Variable) -> Tensor:
+    """Takes the broadcasts off the end of `steps`, as one reduction."""
+    shape, rest = [], gradient.size
+    while steps and isinstance(step := steps[-1], Broadcast) and rest % (step.count * step.inner) == 0:
+        shape += [rest // (step.count * step.inner), step.count]
+        rest = step.inner
+        steps.pop()
+    return reduce(
+        gradient.reshape([*shape, rest]),
+        "sum",
+        range(1, len(shape), 2),
+        wide=source.is_wide and source.dtype == FLOAT32,
+    )
+
+
+def total(terms: list[Tensor]) -> Tensor:
+    """The sum of a variable's terms. Those of its disjoint slices, as after a Split, only need joining."""
+    if len(terms) > 1 and (joined := _joined(terms)):
+        return joined
+    wide = all(is_wide(term) for term in terms)
+    while len(terms) > 1:
+        added = map(lambda *each: functools.reduce(operator.add, each), *terms[:_TERMS_PER_MAP], wide=wide)
+        terms = [*terms[_TERMS_PER_MAP:], added]
+    return terms[0]
+
+
+def _joined(terms: list[Tensor]) -> Tensor | None:
+    first = terms[0]
+    parts = [p for term in terms for p in term.view.parts if not isinstance(p.source, Fill) or p.source.value != 0]
+    if not all(isinstance(part.source, Variable) and part.steps for part in parts) or not parts:
+        return None
+    view = View(first.shape, first.dtype, tuple(parts))
+    table = view.push(lambda variable: Boxes.whole(variable.shape))
+    return Tensor(first.graph, view) if int(table.volumes.sum()) == first.size == covered(table) else None

@@ -1,0 +1,1 @@
+"""Operations that are written with primitives, some with a gradient of their own."""

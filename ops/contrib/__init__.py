@@ -1,0 +1,1 @@
+"""Lowerings of the operators of other domains. Every file here is imported."""

@@ -1,0 +1,1 @@
+"""What the primitives share when they append compute sets."""

@@ -1,0 +1,139 @@
+"""The operators that are one map."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from ipusim.dtypes import FLOAT32, FLOAT64, compute_type, is_float
+from ipusim.errors import Error
+from ipusim.ir.tensor import Tensor, is_wide
+from ipusim.kernels import expr
+from ipusim.kernels.expr import Expr
+from ipusim.kernels.formula import ExprFunction
+from ipusim.ops.composites.arithmetic import aligned
+from ipusim.ops.primitives.map import map
+from ipusim.ops.registry import Node, operator
+
+_ARITHMETIC: dict[str, ExprFunction] = {
+    "Add": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Mul": lambda a, b: a * b,
+    "Div": lambda a, b: a / b,
+}
+
+
+@operator(*_ARITHMETIC, since=1)
+def _arithmetic(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    if node.opset < 7:
+        if a.shape != b.shape and not node["broadcast"]:
+            raise Error(f"shapes {a.shape} and {b.shape} differ, and before opset 7 that needs broadcast=1")
+        b = aligned(a, b, node.get("axis"))[1].broadcast_to(a.shape)
+    # A mean of squares must still be wide once its epsilon is added.
+    wide = node.type == "Add" and is_wide(a) and node.graph.scalar(b) is not None
+    return map(_ARITHMETIC[node.type], a, b, wide=wide)
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    """The result has the base's type."""
+    if is_float(base.dtype) or not is_float(exponent.dtype):
+        if (known := exponent.constant) is not None:
+            return expr.power(base, known.item())
+        # A narrow float could not tell a large odd exponent from an even one.
+        dtype = base.dtype if exponent.dtype == base.dtype else compute_type(base.dtype)
+        return expr.cast(base ** expr.cast(exponent, dtype), base.dtype)
+    return expr.cast(expr.cast(base, FLOAT64) ** exponent, base.dtype)
+
+
+def _chain(function: Callable[[Expr, Expr], Expr]) -> ExprFunction:
+    return lambda *operands: functools.reduce(function, operands)
+
+
+_PLAIN: dict[str, ExprFunction] = {
+    "Abs": abs,
+    "Neg": lambda x: -x,
+    "Sign": expr.sign,
+    "Floor": expr.floor,
+    "Ceil": expr.ceil,
+    "Round": expr.rint,
+    "Reciprocal": expr.reciprocal,
+    "Sqrt": expr.sqrt,
+    "Exp": expr.exp,
+    "Expm1": expr.expm1,
+    "Log": expr.log,
+    "Log1p": expr.log1p,
+    "Erf": lambda x: expr.erf(x) if is_float(x.dtype) else expr.cast(expr.erf(expr.cast(x, FLOAT64)), x.dtype),
+    "Sin": expr.sin,
+    "Cos": expr.cos,
+    "Tan": expr.tan,
+    "Asin": expr.asin,
+    "Acos": expr.acos,
+    "Atan": expr.atan,
+    "Sinh": expr.sinh,
+    "Cosh": expr.cosh,
+    "Tanh": expr.tanh,
+    "Asinh": expr.asinh,
+    "Acosh": expr.acosh,
+    "Atanh": expr.atanh,
+    "Sigmoid": expr.sigmoid,
+    "Relu": lambda x: expr.maximum(x, 0),
+    "IsNaN": expr.isnan,
+    "Pow": _power,
+    "Sum": _chain(lambda a, b: a + b),
+    "Max": _chain(expr.maximum),
+    "Min": _chain(expr.minimum),
+    "Mean": lambda *operands: sum(operands[1:], operands[0]) / len(operands),
+    "Equal": lambda a, b: a == b,
+    "Less": lambda a, b: a < b,
+    "LessOrEqual": lambda a, b: a <= b,
+    "Greater": lambda a, b: a > b,
+    "GreaterOrEqual": lambda a, b: a >= b,
+    "Where": expr.where,
+    **dict.fromkeys(("And", "BitwiseAnd"), lambda a, b: a & b),
+    **dict.fromkeys(("Or", "BitwiseOr"), lambda a, b: a | b),
+    **dict.fromkeys(("Xor", "BitwiseXor"), lambda a, b: a ^ b),
+    **dict.fromkeys(("Not", "BitwiseNot"), lambda x: ~x),
+}
+
+
+@operator(*_PLAIN)
+def _plain(node: Node, *inputs: Tensor) -> Tensor:
+    # Exporters spell a norm out as Pow, ReduceMean, Add and Sqrt, and in half precision 256 squared is infinite.
+    is_square = node.type == "Pow" and bool(node.graph.scalar(inputs[1]) == 2)
+    return map(_PLAIN[node.type], *inputs, wide=is_square and inputs[0].dtype == FLOAT32)
+
+
+@operator("Mod")
+def _mod(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    return map(expr.fmod if node["fmod"] else lambda a, b: a % b, a, b)
+
+
+@operator("BitShift")
+def _bit_shift(node: Node, x: Tensor, bits: Tensor) -> Tensor:
+    is_left = node.choice("direction", "LEFT", "RIGHT") == "LEFT"
+    return map(lambda x, bits: x << bits if is_left else x >> bits, x, bits)
+
+
+@operator("IsInf")
+def _is_inf(node: Node, x: Tensor) -> Tensor:
+    above, below = node["detect_positive"], node["detect_negative"]
+    if above and below:
+        return map(lambda x: abs(x) == math.inf, x)
+    return map(lambda x: x == (math.inf if above else -math.inf if below else math.nan), x)
+
+
+def single(x: Tensor, name: str) -> Tensor:
+    """An input that must be one number, as a scalar."""
+    if x.size != 1:
+        raise Error(f"{name} must be a single number, but has the shape {x.shape}")
+    return x.reshape(())
+
+
+@operator("Clip")
+def _clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    if node.opset < 11:
+        return map(lambda x: expr.minimum(expr.maximum(x, node["min"]), node["max"]), x)
+    if low and high:
+        return map(lambda x, a, b: expr.minimum(expr.maximum(x, a), b), x, single(low, "min"), single(high, "max"))
+    if low:
+        return map(expr.maximum, x, single(low, "min"))
+    return map(expr.minimum, x, single(high, "max")) if high else x

@@ -1,0 +1,102 @@
+"""Softmax and the normalisations."""
+
+import math
+
+from ipusim.dtypes import Shape
+from ipusim.errors import Error
+from ipusim.ir.tensor import Axes, Tensor, normal_axes, normal_axis
+from ipusim.kernels import expr
+from ipusim.kernels.expr import Expr
+from ipusim.ops.composites.norms import batch_norm, moments, normalize, rms_normalize
+from ipusim.ops.composites.reductions import root
+from ipusim.ops.composites.softmax import softmax
+from ipusim.ops.primitives.map import cast, map
+from ipusim.ops.primitives.reduce import reduce
+from ipusim.ops.registry import Node, onnx_type, operator
+
+
+def softmax_axes(node: Node, x: Tensor) -> Axes:
+    """Before opset 13, the axis stands for itself and all after it."""
+    axis = normal_axis(node["axis"], x.ndim)
+    return axis if node.opset >= 13 else range(axis, x.ndim)
+
+
+@operator("Softmax")
+def _softmax(node: Node, x: Tensor) -> Tensor:
+    return softmax(x, softmax_axes(node, x))
+
+
+def _normalized(node: Node, x: Tensor, scale: Tensor, bias: Tensor, axes: Axes) -> tuple[Tensor, ...]:
+    scale, bias = scale.broadcast_to(x.shape), bias.broadcast_to(x.shape)
+    return normalize(x, scale, bias, normal_axes(axes, x.ndim), node["epsilon"])
+
+
+def _trailing_axes(node: Node, x: Tensor) -> Shape:
+    return tuple(range(normal_axis(node["axis"], x.ndim), x.ndim))
+
+
+@operator("LayerNormalization")
+def _layer_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+    y, mean, _, inverse = _normalized(node, x, scale, bias or node.graph.full((), 0, x.dtype), _trailing_axes(node, x))
+    return [y, *(cast(each, onnx_type(node["stash_type"])) for each in (mean, inverse)[: node.outputs - 1])]
+
+
+@operator("RMSNormalization")
+def _rms_normalization(node: Node, x: Tensor, scale: Tensor) -> Tensor:
+    return rms_normalize(x, scale, _trailing_axes(node, x), node["epsilon"])
+
+
+def _check_parameters(x: Tensor, shape: Shape, *parameters: Tensor) -> None:
+    for parameter in parameters:
+        if parameter.shape != shape:
+            raise Error(f"for an input of {x.shape} each parameter must have the shape {shape}, not {parameter.shape}")
+
+
+@operator("InstanceNormalization", "GroupNormalization")
+def _group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    if x.ndim < 2:
+        raise Error(f"the input must be (batch, channel, ...), not {x.shape}")
+    batch, channels = x.shape[:2]
+    groups = node.get("num_groups", channels)
+    if groups < 1 or channels % groups:
+        raise Error(f"{channels} channels do not divide into {groups} groups")
+    # Before opset 21 a group's channels share their scale and bias.
+    _check_parameters(x, (groups if node.opset < 21 else channels,), scale, bias)
+    grouped = x.reshape(batch, groups, channels // groups, math.prod(x.shape[2:]))
+    scale, bias = scale.reshape(groups, -1, 1), bias.reshape(groups, -1, 1)
+    return _normalized(node, grouped, scale, bias, (2, 3))[0].reshape(x.shape)
+
+
+@operator("BatchNormalization")
+def _batch_normalization(node: Node, x: Tensor, *parameters: Tensor) -> list[Tensor]:
+    shape = (x.shape[1:2] if node.get("spatial", 1) else x.shape[1:]) or (1,)
+    _check_parameters(x, shape, *parameters)
+    aligned = (shape + (1,) * x.ndim)[: max(x.ndim - 1, 0)]
+    scale, bias, mean, variance = (parameter.reshape(aligned) for parameter in parameters)
+    # Before opset 14, asking for the statistics is what selects training.
+    if not node.get("training_mode", node.outputs > 1):
+        return [batch_norm(x, scale, bias, mean, variance, node["epsilon"])]
+
+    def running(old: Expr, new: Expr) -> Expr:
+        return expr.cast(old * node["momentum"] + new * (1 - node["momentum"]), old.dtype)
+
+    y, *found, _ = _normalized(node, x, scale, bias, (0, *range(1 + len(shape), x.ndim)))
+    found = [each.reshape(shape) for each in found]
+    updated = [map(running, old, new) for old, new in zip(parameters[2:], found, strict=True)]
+    return [y, *updated, *(cast(each, x.dtype) for each in found[: max(node.outputs - 3, 0)])]
+
+
+@operator("MeanVarianceNormalization")
+def _mean_variance_normalization(node: Node, x: Tensor) -> Tensor:
+    mean, variance = moments(x, normal_axes(node["axes"] or range(x.ndim), x.ndim))
+    inverse = map(lambda variance: 1 / (root(variance) + node.get("epsilon", 1e-9)), variance, wide=True)
+    return map(lambda x, mean, inverse: expr.cast((x - mean) * inverse, x.dtype), x, mean, inverse)
+
+
+@operator("LpNormalization")
+def _lp_normalization(node: Node, x: Tensor) -> Tensor:
+    if (p := node["p"]) not in (1, 2):
+        raise Error(f"p is {p}, but must be 1 or 2")
+    total = reduce(map(abs if p == 1 else expr.square, x, wide=True), "sum", node["axis"], keepdims=True, wide=True)
+    inverse = map(lambda sum: expr.where(sum == 0, 0, 1 / (sum if p == 1 else expr.sqrt(sum))), total, wide=True)
+    return map(lambda x, inverse: expr.cast(x * inverse, x.dtype), x, inverse)

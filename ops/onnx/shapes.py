@@ -1,0 +1,111 @@
+"""Operators that only rearrange elements. They are views, and cost nothing until something reads them."""
+
+import itertools
+import math
+
+from ipusim.errors import Error
+from ipusim.ir.tensor import Tensor, broadcast_shape, concatenate, normal_axes, normal_axis
+from ipusim.layout.mappings import ceil_div
+from ipusim.ops.registry import Node, operator
+
+
+@operator("Identity")
+def _identity(node: Node, x: Tensor) -> Tensor:
+    return x
+
+
+@operator("Reshape")
+def _reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+    sizes = node.required_ints("shape", shape)
+    if not node.get("allowzero"):
+        sizes = [x.shape[axis] if size == 0 and axis < x.ndim else size for axis, size in enumerate(sizes)]
+    return x.reshape(sizes)
+
+
+@operator("Flatten")
+def _flatten(node: Node, x: Tensor) -> Tensor:
+    axis = node["axis"] if node["axis"] == x.ndim else normal_axis(node["axis"], x.ndim)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@operator("Squeeze")
+def _squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return x.squeeze(node.ints("axes", axes))
+
+
+@operator("Unsqueeze")
+def _unsqueeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return x.unsqueeze(node.required_ints("axes", axes))
+
+
+@operator("Transpose")
+def _transpose(node: Node, x: Tensor) -> Tensor:
+    return x.transpose(node.get("perm"))
+
+
+@operator("Expand")
+def _expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+    return x.broadcast_to(broadcast_shape(x.shape, tuple(node.required_ints("shape", shape))))
+
+
+@operator("Concat")
+def _concat(node: Node, *inputs: Tensor) -> Tensor:
+    return concatenate(inputs, node["axis"])
+
+
+@operator("Split")
+def _split(node: Node, x: Tensor, split: Tensor | None = None) -> list[Tensor]:
+    axis = normal_axis(node["axis"], x.ndim)
+    size, sizes = x.shape[axis], node.ints("split", split)
+    if not sizes:
+        part = ceil_div(size, node.outputs)
+        sizes = [max(0, min(part, size - part * number)) for number in range(node.outputs)]
+    if sum(sizes) != size or min(sizes) < 0 or len(sizes) != node.outputs:
+        raise Error(f"cannot split an axis of size {size} into {sizes} for {node.outputs} outputs")
+    return [x.slice(axis, *ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
+@operator("Slice")
+def _slice(node: Node, x: Tensor, *inputs: Tensor | None) -> Tensor:
+    given = dict(itertools.zip_longest(("starts", "ends", "axes", "steps"), inputs))
+    starts, ends = (node.required_ints(name, given[name]) for name in ("starts", "ends"))
+    axes = normal_axes(node.ints("axes", given["axes"]) or range(len(starts)), x.ndim)
+    steps = node.ints("steps", given["steps"]) or [1] * len(starts)
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        raise Error("starts, ends, axes and steps must have the same length")
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        # Python agrees with ONNX, except that it lets a backward slice start before the axis.
+        x = x.slice(axis, max(start, -x.shape[axis]), end, step)
+    return x
+
+
+def _block_size(node: Node, x: Tensor) -> int:
+    size: int = node["blocksize"]
+    if x.ndim != 4 or size < 1:
+        raise Error(f"it takes images (batch, channel, height, width) and a positive blocksize, not {x.shape}, {size}")
+    return size
+
+
+@operator("DepthToSpace")
+def _depth_to_space(node: Node, x: Tensor) -> Tensor:
+    size = _block_size(node, x)
+    batch, depth, height, width = x.shape
+    channels, rest = divmod(depth, size * size)
+    if rest:
+        raise Error(f"{depth} channels do not divide into blocks of {size} by {size}")
+    if node.choice("mode", "DCR", "CRD") == "DCR":
+        x = x.reshape(batch, size, size, channels, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        x = x.reshape(batch, channels, size, size, height, width).transpose(0, 1, 4, 2, 5, 3)
+    return x.reshape(batch, channels, height * size, width * size)
+
+
+@operator("SpaceToDepth")
+def _space_to_depth(node: Node, x: Tensor) -> Tensor:
+    size = _block_size(node, x)
+    batch, channels, height, width = x.shape
+    if height % size or width % size:
+        raise Error(f"images of {height} by {width} do not divide into blocks of {size} by {size}")
+    order = (0, 3, 5, 1, 2, 4) if node.choice("mode", "DCR", "CRD") == "DCR" else (0, 1, 3, 5, 2, 4)
+    x = x.reshape(batch, channels, height // size, size, width // size, size).transpose(order)
+    return x.reshape(batch, channels * size * size, height // size, width // size)

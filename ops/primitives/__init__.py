@@ -1,0 +1,1 @@
+"""The primitives. Each file has one's result shapes, gradient, plan and compute sets."""

@@ -1,0 +1,28 @@
+"""The check that whole numbers are in range, which is an error when the program runs."""
+
+from dataclasses import dataclass
+
+from ipusim.dtypes import INT64
+from ipusim.eager.graph import Graph
+from ipusim.ir.operators import Primitive, Result
+from ipusim.ir.tensor import Tensor
+from ipusim.kernels import gather as kernels
+from ipusim.ops.emitting.blocks import launch_beside
+
+
+@dataclass(frozen=True)
+class Check(Primitive):
+    what: str
+    low: int
+    high: int
+
+    def results(self, x: Tensor) -> Result:
+        return Result(x.shape, INT64)
+
+    def emit(self, graph: Graph, y: Tensor, x: Tensor) -> None:
+        launch_beside(graph, "check", kernels.Check(self.what, self.low, self.high), x, y)
+
+
+def checked(x: Tensor, what: str, low: int, high: int) -> Tensor:
+    """Whole numbers as int64. One outside [low, high] is an error when the program runs."""
+    return x.graph.apply(Check(what, low, high), x)[0]
