@@ -10,6 +10,8 @@ from ipusim.options import MAX_CHIPS, Options
 from ipusim.support.kinds import whole
 
 _LIKELY_FILL = 0.88
+# About how much of the activations is still kept when they are recomputed.
+_CHECKPOINT_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,14 @@ class Deployment:
     def likely_chips(self, weights_chips: float) -> int:
         """As many as are likely to fit weights that would fill so many."""
         return min(self.most_chips, max(self.chips, math.ceil(weights_chips / _LIKELY_FILL)))
+
+    def waiting(self, chip: int) -> int:
+        """How many micro-batches can have passed a chip forwards and not yet come back."""
+        return min(self.micro_batches, 2 * (self.chips - chip) - 1)
+
+    def stashes(self, chip: int) -> float:
+        """About how many times over a chip holds the activations that its backward pass reads."""
+        return self.waiting(chip) * (_CHECKPOINT_SHARE if self.recompute else 1)
 
     @property
     def most_chips(self) -> int:

@@ -32,6 +32,8 @@ def _ml_dtypes() -> ModuleType:
 
 def element_type(dtype: DTypeLike) -> DType:
     """Returns the NumPy type, if tiles can hold it."""
+    if dtype is FLOAT32 or dtype is FLOAT16 or dtype is INT64 or dtype is BOOL:
+        return dtype
     if isinstance(dtype, str) and dtype in _EXTRA_FLOATS:
         dtype = getattr(_ml_dtypes(), dtype)
     try:

@@ -4,13 +4,13 @@ Each is declared here and nowhere else. Its keyword, its flag, its check and its
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal, TypedDict, cast, get_type_hints
 
 from ipusim.errors import Error
-from ipusim.support.kinds import SHARE, SWITCH, Kind, by_node, choice, whole
+from ipusim.support.kinds import FUNCTION, PARTS, SHARE, SWITCH, Kind, by_node, choice, whole
 from ipusim.targets import Target, load_target
 
 MAX_CHIPS = 256
@@ -60,6 +60,20 @@ class GraphOptions(TypedDict, total=False):
     fuse: Annotated[bool, _compiler(SWITCH, None, "Do not join chains of elementwise operators.")]
     in_place: Annotated[bool, _compiler(SWITCH, None, "Never write a result over an operand.")]
     fold_batch_norm: Annotated[bool, _compiler(SWITCH, True, "Do not merge BatchNormalization into convolutions.")]
+    idioms: Annotated[
+        bool, _compiler(SWITCH, True, "Leave written-out GELU, norms, softmax and attention as they are written.")
+    ]
+    splits: Annotated[
+        Mapping[str, Mapping[str, int]],
+        _compiler(
+            by_node(PARTS, "AXIS:N,..."),
+            {},
+            "Force the parts along some axes of a product; see `ipusim plans`. * is a wildcard. Repeatable.",
+            singular="split",
+        ),
+    ]
+    #: Takes a node's name and its plans, best first, and returns one of them.
+    planner: Annotated[Callable[[str, list[Any]], Any] | None, Option(FUNCTION, None)]
     ipus: Annotated[
         int | Literal["auto"],
         _chips(whole(1, MAX_CHIPS, word="auto"), 1, "The chips of a replica; auto is the fewest that fit."),

@@ -11,13 +11,11 @@ from ipusim.graph.tile_graph import Task, TileGraph
 from ipusim.kernels.rounding import Rounding
 from ipusim.layout.views import Variable, View
 from ipusim.options import Options
-from ipusim.scheduler.chips.links import link_exchange
 from ipusim.scheduler.chips.pipeline import pipelined
-from ipusim.scheduler.chips.replicas import collective_exchange
-from ipusim.scheduler.exchange import exchange_of
 from ipusim.scheduler.liveness import lifetimes
 from ipusim.scheduler.passes.inplacing import aliases, renamed
-from ipusim.scheduler.schedule import Exchange, Placement, Schedule, Superstep
+from ipusim.scheduler.schedule import Placement, Schedule
+from ipusim.scheduler.supersteps import supersteps
 from ipusim.support.progress import Progress, track
 
 
@@ -55,10 +53,7 @@ def assemble(
         releases[life.last, life.depth].append(variable)
     return Schedule(
         target=graph.target,
-        steps=tuple(
-            Superstep(task.name, task.shares, _exchange(task, graph, placement), task.vertices, task.place)
-            for task in track(tasks, "Deriving exchanges", progress)
-        ),
+        steps=tuple(supersteps(track(tasks, "Deriving exchanges", progress), graph.mappings, graph.target, placement)),
         program=tuple(_instructions(tasks, range(len(tasks)), 0, releases)),
         mappings={variable: graph.mappings.of(variable) for variable in lives},
         inputs=inputs,
@@ -69,14 +64,6 @@ def assemble(
         rounding=Rounding(options["half_overflow"], options["stochastic_rounding"], int(options["seed"])),
         placement=placement,
     )
-
-
-def _exchange(task: Task, graph: TileGraph, placement: Placement) -> Exchange:
-    if task.place.collective:
-        return collective_exchange(task, graph, placement.replicas)
-    if task.place.uses_link:
-        return link_exchange(task.vertices, graph.target.tiles)
-    return exchange_of(task.vertices, graph.mappings, graph.target.tiles)
 
 
 def _instructions(

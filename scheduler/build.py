@@ -43,7 +43,7 @@ def build_schedule(graph: TileGraph, options: Options, progress: Progress = sile
         if tuple(chips) in tried:
             break
         schedule = _deployed(graph, options, tasks, units, chips, progress)
-        peak_bytes = MemoryModel(schedule).summary().max_tile_bytes
+        peak_bytes = MemoryModel.of(schedule).summary.max_tile_bytes
         tried[tuple(chips)] = peak_bytes, schedule
         if peak_bytes <= capacity_bytes or estimated_bytes > limit_bytes:
             break

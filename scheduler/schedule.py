@@ -59,6 +59,8 @@ class Superstep:
     exchange: Exchange
     vertices: tuple[Vertices, ...]
     place: Place
+    #: Equal for the steps that are the same vertices on the same layouts, as those of repeated layers are.
+    code: int
 
     @property
     def origin(self) -> Origin:

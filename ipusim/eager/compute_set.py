@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ipusim.errors import Error
@@ -31,6 +32,7 @@ class ComputeSet:
         self.origin = origin
         self.is_backward = graph.is_backward
         self.vertices: list[Vertices] = []
+        self._written: dict[Variable, int] | None = None
 
     def map(self, function: ExprFunction, *inputs: Tensor, out: Tensor) -> None:
         """Adds vertices that store `function(*inputs)` in `out`, on the tiles that hold `out`.
@@ -95,10 +97,32 @@ class ComputeSet:
         for view in (*vertices.inputs, *vertices.outputs):
             mappings.settle(view)
         self.vertices.append(vertices)
+        self._written = None
         self.graph.overwritten.update(variable for view in vertices.outputs for variable in view.variables)
+
+    def again(self, names: Mapping[Variable, Variable], origin: Origin) -> ComputeSet:
+        """The same vertices on other variables, which are mapped alike."""
+        other = ComputeSet(self.graph, self.name, origin)
+        other.vertices = [
+            Vertices(
+                each.kernel,
+                each.shape,
+                each.boxes,
+                *(tuple(view.swapped(names) for view in views) for views in (each.inputs, each.outputs)),
+            )
+            for each in self.vertices
+        ]
+        other._written = {names[variable]: count for variable, count in self.written().items()}
+        self.graph.overwritten.update(other._written)
+        return other
 
     def written(self) -> dict[Variable, int]:
         """How many elements of each variable the vertices write. Two writes to one element would be a race."""
+        if self._written is None:
+            self._written = self._count_writes()
+        return self._written
+
+    def _count_writes(self) -> dict[Variable, int]:
         outputs = [view for vertices in self.vertices for view in vertices.outputs]
         if len(outputs) == 1 and outputs[0].whole:
             return {outputs[0].whole: outputs[0].size}

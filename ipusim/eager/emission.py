@@ -1,56 +1,125 @@
 """Puts an operator graph on tiles, op by op."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 
 from ipusim.eager.graph import Graph
+from ipusim.eager.repeats import Structure, Template
+from ipusim.eager.room import Occupancy, Room
 from ipusim.errors import Error
-from ipusim.ir.operators import Op, OperatorGraph
+from ipusim.ir.operators import Op, OperatorGraph, Origin, all_ops
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import Variable, View
 from ipusim.options import Options
 from ipusim.support.progress import Progress, silent, track
 
+# A trial takes about as long as emitting the op, so a model of many kinds of product spares those that gain little.
+_FEW_PRODUCTS, _TOLERANCE = 8, 0.02
+
 
 class Emitter(Graph):
-    """A graph whose ops were built beforehand. It keeps their variables, except where a plan gives other results."""
+    """A graph whose ops were built beforehand. It keeps their variables, except where a plan gives other results.
 
-    def __init__(self, operators: OperatorGraph, options: Options) -> None:
+    `taken_bytes` is what the room of some nodes proved to be smaller by than was expected.
+    """
+
+    def __init__(self, operators: OperatorGraph, options: Options, taken_bytes: Mapping[Origin, int]) -> None:
         super().__init__(**options)
         self.open(self.options, replace(operators, ops=()))
-        self.emitted = operators
-        self._read = {variable for op in operators.ops for variable in op.reads}
-        self._read.update(variable for view in operators.outputs.values() for variable in view.variables)
+        self.emitted, self._taken_bytes = operators, taken_bytes
+        self._occupancy = Occupancy(operators, self.mappings, self.target, self.deployment)
         self._replaced: dict[Variable, View] = {}
+        self._structures = {op: Structure.of(op) for op in all_ops(operators.ops)}
+        self._left = Counter(each.key for each in self._structures.values())
+        self._templates: dict[Hashable, Template] = {}
+        code, kinds = self.target.code, len({op.primitive for op in self._structures})
+        steps = 2 * len(self._left) / self.deployment.chips
+        self._code_bytes = (
+            code.base_bytes + kinds * code.kernel_bytes + steps * (code.vertex_bytes + code.exchange_bytes)
+        )
+        products = {each.key for op, each in self._structures.items() if op.primitive.has_plans}
+        self._tolerance = _TOLERANCE * (len(products) > _FEW_PRODUCTS)
+        self._op: Op | None = None
+
+    def emit_program(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            self._op = op
+            self.emit_all([op])
+            self._occupancy.after(op, self.current)
 
     def emit_all(self, ops: Iterable[Op]) -> None:
         for op in ops:
-            self.is_backward = op.is_backward
-            inputs = tuple(map(self.current, op.inputs))
             try:
-                found = self.emit(op if inputs == op.inputs else replace(op, inputs=inputs))
+                found = self._emit_once(op)
             except Error as error:
                 if not op.bodies:
                     error.args = (f"{op.origin.type} node {op.origin.name}: {error}",)
                 raise
             if found is not op.outputs:
-                pairs = zip(op.outputs, found, strict=True)
-                self._replaced.update(
-                    {old.whole: new.reshape(old.whole.shape) for old, new in pairs if old.whole and new != old}
-                )
+                pairs = ((old.whole, new) for old, new in zip(op.outputs, found, strict=True) if new != old)
+                self._replaced.update({old: new.reshape(old.shape) for old, new in pairs if old})
 
-    def is_read(self, tensor: Tensor) -> bool:
-        return not self._read.isdisjoint(tensor.view.variables)
+    def is_read(self, result: Tensor) -> bool:
+        """For a result of the op being emitted. Inside a branch or a loop, every result counts as read."""
+        op = self._op
+        return op is None or bool(op.bodies) or any(self._occupancy.is_read_after(v, op) for v in result.view.variables)
 
     def current(self, view: View) -> View:
         """A view of the operator graph, in the variables that hold it on the tiles."""
         return view.renamed(self._replaced)
 
+    def _room_for(self, op: Op) -> Room:
+        """The ops that another one's emission calls share its room."""
+        return self.room
 
-def emitted(operators: OperatorGraph, options: Options, progress: Progress = silent) -> Graph:
-    graph = Emitter(operators, options)
-    graph.reserved_bytes = operators.resident_bytes // (graph.target.tiles * graph.deployment.chips)
-    graph.emit_all(track(operators.ops, "Planning operators", progress))
+    def _emit_once(self, op: Op) -> tuple[View, ...]:
+        key, variables = self._structures[op]
+        free_bytes = self.target.tile_memory_bytes - self._code_bytes - self._occupancy.held_bytes
+        self.room = Room(
+            int(free_bytes) - self._taken_bytes.get(op.origin, 0),
+            max(self._left[key] / self.deployment.chips, 1),
+            self._tolerance,
+        )
+        self.is_backward, is_last = op.is_backward, self._left[key] == 1
+        self._left[key] -= 1
+        if not self._replaced.keys().isdisjoint(variables):
+            op = replace(op, inputs=tuple(map(self.current, op.inputs)))
+            key, variables = Structure.of(op)
+        if not self._can_repeat(op, variables):
+            return self.emit(op)
+        key = key, tuple(map(self.mappings.fixed, variables))
+        if (template := self._templates.get(key)) and template.suits(self.room):
+            return template.emit(self, op, variables)
+        with self.record() as program:
+            found = self.emit(op)
+        self.add(program)
+        if not is_last and self._can_repeat(op, variables):
+            self._templates[key] = Template.of(self, op, variables, program.programs, found)
+        return found
+
+    def _can_repeat(self, op: Op, variables: Iterable[Variable]) -> bool:
+        """Not if it may be a user's own code, if the user plans it by name, or if a scalar's value is in its code."""
+        if op.bodies or not (op.primitive.is_pure or op.overwrites):
+            return False
+        if op.primitive.has_plans and (self.options["planner"] or forced_split(self.options, op.origin)):
+            return False
+        return not any(self.mappings.is_in_pieces(v) or (v in self.known and v.size == 1) for v in variables)
+
+
+def forced_split(options: Options, origin: Origin) -> Mapping[str, int]:
+    """Of the patterns that match a product's node, the last decides."""
+    return next((split for pattern, split in reversed([*options["splits"].items()]) if origin.has_product(pattern)), {})
+
+
+def emitted(
+    operators: OperatorGraph,
+    options: Options,
+    progress: Progress = silent,
+    taken_bytes: Mapping[Origin, int] | None = None,
+) -> Graph:
+    graph = Emitter(operators, options, taken_bytes or {})
+    graph.emit_program(track(operators.ops, "Planning operators", progress))
     graph.is_backward = any(op.is_backward for op in operators.ops)
     graph.outputs = {name: graph.current(view) for name, view in operators.outputs.items()}
     return graph

@@ -17,6 +17,7 @@ from ipusim.dtypes import Array
 from ipusim.eager.compute_set import ComputeSet
 from ipusim.eager.flatten import flatten
 from ipusim.eager.programs import Execute, Program, Sequence
+from ipusim.eager.room import Room
 from ipusim.errors import Error
 from ipusim.graph.mappings import Mappings
 from ipusim.graph.tile_graph import TileGraph
@@ -45,8 +46,8 @@ class Graph(Builder):
         self.program = self._current = Sequence()
         #: The operator graph that was emitted here, if one was.
         self.emitted: OperatorGraph | None = None
-        #: Bytes of each tile that resident data is expected to take, which the planners leave free.
-        self.reserved_bytes = 0
+        #: That of the op being emitted.
+        self.room = Room(self.target.tile_memory_bytes)
 
     @property
     def target(self) -> Target:
@@ -111,7 +112,7 @@ class Graph(Builder):
             except (ValueError, TypeError, OverflowError) as error:
                 wanted = f"{variable.dtype}{list(variable.shape)}"
                 raise Error(f"the initial value of {variable.name} is not {wanted}: {error}") from None
-            self.state[variable] = lambda: value
+            self._keep(self.state, [variable], lambda: value)
         return Tensor(self, View.of(variable))
 
     def _variable(self, shape: Axes, dtype: DTypeLike, name: str | None, *, wide: bool) -> Variable:
@@ -182,8 +183,29 @@ class Graph(Builder):
                 compute_set.add(each)
         self.add(Execute(compute_set))
 
+    @contextlib.contextmanager
+    def tentatively(self) -> Iterator[Sequence]:
+        """Collects the compute sets of the block, and then forgets them and the mappings that they chose."""
+        kept = self.mappings, self.overwritten
+        self.mappings, self.overwritten = self.mappings.fork(), set()
+        try:
+            with self.record() as program:
+                yield program
+        finally:
+            self.mappings, self.overwritten = kept
+
     def append(self, op: Op) -> Op:
-        return super().append(replace(op, outputs=self.emit(op)))
+        outer, self.room = self.room, self._room_for(op)
+        try:
+            return super().append(replace(op, outputs=self.emit(op)))
+        finally:
+            self.room = outer
+
+    def _room_for(self, op: Op) -> Room:
+        """What follows the op is not known yet, so this counts only what stays on the tiles and the op's operands."""
+        operands = {variable for variable in op.reads if variable not in self.constants and variable not in self.state}
+        held_bytes = self.resident_bytes / self.deployment.chips + sum(variable.chip_bytes for variable in operands)
+        return Room(int(self.target.tile_memory_bytes - self.target.code.base_bytes - held_bytes / self.target.tiles))
 
     def emit(self, op: Op) -> tuple[View, ...]:
         """Appends an op's compute sets to the program. Returns its outputs, or what takes their place."""

@@ -1,10 +1,12 @@
 """Keeps each variable's tile mapping, and chooses one where the user has not."""
 
-from collections.abc import Sequence
+import copy
+from collections import ChainMap
+from collections.abc import MutableMapping, Sequence
 
 import numpy as np
 
-from ipusim.dtypes import DType, Shape, device_bytes
+from ipusim.dtypes import DType, Ints, Shape, device_bytes
 from ipusim.errors import Error
 from ipusim.kernels.elementwise import lanes
 from ipusim.layout.boxes import Boxes
@@ -26,9 +28,25 @@ class Mappings:
     def __init__(self, target: Target, *, spread: bool) -> None:
         self._target = target
         self._spread = spread
-        self._fixed: dict[Variable, Boxes] = {}
+        self._fixed: MutableMapping[Variable, Boxes] = {}
         self._pieces: dict[Variable, list[Boxes]] = {}
-        self._offers: dict[Variable, list[Boxes]] = {}
+        self._offers: MutableMapping[Variable, tuple[Boxes, ...]] = {}
+
+    def fork(self) -> "Mappings":
+        """A copy for trying a plan, which leaves these as they are."""
+        other = copy.copy(self)
+        other._fixed, other._offers = ChainMap({}, self._fixed), ChainMap({}, self._offers)
+        return other
+
+    def fixed(self, variable: Variable) -> Boxes | None:
+        return self._fixed.get(variable)
+
+    def is_in_pieces(self, variable: Variable) -> bool:
+        """Whether something has been said of its mapping, which is not yet fixed."""
+        return (variable in self._offers or variable in self._pieces) and variable not in self._fixed
+
+    def fix(self, variable: Variable, table: Boxes) -> None:
+        self._fixed[variable] = table
 
     def least_elements(self, storage: DType) -> int:
         """The fewest elements that are worth a tile."""
@@ -76,11 +94,10 @@ class Mappings:
         self.suggest(view, table)
         for variable, piece in view.pull_variables(table):
             if not self.is_mapped(View.of(variable)):
-                offers = self._offers.setdefault(variable, [])
-                offers.append(piece)
+                self._offers[variable] = offers = (*self._offers.get(variable, ()), piece)
                 if sum(int(each.volumes.sum()) for each in offers) >= variable.size:
                     whole, default = stack(offers), self.linear(variable.shape, variable.storage)
-                    is_good = _is_partition(whole) and _fullest(whole) <= _MAX_IMBALANCE * _fullest(default)
+                    is_good = _is_partition(whole) and fullest(whole) <= _MAX_IMBALANCE * fullest(default)
                     self._fixed[variable] = whole if is_good else default
 
     def settle(self, view: View) -> None:
@@ -95,12 +112,12 @@ class Mappings:
         tables = [self.of_view(view) for view in views if view.variables and self.is_mapped(view)]
         limit = _MAX_BOXES_PER_TILE * self._target.tiles
         whole = [table for table in tables if len(table) <= limit and table.volumes.sum() == table.size]
-        best = min(whole, key=_fullest, default=default)
-        return best if _fullest(best) <= _MAX_IMBALANCE * _fullest(default) else default
+        best = min(whole, key=fullest, default=default)
+        return best if fullest(best) <= _MAX_IMBALANCE * fullest(default) else default
 
 
 @memo
-def _fullest(table: Boxes) -> int:
+def fullest(table: Boxes) -> int:
     return int(table.count(1).max())
 
 
@@ -120,3 +137,10 @@ def _joined(variable: Variable, pieces: list[Boxes]) -> Boxes:
     latest = np.zeros(len(cells), np.int64)
     np.maximum.at(latest, cell, box)
     return coalesce(cells.relabel(table.label[latest]))
+
+
+tile_counts = memo(Boxes.count)
+
+
+def bytes_by_tile(table: Boxes, variable: Variable, tiles: int) -> Ints:
+    return tile_counts(table, tiles) * device_bytes(variable.storage)

@@ -51,7 +51,7 @@ class Builder:
         self.producers: MutableMapping[Variable, tuple[int, Op]] = {}
         #: The variables that are written in place, so that no op stands for their value.
         self.overwritten: set[Variable] = set()
-        self.is_backward = False
+        self.is_backward, self.resident_bytes = False, start.resident_bytes
         self._start, self._ops = start, list(start.ops)
         self._origin: Origin | None = None
         self._numbers = itertools.count(start.next_number)
@@ -97,7 +97,7 @@ class Builder:
     def lazy_constant(self, shape: Axes, dtype: DTypeLike, load: Loader, name: str | None = None) -> Tensor:
         """Adds a constant whose value is read only when it is put on the tiles, so never by an estimate."""
         tensor = self.new(shape, dtype, name)
-        self.constants.update(dict.fromkeys(tensor.view.variables, load))
+        self._keep(self.constants, tensor.view.variables, load)
         return tensor
 
     def new_state(
@@ -105,8 +105,13 @@ class Builder:
     ) -> Tensor:
         """Adds a variable that stays on the tiles, where each run finds what the last one left."""
         tensor = self.new(shape, dtype, name, wide=wide)
-        self.state.update(dict.fromkeys(tensor.view.variables, load))
+        self._keep(self.state, tensor.view.variables, load)
         return tensor
+
+    def _keep(self, table: MutableMapping[Variable, Loader], variables: Iterable[Variable], load: Loader) -> None:
+        for variable in variables:
+            table[variable] = load
+            self.resident_bytes += variable.chip_bytes
 
     def full(self, shape: Axes, value: object, dtype: DTypeLike = "float32") -> Tensor:
         """A read-only tensor of one value. Like padding, it takes no memory."""

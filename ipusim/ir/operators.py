@@ -21,14 +21,34 @@ class Origin:
     name: str
     type: str
     number: int
+    #: The nodes of an idiom that are joined in this row, and the one of them that a product came from.
+    joined: tuple[str, ...] = field(default=(), compare=False)
+    part: str = field(default="", compare=False)
 
     def renamed(self, name_suffix: str, type_suffix: str) -> Origin:
         """The row of further work for the same node."""
-        return Origin(self.name + name_suffix, self.type + type_suffix, self.number)
+        return Origin(
+            self.name + name_suffix, self.type + type_suffix, self.number, part=self.part and self.part + name_suffix
+        )
 
     def answers_to(self, pattern: str) -> bool:
-        """The pieces of a node answer to its name too."""
-        return any(matches(name, pattern) for name in (self.name, self.name.partition(" (piece ")[0]))
+        """A piece answers to the name of its node too, and an idiom to that of each of its nodes."""
+        return any(matches(name, pattern) for name in (self.name, _whole(self.name), *self.joined))
+
+    @property
+    def product(self) -> str:
+        """What its matmuls and convolutions are called."""
+        return self.part or self.name
+
+    def has_product(self, pattern: str) -> bool:
+        """A pattern reaches the backward pass only if it ends as those names do."""
+        if self.type.endswith("Grad") != pattern.endswith(".grad") and pattern != self.product:
+            return False
+        return matches(self.product, pattern) or matches(_whole(self.product), pattern)
+
+
+def _whole(name: str) -> str:
+    return name.partition(" (piece ")[0]
 
 
 class Result(NamedTuple):
@@ -48,6 +68,8 @@ class Primitive:
 
     #: Whether its results are constants if its inputs are.
     is_pure: ClassVar[bool] = True
+    #: Whether users can choose how it is split over tiles.
+    has_plans: ClassVar[bool] = False
     #: Why a shape cannot depend on its results, if it cannot.
     why_not_static: ClassVar[str] = ""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import TYPE_CHECKING
@@ -57,6 +57,8 @@ def normal_axis(axis: int, rank: int) -> int:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
     rank = max(map(len, shapes))
     columns = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True)]
     if any(len(sizes) > 1 for sizes in columns):
@@ -169,13 +171,17 @@ class Tensor:
     def broadcast_to(self, shape: Axes) -> Tensor:
         """Stretches axes of size 1. The exchange multicasts each element to the tiles that read it."""
         sizes = integers(shape, "sizes")
+        if sizes == self.shape:
+            return self
         if min(sizes, default=0) < 0 or broadcast_shape(self.shape, sizes) != sizes:
             raise Error(f"cannot broadcast {self.shape} to {sizes}")
         return Tensor(self.graph, self.view.broadcast(sizes))
 
     def pad(self, widths: Sequence[tuple[int, int]], value: object = 0) -> Tensor:
         """Adds a constant before and after each axis. Padding takes no memory."""
-        if len(widths) != self.ndim or any(np.shape(sides) != (2,) or min(sides) < 0 for sides in widths):
+        if len(widths) != self.ndim or any(
+            not isinstance(sides, Sized) or len(sides) != 2 or min(sides) < 0 for sides in widths
+        ):
             raise Error(f"padding {self.shape} takes a pair of widths, neither negative, for each axis, not {widths}")
         return Tensor(self.graph, self.view.pad(widths, value))
 

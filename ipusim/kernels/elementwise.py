@@ -14,9 +14,9 @@ from ipusim.kernels.vertices import Cycles, Kernel, Work
 from ipusim.targets import Target
 
 
-def is_half(work: Work) -> bool:
-    """Whether the chip would use its half-precision instructions. The result decides, if it is a float."""
-    floats = [dtype for dtype in (*work.output_types, *work.input_types) if is_float(dtype)]
+def is_half(*types: DType) -> bool:
+    """Whether the chip would use its half-precision instructions. The first float, such as the result, decides."""
+    floats = [dtype for dtype in types if is_float(dtype)]
     return bool(floats) and floats[0].itemsize <= FLOAT16.itemsize
 
 
@@ -56,12 +56,15 @@ class Map(Kernel):
         return self.formula.narrows or (super().rounds(work) and not is_move)
 
     def cycles(self, target: Target, work: Work) -> Cycles:
-        dtype = work.output_types[0]
-        moved_bytes = sum(map(device_bytes, (*work.input_types, dtype)))
-        each = max(self.formula.cycles(target, half=is_half(work)), moved_bytes / target.tile.vector_bytes)
-        if self.formula.is_copy and work.input_types == (dtype,):
+        return self.cycles_for(target, work.input_types, work.output_types[0], work.elements(target))
+
+    def cycles_for(self, target: Target, input_types: tuple[DType, ...], dtype: DType, elements: Ints) -> Cycles:
+        moved_bytes = sum(map(device_bytes, (*input_types, dtype)))
+        each = max(
+            self.formula.cycles(target, half=is_half(dtype, *input_types)), moved_bytes / target.tile.vector_bytes
+        )
+        if self.formula.is_copy and input_types == (dtype,):
             each = device_bytes(dtype) / target.tile.copy_bytes_per_cycle
-        elements = work.elements(target)
         return np.where(elements, target.tile.map_vertex_cycles + each * whole_rounds(elements, target, dtype), 0.0)
 
     def flops(self, work: Work) -> int:

@@ -143,7 +143,11 @@ class Reduce(Kernel):
         count, outputs = math.prod(work.lead()), work.elements(target)
         half_terms = work.input_types[0].itemsize <= FLOAT16.itemsize
         before = self.before.cycles(target, half=half_terms, in_registers=True) if self.before else 0
-        after = self.after.cycles(target, half=is_half(work), in_registers=True) if self.after else 0
+        after = (
+            self.after.cycles(target, half=is_half(*work.output_types, *work.input_types), in_registers=True)
+            if self.after
+            else 0
+        )
         cycles = reduce_cycles(target, work.input_types[0], outputs, count, along_rows=self.along_rows)
         return np.where(outputs, cycles + (count * before + after) * outputs, 0.0)
 

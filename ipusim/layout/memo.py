@@ -13,8 +13,8 @@ R = TypeVar("R")
 _clears: list[Callable[[], None]] = []
 
 
-def memo(function: Callable[P, R]) -> Callable[P, R]:
-    cached = functools.lru_cache(maxsize=2048)(function)
+def memo(function: Callable[P, R], size: int = 2048) -> Callable[P, R]:
+    cached = functools.lru_cache(maxsize=size)(function)
     _clears.append(cached.cache_clear)
     return cast("Callable[P, R]", cached)
 

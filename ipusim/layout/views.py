@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -172,8 +173,9 @@ class View:
     def pad(self, widths: Sequence[tuple[int, int]], value: object) -> View:
         view = self
         for axis, sides in enumerate(widths):
-            before, after = (View.full(view._resized(axis, width), value, self.dtype) for width in sides)
-            view = concatenate([before, view, after], axis) if any(sides) else view
+            if any(sides):
+                before, after = (View.full(view._resized(axis, width), value, self.dtype) for width in sides)
+                view = concatenate([before, view, after], axis)
         return view
 
     def substitute(self, replacement: Callable[[Variable], View]) -> View:
@@ -183,6 +185,10 @@ class View:
             inner = replacement(part.source).parts if isinstance(part.source, Variable) else (Part(part.source),)
             parts += [Part(new.source, new.steps + part.steps) for new in inner]
         return View(self.shape, self.dtype, tuple(parts))
+
+    def swapped(self, names: Mapping[Any, Variable]) -> View:
+        """As `renamed`, with one variable in place of each."""
+        return View(self.shape, self.dtype, tuple([Part(names.get(p.source, p.source), p.steps) for p in self.parts]))
 
     def renamed(self, names: Mapping[Variable, View]) -> View:
         """The same view, with other tensors in place of some of its variables."""
@@ -256,3 +262,16 @@ def _push(parts: tuple[tuple[tuple[Step, ...], Boxes], ...], size: int) -> Boxes
     if len(tables) == 1:
         return tables[0]
     return stack(tables) if tables else Boxes.whole((size,)).take(np.arange(0))
+
+
+def structure(views: Iterable[View]) -> tuple[Hashable, list[Variable]]:
+    """What some views have in common with the same views of other variables, and their own variables in order."""
+    numbers: dict[Variable, int] = {}
+    found: list[Hashable] = []
+    for view in views:
+        found.append(view.shape)
+        for part in view.parts:
+            source = part.source
+            found += numbers.setdefault(source, len(numbers)) if isinstance(source, Variable) else source, part.steps
+        found.append(view.dtype.num if not view.parts else None)
+    return (*found, *((each.shape, each.dtype, each.storage, each.is_wide) for each in numbers)), list(numbers)

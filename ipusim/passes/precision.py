@@ -25,7 +25,7 @@ def narrow_precision(graph: OperatorGraph, options: Options) -> OperatorGraph:
         return replace(variable, storage=storage_of(variable.dtype, options, wide=variable.is_wide))
 
     def view(old: View) -> View:
-        return old.substitute(lambda variable: View.of(narrowed(variable)))
+        return old.swapped({variable: narrowed(variable) for variable in old.variables})
 
     return replace(
         graph,

@@ -1,29 +1,29 @@
-"""What planners share. They search the splits of an operation over tiles for the fewest cycles that fit."""
+"""What planners share: the grids that an op can be cut into, and quick formulas that rank them all at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT32, INT64, DType, Ints, Shape, device_bytes
+from ipusim.dtypes import Array, DType, Ints, Shape, device_bytes
 from ipusim.eager.graph import Graph
 from ipusim.kernels.elementwise import lanes
-from ipusim.kernels.gather import lookup_cycles, scatter_cycles
 from ipusim.kernels.reduce import reduce_cycles
 from ipusim.kernels.vertices import Cycles
-from ipusim.kernels.window import Sliding, count_taps, window_cycles
 from ipusim.layout.boxes import column
-from ipusim.layout.memo import memo
-from ipusim.targets import Target
+from ipusim.scheduler.costs.steps import exchange_cycles
+from ipusim.targets.target import Target
 
-# Of splits that are as quick as each other, this picks the smaller.
-_CYCLES_PER_BYTE = 1e-4
+# Of grids that are as quick as each other, this picks the smaller.
+CYCLES_PER_BYTE = 1e-4
+# Where nothing fits, a grid that needs this many times the least memory is as near as that one.
+_NEAR = 1.1
 
 
 @dataclass(frozen=True)
 class Limits:
     target: Target
+    #: What an op may hold on a tile besides its operands and its result.
     temporary_bytes: int
     #: Use as many tiles as possible, whatever it costs.
     spread: bool
@@ -34,126 +34,73 @@ class Limits:
 
     @staticmethod
     def of(graph: Graph) -> "Limits":
-        capacity = graph.target.tile_memory_bytes
-        # When the weights alone do not fit, starving the planner would only distort the cycles.
-        free = capacity - graph.reserved_bytes if graph.reserved_bytes < capacity else capacity
-        return Limits(graph.target, int(graph.options["memory_proportion"] * free), graph.options["spread"])
+        """The memory proportion's share of a tile, or what is free if that is less."""
+        share_bytes, room = int(graph.options["memory_proportion"] * graph.target.tile_memory_bytes), graph.room
+
+        def allowed(free_bytes: int) -> int:
+            # When the weights alone do not fit, starving the planner would only distort the cycles.
+            return min(share_bytes, free_bytes) if free_bytes > 0 else share_bytes
+
+        room.suits = lambda other: is_close(allowed(other.free_bytes), allowed(room.free_bytes))
+        return Limits(graph.target, allowed(room.free_bytes), graph.options["spread"])
 
 
-def splits(sizes: Sequence[int], tiles: int, grains: Sequence[int]) -> tuple[Ints, Ints]:
-    """Every grid of blocks with at most one for each tile: the block's length and the number of parts, by axis.
+def is_close(size_bytes: float, planned_bytes: float) -> bool:
+    """Whether a plan for one amount of memory will do for another."""
+    return abs(size_bytes - planned_bytes) <= 0.05 * abs(planned_bytes)
 
-    A length is a multiple of its axis's grain, or the whole axis.
-    """
+
+def block_lengths(size: int, tiles: int, grain: int) -> Ints:
+    """Each length that cuts an axis into even parts, longest first. It is a multiple of the grain, or the whole."""
+    grains = -(-size // (grain * np.arange(1, min(size, tiles) + 1)))
+    return np.unique(np.minimum(grains * grain, size))[::-1]
+
+
+def grids(sizes: Sequence[int], tiles: int, options: Iterable[Ints]) -> tuple[Ints, Ints]:
+    """Every grid of blocks of these lengths with at most one for each tile: its lengths and its parts, by axis."""
     lengths, used = np.empty((0, 1), np.int64), np.ones(1, np.int64)
-    for size, grain in zip(sizes, grains, strict=True):
-        grains_of_parts = -(-size // (grain * np.arange(1, min(size, tiles) + 1)))
-        options = np.array(sorted(set(np.minimum(grains_of_parts * grain, size).tolist()), reverse=True))
-        parts = -(-size // options)
+    for size, choices in zip(sizes, options, strict=True):
+        parts = -(-size // choices)
         old, new = np.nonzero(used[:, None] * parts <= tiles)
-        lengths, used = np.concatenate([lengths.take(old, axis=1), options[None, new]]), used[old] * parts[new]
+        lengths, used = np.concatenate([lengths.take(old, axis=1), choices[None, new]]), used[old] * parts[new]
     return lengths, -(-column(sizes) // lengths)
 
 
-class Plan(NamedTuple):
-    """`is_cramped` says that memory ruled out the quickest split."""
-
-    block: Shape
-    tiles: int
-    cycles: float
-    memory_bytes: float
-    is_cramped: bool
+def even_grids(sizes: Sequence[int], tiles: int, grains: Sequence[int] | None = None) -> tuple[Ints, Ints]:
+    return grids(sizes, tiles, map(block_lengths, sizes, [tiles] * len(sizes), grains or [1] * len(sizes)))
 
 
-def best_plan(limits: Limits, lengths: Ints, parts: Ints, cycles: Cycles, memory_bytes: Cycles) -> Plan:
-    """The quickest split that fits; if none does, the quickest of those that come close to the least memory."""
+def nearest(memory_bytes: Cycles, among: Array) -> Array:
+    """Those of some grids that come close to the least memory."""
+    found: Array = among & (memory_bytes <= _NEAR * memory_bytes[among].min())
+    return found
+
+
+def best_block(limits: Limits, lengths: Ints, parts: Ints, cycles: Cycles, memory_bytes: Cycles) -> Shape:
+    """The quickest grid's that fits; if none does, the quickest of those that come nearest."""
     fits, used = memory_bytes <= limits.temporary_bytes, parts.prod(axis=0)
     if not fits.any():
-        # A split over few tiles receives little, but only by piling its operands up on them.
-        fits = used >= 0.75 * used.max()
-        fits &= memory_bytes <= 1.1 * memory_bytes[fits].min()
-    is_cramped = bool(memory_bytes[cycles.argmin()] > limits.temporary_bytes)
+        # A grid of few tiles receives little, but only by piling its operands up on them.
+        fits = nearest(memory_bytes, used >= 0.75 * used.max())
     if limits.spread:
         fits &= used == used[fits].max()
-    best = np.where(fits, cycles + _CYCLES_PER_BYTE * memory_bytes, np.inf).argmin()
-    tiles = int(parts[:, best].prod())
-    return Plan(tuple(lengths[:, best].tolist()), tiles, float(cycles[best]), float(memory_bytes[best]), is_cramped)
+    return tuple(lengths[:, np.where(fits, cycles + CYCLES_PER_BYTE * memory_bytes, np.inf).argmin()].tolist())
 
 
-def best_split(limits: Limits, lengths: Ints, parts: Ints, cycles: Cycles, memory_bytes: Cycles) -> Shape:
-    return best_plan(limits, lengths, parts, cycles, memory_bytes).block
+def combining(target: Target, outputs: Ints, parts: Ints, dtype: DType, grain: int = 1) -> tuple[Cycles, Cycles]:
+    """The cycles that it takes to add up a block's partials from so many tiles, and the bytes that a tile receives."""
+    size_bytes = float(device_bytes(dtype))
 
+    def level(outputs: Ints, fan_in: Ints) -> tuple[Cycles, Cycles, Ints]:
+        share = np.maximum(-(-outputs // fan_in), np.minimum(outputs, grain))
+        received_bytes, sent_bytes = share * (fan_in - 1) * size_bytes, (outputs - outputs // fan_in) * size_bytes
+        cycles = exchange_cycles(target, received_bytes, sent_bytes) + reduce_cycles(target, dtype, share, fan_in)
+        return cycles + target.tile.compute_set_cycles, received_bytes, share
 
-def exchange_cycles(target: Target, received_bytes: Cycles) -> Cycles:
-    rates = target.exchange
-    fixed_cycles = rates.sync_cycles + rates.latency_cycles + rates.setup_cycles
-    return np.where(received_bytes, fixed_cycles + received_bytes / rates.receive_bytes_per_cycle, 0.0)
-
-
-def combining(target: Target, partials_bytes: Cycles, parts: Ints, dtype: DType = FLOAT32) -> tuple[Cycles, Cycles]:
-    """The cycles and bytes that it takes to add up each output's partials from so many tiles."""
-    received_bytes = partials_bytes * (1 - 1 / parts)
-    is_deep = (parts > target.reduce.final_partials) & (
-        partials_bytes < device_bytes(dtype) * parts * target.tile.workers
-    )
-    fan_in = np.where(is_deep, np.ceil(np.sqrt(parts)), parts).astype(np.int64)
-    outputs = np.ceil(partials_bytes / device_bytes(dtype) / fan_in).astype(np.int64)
-    cycles = exchange_cycles(target, received_bytes) + reduce_cycles(target, dtype, outputs, fan_in)
-    cycles += is_deep * (
-        exchange_cycles(target, received_bytes / fan_in) + reduce_cycles(target, dtype, outputs // fan_in + 1, fan_in)
-    )
-    cycles += (1 + is_deep) * target.tile.compute_set_cycles
-    return np.where(parts > 1, cycles, 0.0), partials_bytes + received_bytes
-
-
-def received(block_bytes: Ints, sharers: Ints, *, is_mapped: bool) -> Cycles:
-    """An operand without a mapping is dealt out among the tiles that share each block."""
-    return block_bytes * (1.0 if is_mapped else 1 - 1 / sharers)
-
-
-@memo
-def plan_window(shape: Shape, sliding: tuple[Sliding, ...], dtype: DType, limits: Limits, results: int = 1) -> Shape:
-    """A tile's block of the windows, each of which gives so many results."""
-    target, size = limits.target, device_bytes(dtype)
-    grains = [limits.grain(dtype) if axis == 1 else 1 for axis in range(len(shape))]
-    lengths, parts = splits(shape, target.tiles, grains)
-    spans = (lengths - 1) * column(axis.stride for axis in sliding) + column(axis.extent for axis in sliding)
-    received_bytes = spans.prod(axis=0) * float(size)
-    outputs_bytes = np.maximum(lengths.prod(axis=0) * results * size, target.tile.min_mapped_bytes)
-    cycles = window_cycles(target, dtype, outputs_bytes // size, count_taps(sliding), count_taps(sliding))
-    cycles += exchange_cycles(target, np.maximum(received_bytes, target.tile.min_mapped_bytes))
-    return best_split(limits, lengths, parts, cycles, received_bytes + outputs_bytes)
-
-
-@memo
-def plan_lookup(sizes: Shape, dtype: DType, limits: Limits, *, is_mapped: bool, shared_indices: bool) -> Shape:
-    """A tile's block: the table's rows, the outer axis, the indices and the inner axis."""
-    target, size = limits.target, device_bytes(dtype)
-    lengths, parts = splits(sizes, target.tiles, [1] * len(sizes))
-    rows, outer, indices, inner = lengths
-    table_bytes = rows * outer * inner * size
-    index_bytes = indices * (1 if shared_indices else outer) * device_bytes(np.dtype(np.int32))
-    received_bytes = received(table_bytes, parts[2], is_mapped=is_mapped) + index_bytes
-    combine_cycles, combine_bytes = combining(target, outer * indices * inner * float(size), parts[0])
-    cycles = exchange_cycles(target, received_bytes) + lookup_cycles(target, outer * indices, inner * size)
-    # A table that is laid out here stays for the whole program, so it may take less of a tile than a buffer may.
-    memory_bytes = table_bytes * (1 if is_mapped else 3) + index_bytes + combine_bytes
-    return best_split(limits, lengths, parts, cycles + combine_cycles, memory_bytes)
-
-
-@memo
-def plan_scatter(sizes: Shape, dtype: DType, limits: Limits, *, shared_indices: bool, replaces: bool) -> Shape:
-    """A tile's block: the indices, the outer axis, the table's rows and the inner axis."""
-    target, size = limits.target, device_bytes(dtype)
-    lengths, parts = splits(sizes, target.tiles, [1] * len(sizes))
-    indices, outer, rows, inner = lengths
-    table_bytes = outer * rows * inner * size
-    index_bytes = indices * (1 if shared_indices else outer) * device_bytes(INT64)
-    received_bytes = table_bytes + index_bytes + outer * indices * inner * float(size)
-    combine_cycles, combine_bytes = combining(target, table_bytes.astype(float), parts[0])
-    cycles = exchange_cycles(target, received_bytes) + scatter_cycles(
-        target, table_bytes, outer * indices, inner * size
-    )
-    # Replacements have no partials to combine. In parts they take a scatter, a lookup and a map.
-    cycles = (cycles + combine_cycles) * np.where(replaces & (parts[0] > 1), 3, 1)
-    return best_split(limits, lengths, parts, cycles, received_bytes + combine_bytes)
+    deep = np.flatnonzero((parts > target.reduce.final_partials) & (outputs < parts * target.tile.workers))
+    fan_in = parts.copy()
+    fan_in[deep] = np.ceil(np.sqrt(parts[deep]))
+    cycles, received_bytes, share = level(outputs, fan_in)
+    if len(deep):
+        cycles[deep] += level(share[deep], -(-parts[deep] // fan_in[deep]))[0]
+    return np.where(parts > 1, cycles, 0.0), received_bytes

@@ -1,165 +1,243 @@
-"""The planner of matmuls and convolutions: a split over tiles and, where that needs too much memory, over time."""
+"""A matmul or a convolution as its planner sees it, and the quick formula that ranks all of its grids."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import DType, Ints, Shape, device_bytes
+from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, compute_type, device_bytes
 from ipusim.eager.graph import Graph
-from ipusim.ir.tensor import Tensor, concatenate
-from ipusim.kernels.convolution import convolution_cycles, gradient_cycles
+from ipusim.graph.mappings import bytes_by_tile
+from ipusim.ir.operators import Primitive
+from ipusim.ir.tensor import Tensor
+from ipusim.kernels import expr
+from ipusim.kernels.elementwise import Map
+from ipusim.kernels.formula import Formula
 from ipusim.kernels.vertices import Cycles
-from ipusim.kernels.window import Sliding, count_taps
+from ipusim.kernels.window import Sliding
+from ipusim.layout.boxes import Boxes
 from ipusim.layout.mappings import ceil_div
 from ipusim.layout.memo import memo
-from ipusim.planning.grids import Limits, Plan, best_plan, combining, exchange_cycles, received, splits
-from ipusim.targets import Target
+from ipusim.layout.steps import Embed, Step, Transpose
+from ipusim.layout.views import Variable
+from ipusim.planning.grids import block_lengths, combining, grids
+from ipusim.scheduler.costs.steps import exchange_cycles
+from ipusim.targets.target import Target
 
-#: Positions in `Product.sizes`. The field is the output's batch (a matmul's rows), and then its other axes.
-GROUPS, INNER, COLUMNS, FIELD = range(4)
 
-_SLICES = (2, 3, 4, 6, 8, 12, 16)
-# Slices too small to keep the tiles busy would all pile up on the same few.
-_LEAST_SHARE_OF_TILES = 0.8
+class Axis(NamedTuple):
+    """An axis of the work, and the axes of the two operands and the result that run along it."""
+
+    name: str
+    size: int
+    first: int | None
+    second: int | None
+    #: None for an axis that is summed over.
+    result: int | None
+    #: Whether the vector units work along it, so that it is split only into whole vectors.
+    has_vectors: bool = False
+    #: How a position along it reads the first operand.
+    window: Sliding = Sliding()
+
+
+@dataclass(frozen=True)
+class Multiplying(Primitive):
+    """A primitive that sums products of two operands' elements. It is planned as a grid of blocks over its axes."""
+
+    has_plans = True
+
+    def axes(self, a: Tensor, b: Tensor) -> tuple[Axis, ...]:
+        raise NotImplementedError
+
+    def tile_cycles(self, target: Target, types: tuple[DType, DType], lengths: Ints) -> Cycles:
+        """For each of many blocks, given their lengths along each axis and the types of operands and partials."""
+        raise NotImplementedError
+
+    def launch(self, graph: Graph, y: Tensor, a: Tensor, b: Tensor, block: Shape, partials: DType) -> None:
+        """Appends the compute sets that fill `y`, with a block of these lengths on each tile."""
+        raise NotImplementedError
+
+
+class Operand(NamedTuple):
+    """What the formula knows of an operand."""
+
+    element_bytes: int
+    #: Its elements for each position along the axes, which are a window's taps.
+    taps: int
+    is_weight: bool
+    #: The most that a tile holds of it, or None if it is yet to be laid out.
+    owned_bytes: int | None
+    #: How many tiles hold it, and the lengths of the first one's share if that is one block.
+    owners: int = 0
+    block: Shape | None = None
 
 
 @dataclass(frozen=True)
 class Product:
-    """A convolution or, with no `sliding`, a matmul."""
-
-    sizes: Shape
-    sliding: tuple[Sliding, ...]
+    primitive: Multiplying
+    axes: tuple[Axis, ...]
+    operands: tuple[Operand, Operand]
+    result: Operand
     dtype: DType
     partials: DType
-    is_mapped: tuple[bool, bool]
 
     @staticmethod
-    def of(
-        graph: Graph, a: Tensor, b: Tensor, sizes: Shape, partials: DType, sliding: tuple[Sliding, ...] = ()
-    ) -> "Product":
-        is_mapped = graph.mappings.is_mapped(a.view), graph.mappings.is_mapped(b.view)
-        return Product(sizes, sliding, a.view.storage, partials, is_mapped)
+    def of(graph: Graph, primitive: Multiplying, y: Tensor, a: Tensor, b: Tensor) -> Product:
+        axes = primitive.axes(a, b)
+        is_half = FLOAT16 == a.view.storage == b.view.storage
+        partials = np.dtype(graph.options["partials"]) if is_half else compute_type(a.dtype)
+        first, second = (
+            _operand(graph, a, [axis.first for axis in axes]),
+            _operand(graph, b, [axis.second for axis in axes]),
+        )
+        result = _operand(graph, y, [axis.result for axis in axes])
+        return Product(primitive, axes, (first, second), result, a.view.storage, partials)
 
-    def sliced(self, axis: int, length: int) -> "Product":
-        return replace(self, sizes=(*self.sizes[:axis], length, *self.sizes[axis + 1 :]))
-
-
-Planner = Callable[[Product, Limits], Plan]
-
-
-def _splits(product: Product, limits: Limits) -> tuple[Ints, Ints, Ints]:
-    """The splits, and the bytes of a block of the first operand with its halo."""
-    grain, is_depthwise = limits.grain(product.dtype), product.sizes[INNER] == 1 and bool(product.sliding)
-    grains = (grain if is_depthwise else 1, grain, grain, *[1] * (len(product.sizes) - FIELD))
-    lengths, parts = splits(product.sizes, limits.target.tiles, grains)
-    input_bytes = lengths[GROUPS] * lengths[INNER] * lengths[FIELD] * device_bytes(product.dtype)
-    for length, axis in zip(lengths[FIELD + 1 :], product.sliding, strict=True):
-        input_bytes *= (length - 1) * axis.stride + axis.extent
-    return lengths, parts, input_bytes
+    @property
+    def sizes(self) -> Shape:
+        return tuple(axis.size for axis in self.axes)
 
 
-def _totals(
-    product: Product, target: Target, received_bytes: Cycles, outputs: Ints, summed_parts: Ints
-) -> tuple[Cycles, Cycles]:
-    """The cycles around the products themselves, and the temporary bytes."""
-    partials_bytes = outputs * float(device_bytes(product.partials))
-    cycles, combine_bytes = combining(target, partials_bytes, summed_parts, product.partials)
-    if product.partials != product.dtype:
-        rounding = target.tile.compute_set_cycles + target.tile.map_vertex_cycles
-        cycles = np.where(summed_parts > 1, cycles, rounding + outputs * target.functions["cast_float"].float16)
-    return cycles + exchange_cycles(target, received_bytes), np.maximum(received_bytes + partials_bytes, combine_bytes)
+def _operand(graph: Graph, x: Tensor, axes: Collection[int | None]) -> Operand:
+    mappings, variables = graph.mappings, x.view.variables
+    taps = math.prod(size for axis, size in enumerate(x.shape) if axis not in axes)
+    is_weight = all(variable in graph.constants or variable in graph.state for variable in variables)
+    operand = Operand(device_bytes(x.view.storage), taps, is_weight, None)
+    if not mappings.is_mapped(x.view):
+        return operand
+    tables, tiles = [mappings.of(variable) for variable in variables], graph.target.tiles
+    owned_bytes = sum(map(bytes_by_tile, tables, variables, [tiles] * len(tables)), np.zeros(tiles))
+    parts = [part for part in x.view.parts if isinstance(part.source, Variable)]
+    block = _first_block(tables[0], parts[0].steps, x.shape) if len(parts) == 1 else None
+    return operand._replace(owned_bytes=int(owned_bytes.max()), owners=int(np.count_nonzero(owned_bytes)), block=block)
 
 
 @memo
-def plan_product(product: Product, limits: Limits) -> Plan:
-    target, types = limits.target, (product.dtype, product.partials)
-    lengths, parts, input_bytes = _splits(product, limits)
-    (groups, inner, columns), field = lengths[:FIELD], lengths[FIELD:]
-    weights_bytes = groups * inner * columns * count_taps(product.sliding) * device_bytes(product.dtype)
-    received_bytes = received(input_bytes, parts[COLUMNS], is_mapped=product.is_mapped[0])
-    received_bytes += received(weights_bytes, parts[FIELD:].prod(axis=0), is_mapped=product.is_mapped[1])
-    cycles, memory_bytes = _totals(product, target, received_bytes, groups * field.prod(axis=0) * columns, parts[INNER])
-    cycles += convolution_cycles(target, types, groups, inner, columns, field, product.sliding)
-    return best_plan(limits, lengths, parts, cycles, memory_bytes)
+def _first_block(table: Boxes, steps: tuple[Step, ...], shape: Shape) -> Shape | None:
+    if not all(isinstance(step, Transpose | Embed) for step in steps):
+        return None
+    box = table.take(table.label == table.label.min())
+    for step in steps:
+        box = step.push(box)
+    _, start, stop = box.corners(shape)
+    block = tuple((stop.max(axis=1) - start.min(axis=1)).tolist())
+    return block if math.prod(block) == box.volumes.sum() else None
 
 
-@memo
-def plan_weights_gradient(product: Product, limits: Limits) -> Plan:
-    """As `plan_product`, when the second operand is the output's gradient and the sum runs over the field."""
-    target, taps = limits.target, count_taps(product.sliding)
-    lengths, parts, input_bytes = _splits(product, limits)
-    (groups, channels, filters), positions = lengths[:FIELD], lengths[FIELD:].prod(axis=0)
-    gradient_bytes = groups * filters * positions * device_bytes(product.dtype)
-    received_bytes = received(input_bytes, parts[COLUMNS], is_mapped=product.is_mapped[0])
-    received_bytes += received(gradient_bytes, parts[INNER], is_mapped=product.is_mapped[1])
-    outputs = groups * filters * channels * taps
-    cycles, memory_bytes = _totals(product, target, received_bytes, outputs, parts[FIELD:].prod(axis=0))
-    cycles += gradient_cycles(target, (product.dtype, product.partials), groups, filters, channels, positions, taps)
-    return best_plan(limits, lengths, parts, cycles, memory_bytes)
+class Slicing(NamedTuple):
+    """A product that runs as so many slices of one axis, one after another."""
+
+    axis: int = 0
+    slices: int = 1
 
 
-def block_for(sizes: Shape, planned: Product, planner: Planner, limits: Limits) -> Shape:
-    """A tile's block. A short last slice is cut into as many parts as the full ones that were planned."""
-    block = planner(planned, limits).block
-    return tuple(
-        length if size == full else ceil_div(size, ceil_div(full, length))
-        for size, full, length in zip(sizes, planned.sizes, block, strict=True)
+class Estimates(NamedTuple):
+    """A figure for each grid of one slice. Cycles are those of all slices, and bytes those of the fullest tile."""
+
+    lengths: Ints
+    parts: Ints
+    cycles: Cycles
+    #: Partials and received blocks.
+    temporary_bytes: Cycles
+    #: The result, and what a tile gets over an even share of the inputs that are laid out here.
+    lasting_bytes: Cycles
+    #: The same for the weights.
+    weights_bytes: Cycles
+    #: Whether the cycles count on tiles owning what they need, which only a trial can show.
+    is_hopeful: Array
+
+
+def length_for(size: int, parts: int, grain: int) -> int:
+    """The shortest block that cuts an axis into so many parts: of whole vectors, if as many parts then remain."""
+    length, rounded = ceil_div(size, parts), min(ceil_div(size, grain * parts) * grain, size)
+    return rounded if ceil_div(size, rounded) == parts else length
+
+
+def slice_length(product: Product, slicing: Slicing, grain: int) -> int:
+    axis = product.axes[slicing.axis]
+    return length_for(axis.size, slicing.slices, grain if axis.has_vectors else 1)
+
+
+@partial(memo, size=16)
+def estimates(
+    product: Product, target: Target, grain: int, slicing: Slicing, forced: tuple[int | None, ...]
+) -> Estimates:
+    """`forced` has the parts along each axis, or None where any will do."""
+    sizes = list(product.sizes)
+    sizes[slicing.axis] = slice_length(product, slicing, grain)
+    grains = [grain if axis.has_vectors else 1 for axis in product.axes]
+    choices = (
+        block_lengths(size, target.tiles, own) if parts is None else np.array([length_for(size, parts, own)])
+        for size, own, parts in zip(sizes, grains, forced, strict=True)
     )
+    lengths, parts = grids(sizes, target.tiles, choices)
+    count, sliced = product.sizes[slicing.axis] / sizes[slicing.axis], product.axes[slicing.axis]
+    received_bytes, sent_bytes, lasting_bytes, weights_bytes = np.zeros((4, lengths.shape[1]))
+    is_hopeful = np.zeros(lengths.shape[1], bool)
+    for side, operand in enumerate(product.operands):
+        share = count if (sliced.first, sliced.second)[side] is not None else 1
+        received, sent, owned, is_local = _traffic(product, side, lengths, parts, share)
+        is_hopeful |= is_local
+        received_bytes += received
+        sent_bytes += sent
+        if operand.owned_bytes is None:
+            pile = weights_bytes if operand.is_weight else lasting_bytes
+            pile += share * (owned - owned.min(initial=np.inf))
+
+    is_summed = np.array([axis.result is None for axis in product.axes])
+    outputs, summed_parts = lengths[~is_summed].prod(axis=0) * product.result.taps, parts[is_summed].prod(axis=0)
+    cycles, combined_bytes = combining(target, outputs, summed_parts, product.partials, grain)
+    share, partial_bytes = -(-outputs // summed_parts), device_bytes(product.partials)
+    accumulates = slicing.slices > 1 and sliced.result is None
+    is_direct = accumulates or partial_bytes == product.result.element_bytes
+    if not is_direct:
+        cycles = np.where(summed_parts > 1, cycles, _map_cycles(target, outputs, 1, product.partials, product.dtype))
+    cycles += exchange_cycles(target, received_bytes, sent_bytes) + target.tile.compute_set_cycles
+    cycles += product.primitive.tile_cycles(target, (product.dtype, product.partials), lengths)
+    cycles *= slicing.slices
+    temporary_bytes = np.maximum(received_bytes, combined_bytes) + outputs * partial_bytes * (
+        (summed_parts > 1) | (not is_direct)
+    )
+    if accumulates:
+        cycles += (slicing.slices - 1) * _map_cycles(target, share, 2, product.partials, product.partials)
+        temporary_bytes += 2 * share * partial_bytes
+    lasting_bytes += share * product.result.element_bytes * (1 if accumulates else count)
+    return Estimates(lengths, parts, cycles, temporary_bytes, lasting_bytes, weights_bytes, is_hopeful)
 
 
-class Cut(NamedTuple):
-    """The axes of the two operands and of the result along which a size of a product runs."""
-
-    first: int | None
-    second: int | None
-    result: int
-
-
-@memo
-def _serial_split(product: Product, limits: Limits, planner: Planner, axes: Shape) -> tuple[int, int]:
-    """The size to slice, and the length of a slice. If no split fits, it is the one that comes nearest."""
-    whole = planner(product, limits)
-
-    def rank(plan: Plan, count: int) -> tuple[float, float]:
-        return max(plan.memory_bytes, limits.temporary_bytes), count * plan.cycles
-
-    options = [(rank(whole, 1), axes[0], product.sizes[axes[0]])]
-    for axis in axes:
-        size, plan = product.sizes[axis], whole
-        for length in dict.fromkeys(ceil_div(size, count) for count in _SLICES if count <= size):
-            if not plan.is_cramped:
-                break
-            plan = planner(product.sliced(axis, length), limits)
-            if plan.tiles < _LEAST_SHARE_OF_TILES * whole.tiles:
-                break
-            options.append((rank(plan, ceil_div(size, length)), axis, length))
-    return min(options)[1:]
-
-
-def in_slices(
-    graph: Graph,
-    run: Callable[[Tensor, Tensor, Product], Tensor],
-    a: Tensor,
-    b: Tensor,
-    product: Product,
-    planner: Planner,
-    ways: Mapping[int, Cut],
-) -> Tensor:
-    """Runs a product whole or, if that is quicker within the memory allowed, one slice of its result after another.
-
-    The first slice lays out an operand that all share. That layout suits the others if they are split alike, so
-    `run` is told what was planned.
+def _traffic(product: Product, side: int, lengths: Ints, parts: Ints, slices: float) -> tuple[Array, ...]:
+    """For one of so many slices of an operand: the bytes that a tile receives, sends and owns, and whether it may
+    find its share of the operand in its own block.
     """
-    if 0 in product.sizes:
-        return run(a, b, product)
-    axis, length = _serial_split(product, Limits.of(graph), planner, tuple(ways))
-    cut = ways[axis]
+    operand, used = product.operands[side], parts.prod(axis=0)
+    block = np.full(len(used), float(operand.element_bytes * operand.taps))
+    core, sharers = block.copy(), np.ones_like(used)
+    is_local = (used == operand.owners) & (operand.block is not None and slices == 1)
+    for axis, length, count in zip(product.axes, lengths, parts, strict=True):
+        if (own := (axis.first, axis.second)[side]) is None:
+            sharers *= count
+            continue
+        window = axis.window if side == 0 else Sliding()
+        span = length if window == Sliding() else (length - 1) * window.stride + window.extent
+        block *= span
+        core *= np.minimum(span, length * window.stride)
+        if operand.block:
+            is_local &= span >= operand.block[own]
+    if operand.owned_bytes is None:
+        # It is dealt out among the tiles that share each block.
+        owned = np.ceil(core / operand.element_bytes / sharers) * operand.element_bytes
+        return block - core / sharers, np.where(sharers > 1, owned, np.minimum(block - core, core)), owned, is_local
+    received = np.maximum(block - operand.owned_bytes * is_local, 0)
+    sent = np.where(is_local & (sharers == 1), np.minimum(received, operand.owned_bytes), operand.owned_bytes / slices)
+    return received, sent, core, is_local
 
-    def sliced(x: Tensor, along: int | None, start: int) -> Tensor:
-        return x if along is None else x.slice(along, start, start + length)
 
-    starts = range(0, product.sizes[axis], length)
-    operands = ((sliced(a, cut.first, start), sliced(b, cut.second, start)) for start in starts)
-    return concatenate([run(*pair, product.sliced(axis, length)) for pair in operands], cut.result)
+def _map_cycles(target: Target, elements: Ints, terms: int, partials: DType, dtype: DType) -> Cycles:
+    """Of the map that adds so many partial results, and stores their sum as `dtype`."""
+    formula = Formula.trace(lambda first, *others: expr.cast(sum(others, first), dtype), *[partials] * terms)
+    return target.tile.compute_set_cycles + Map(formula).cycles_for(target, (partials,) * terms, dtype, elements)

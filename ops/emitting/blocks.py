@@ -5,7 +5,6 @@ import numpy as np
 from ipusim.dtypes import DType, Shape
 from ipusim.eager.graph import Graph
 from ipusim.eager.programs import Execute
-from ipusim.ir.precision import storage_of
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
 from ipusim.kernels.elementwise import Rearrange
@@ -22,25 +21,25 @@ def launch_blocks(
     graph: Graph,
     name: str,
     kernel: Kernel,
+    result: Tensor,
     operands: tuple[Tensor, ...],
     shape: Shape,
     block: Shape,
     partials: DType,
     summed: int = 1,
-) -> Tensor:
-    """Runs a kernel whose work has the parts of a split sum as its first `summed` axes, and returns their sum.
+) -> None:
+    """Runs a kernel whose work has the parts of a split sum as its first `summed` axes. Their sum goes to `result`.
 
     Tiles count along those axes fastest, so that an output's partials are on neighbouring tiles.
     """
-    dtype = operands[0].dtype
+    dtype = result.dtype
     boxes = blocked(shape, block, (*range(summed, len(shape)), *range(summed)))
     for operand, reaches in zip(operands, kernel.reaches(), strict=True):
         if not graph.mappings.is_mapped(operand.view):
             graph.mappings.offer(operand.view, _home(boxes, shape, operand.shape, reaches))
     is_split = max(shape[:summed]) > 1
-    is_result = not is_split and partials == storage_of(dtype, graph.options)
+    is_result = not is_split and partials == result.view.storage
     parts = None if is_result else graph.variable(shape, partials, f"{graph.scope_name} partials", full_precision=True)
-    result = graph.variable(shape[summed:], dtype)
     out = parts or result.reshape(shape)
     graph.launch(name, Vertices(kernel, shape, boxes, tuple(operand.view for operand in operands), (out.view,)))
     if parts and is_split:
@@ -49,7 +48,6 @@ def launch_blocks(
         rounding = graph.compute_set("round partials")
         rounding.map(lambda x: expr.cast(x, dtype), parts.reshape(result.shape), out=result)
         graph.add(Execute(rounding))
-    return result
 
 
 def rearranged(graph: Graph, *operands: Tensor, always: bool = False) -> tuple[Tensor, ...]:

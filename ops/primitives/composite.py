@@ -22,9 +22,6 @@ class _Operand:
         return "_"
 
 
-_OPERAND = _Operand()
-
-
 @dataclass(frozen=True, eq=False)
 class Composite(Primitive):
     """A call of a function of tensors. Its outputs are values that the ops of its body give."""
@@ -46,7 +43,7 @@ class Composite(Primitive):
     def with_operands(self, inputs: Iterable[Tensor]) -> list[Any]:
         """The function's positional arguments."""
         tensors = iter(inputs)
-        return [next(tensors) if each is _OPERAND else each for each in self.arguments]
+        return [next(tensors) if isinstance(each, _Operand) else each for each in self.arguments]
 
     def gradient(self, dy: Any, y: Any, *inputs: Tensor, bodies: tuple[Ops, ...]) -> Gradients:
         assert self.rule
@@ -74,7 +71,7 @@ def with_gradient(rule: Callable[..., Gradients] | None) -> Callable[[Callable[P
             with graph.body() as body:
                 found = function(*arguments, **keywords)
                 results = in_own_variables(found if isinstance(found, tuple) else (found,), first_new)
-            others = tuple(_OPERAND if isinstance(argument, Tensor) else argument for argument in arguments)
+            others = tuple(_Operand() if isinstance(argument, Tensor) else argument for argument in arguments)
             graph.record_op(graph.op(Composite(function, others, keywords, rule), inputs, results, body))
             return cast("R", results if isinstance(found, tuple) else results[0])
 

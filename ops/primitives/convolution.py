@@ -4,17 +4,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ipusim.dtypes import Shape
+from ipusim.dtypes import DType, Ints, Shape
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
-from ipusim.ir.operators import Primitive, Result
+from ipusim.ir.operators import Result
 from ipusim.ir.tensor import Axes, Tensor, check_tensors
 from ipusim.kernels import convolution
-from ipusim.kernels.window import Sliding
+from ipusim.kernels.vertices import Cycles
+from ipusim.kernels.window import Sliding, count_taps
 from ipusim.layout.mappings import ceil_div
 from ipusim.ops.emitting.blocks import launch_blocks, rearranged
 from ipusim.ops.primitives.map import zeros
-from ipusim.ops.primitives.matmul import check_factors, partials_type
+from ipusim.ops.primitives.matmul import check_factors
 from ipusim.ops.primitives.operation import Gradients, operation
 from ipusim.ops.primitives.sliding import (
     Padding,
@@ -25,30 +26,13 @@ from ipusim.ops.primitives.sliding import (
     padding_widths,
     sliding_windows,
 )
-from ipusim.planning.grids import Limits
-from ipusim.planning.products import (
-    COLUMNS,
-    FIELD,
-    GROUPS,
-    INNER,
-    Cut,
-    Product,
-    block_for,
-    in_slices,
-    plan_product,
-    plan_weights_gradient,
-)
-
-
-def _product(graph: Graph, x: Tensor, other: Tensor, y_shape: Shape, sliding: tuple[Sliding, ...]) -> Product:
-    batch, groups, filters, *field = y_shape
-    return Product.of(
-        graph, x, other, (groups, x.shape[2], filters, batch, *field), partials_type(graph, x, other), sliding
-    )
+from ipusim.planning.products import Axis, Multiplying
+from ipusim.planning.search import emit_product
+from ipusim.targets.target import Target
 
 
 @dataclass(frozen=True)
-class Convolution(Primitive):
+class Convolution(Multiplying):
     """(batch, group, channel, *field) by (group, filter, channel, *taps). No gradient is computed for the padding."""
 
     sliding: tuple[Sliding, ...]
@@ -64,26 +48,33 @@ class Convolution(Primitive):
             lambda: x.graph.apply(WeightsGradient(self.sliding), padded(x, self.padding), dy)[0],
         ]
 
+    def axes(self, x: Tensor, w: Tensor) -> tuple[Axis, ...]:
+        (batch, groups, channels, *_), field = x.shape, output_field(x.shape[3:], self.sliding)
+        return (
+            Axis("groups", groups, 1, 0, 1, has_vectors=channels == 1),
+            Axis("channels", channels, 2, 2, None, has_vectors=True),
+            Axis("filters", w.shape[1], None, 1, 2, has_vectors=True),
+            Axis("batch", batch, 0, None, 0),
+            *(Axis(f"field{n}", size, 3 + n, None, 3 + n, window=self.sliding[n]) for n, size in enumerate(field)),
+        )
+
+    def tile_cycles(self, target: Target, types: tuple[DType, DType], lengths: Ints) -> Cycles:
+        groups, channels, filters = lengths[:3]
+        return convolution.convolution_cycles(target, types, groups, channels, filters, lengths[3:], self.sliding)
+
+    def launch(self, graph: Graph, y: Tensor, x: Tensor, w: Tensor, block: Shape, partials: DType) -> None:
+        groups, channels, filters, batch, *field = block
+        kernel = convolution.Convolution(batch, channels, filters, tuple(field), self.sliding)
+        shape, lengths = (ceil_div(x.shape[2], channels), *y.shape), (1, batch, groups, filters, *field)
+        launch_blocks(graph, "convolution", kernel, y, rearranged(graph, x, w), shape, lengths, partials)
+
     def emit(self, graph: Graph, y: Tensor, x: Tensor, w: Tensor) -> Tensor:
-        sliding = self.sliding
-
-        def run(x: Tensor, w: Tensor, planned: Product) -> Tensor:
-            x = padded(x, self.padding)
-            shape = _output_shape(x, w, sliding)
-            product = _product(graph, x, w, shape, sliding)
-            if not x.size or not w.size:
-                return zeros(x, shape)
-            groups, channels, filters, batch, *field = block_for(product.sizes, planned, plan_product, Limits.of(graph))
-            kernel = convolution.Convolution(batch, channels, filters, tuple(field), sliding)
-            shape, block = (ceil_div(x.shape[2], channels), *shape), (1, batch, groups, filters, *field)
-            return launch_blocks(graph, "convolution", kernel, rearranged(graph, x, w), shape, block, product.partials)
-
-        ways = {GROUPS: Cut(1, 0, 1), COLUMNS: Cut(None, 1, 2), FIELD: Cut(0, None, 0)}
-        return in_slices(graph, run, x, w, _product(graph, x, w, y.shape, sliding), plan_product, ways)
+        x = padded(x, self.padding)
+        return emit_product(graph, self, y, x, w) if x.size and w.size else zeros(y, y.shape)
 
 
 @dataclass(frozen=True)
-class WeightsGradient(Primitive):
+class WeightsGradient(Multiplying):
     """The gradient of a convolution for its weights, given the padded input and the output's gradient."""
 
     sliding: tuple[Sliding, ...]
@@ -91,29 +82,33 @@ class WeightsGradient(Primitive):
     def results(self, x: Tensor, dy: Tensor) -> Result:
         return Result((*dy.shape[1:3], x.shape[2], *(axis.taps for axis in self.sliding)), x.dtype)
 
+    def axes(self, x: Tensor, dy: Tensor) -> tuple[Axis, ...]:
+        (batch, groups, filters, *field), channels = dy.shape, x.shape[2]
+        return (
+            Axis("groups", groups, 1, 1, 0, has_vectors=channels == 1),
+            Axis("channels", channels, 2, None, 2, has_vectors=True),
+            Axis("filters", filters, None, 2, 1, has_vectors=True),
+            Axis("batch", batch, 0, 0, None),
+            *(Axis(f"field{n}", size, 3 + n, 3 + n, None, window=self.sliding[n]) for n, size in enumerate(field)),
+        )
+
+    def tile_cycles(self, target: Target, types: tuple[DType, DType], lengths: Ints) -> Cycles:
+        (groups, channels, filters), positions = lengths[:3], lengths[3:].prod(axis=0)
+        return convolution.gradient_cycles(
+            target, types, groups, filters, channels, positions, count_taps(self.sliding)
+        )
+
+    def launch(self, graph: Graph, y: Tensor, x: Tensor, dy: Tensor, block: Shape, partials: DType) -> None:
+        groups, channels, filters, batch, *field = block
+        kernel = convolution.WeightsGradient(batch, channels, filters, tuple(field), self.sliding)
+        parts = tuple(map(ceil_div, (dy.shape[0], *dy.shape[3:]), (batch, *field)))
+        lengths = (*[1] * len(parts), groups, filters, channels, *y.shape[3:])
+        # Both operands have their channels together, and this sum runs over the field.
+        operands = rearranged(graph, x, dy, always=True)
+        launch_blocks(graph, "weights' gradient", kernel, y, operands, parts + y.shape, lengths, partials, len(parts))
+
     def emit(self, graph: Graph, y: Tensor, x: Tensor, dy: Tensor) -> Tensor:
-        sliding = self.sliding
-
-        def run(x: Tensor, dy: Tensor, planned: Product) -> Tensor:
-            product = _product(graph, x, dy, dy.shape, sliding)
-            taps = tuple(axis.taps for axis in sliding)
-            shape = (*dy.shape[1:3], x.shape[2], *taps)
-            if not x.size or not dy.size:
-                return zeros(x, shape)
-            groups, channels, filters, batch, *field = block_for(
-                product.sizes, planned, plan_weights_gradient, Limits.of(graph)
-            )
-            kernel = convolution.WeightsGradient(batch, channels, filters, tuple(field), sliding)
-            parts = tuple(map(ceil_div, product.sizes[FIELD:], (batch, *field)))
-            block = (*[1] * len(parts), groups, filters, channels, *taps)
-            # Both operands have their channels together, and this sum runs over the field.
-            operands = rearranged(graph, x, dy, always=True)
-            return launch_blocks(
-                graph, "weights' gradient", kernel, operands, parts + shape, block, product.partials, len(parts)
-            )
-
-        ways = {GROUPS: Cut(1, 1, 0), COLUMNS: Cut(None, 2, 1), INNER: Cut(2, None, 2)}
-        return in_slices(graph, run, x, dy, _product(graph, x, dy, dy.shape, sliding), plan_weights_gradient, ways)
+        return emit_product(graph, self, y, x, dy) if x.size and dy.size else zeros(y, y.shape)
 
 
 def _output_shape(x: Tensor, w: Tensor, sliding: tuple[Sliding, ...]) -> Shape:

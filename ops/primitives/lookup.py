@@ -20,7 +20,8 @@ from ipusim.ops.primitives.map import cast, map
 from ipusim.ops.primitives.operation import Gradients, operation
 from ipusim.ops.primitives.pieces import in_pieces
 from ipusim.ops.primitives.tables import iota
-from ipusim.planning.grids import Limits, plan_lookup, plan_scatter
+from ipusim.planning.grids import Limits
+from ipusim.planning.simple import plan_lookup, plan_scatter
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,14 @@ class Lookup(Primitive):
         nothing = y.graph.full(table.shape, 0, table.dtype)
         return [lambda: scatter_rows(nothing, indices, dy, "sum", wide=is_wide(table)), None]
 
-    def emit(self, graph: Graph, y: Tensor, table: Tensor, indices: Tensor) -> Tensor | None:
+    def emit(self, graph: Graph, y: Tensor, table: Tensor, indices: Tensor) -> None:
         if not y.size:
-            return None
+            return
         rows, storage, shared = table.shape[1], table.view.storage, indices.shape[0] == 1
         sizes, is_mapped = (rows, *y.shape), graph.mappings.is_mapped(table.view)
         part_rows, *block = plan_lookup(sizes, storage, Limits.of(graph), is_mapped=is_mapped, shared_indices=shared)
         kernel, shape = kernels.Lookup(rows, part_rows, shared), (ceil_div(rows, part_rows), *y.shape)
-        return launch_blocks(graph, "lookup", kernel, (table, indices), shape, (1, *block), storage)
+        launch_blocks(graph, "lookup", kernel, y, (table, indices), shape, (1, *block), storage)
 
 
 def lookup(table: Tensor, indices: Tensor) -> Tensor:

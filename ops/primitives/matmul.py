@@ -5,23 +5,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.dtypes import BOOL, FLOAT16, DType, compute_type
+from ipusim.dtypes import BOOL, DType, Ints, Shape
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
-from ipusim.ir.operators import Primitive, Result
+from ipusim.ir.operators import Result
 from ipusim.ir.tensor import Tensor, broadcast_shape, check_tensors
 from ipusim.kernels import matrix
+from ipusim.kernels.vertices import Cycles
 from ipusim.layout.mappings import ceil_div
 from ipusim.ops.emitting.blocks import launch_blocks, rearranged
 from ipusim.ops.primitives.map import zeros
 from ipusim.ops.primitives.operation import Gradients, operation
 from ipusim.ops.primitives.pieces import in_pieces
-from ipusim.planning.grids import Limits
-from ipusim.planning.products import COLUMNS, FIELD, GROUPS, Cut, Product, block_for, in_slices, plan_product
+from ipusim.planning.products import Axis, Multiplying
+from ipusim.planning.search import emit_product
+from ipusim.targets.target import Target
 
 
 @dataclass(frozen=True)
-class MatMul(Primitive):
+class MatMul(Multiplying):
     """(group, row, inner) by (group, inner, column)."""
 
     def results(self, a: Tensor, b: Tensor) -> Result:
@@ -31,36 +33,31 @@ class MatMul(Primitive):
     def gradient(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
         return [lambda: grouped_matmul(dy, b.transpose(0, 2, 1)), lambda: grouped_matmul(a.transpose(0, 2, 1), dy)]
 
+    def axes(self, a: Tensor, b: Tensor) -> tuple[Axis, ...]:
+        groups, rows, inner = a.shape
+        return (
+            Axis("groups", groups, 0, 0, 0),
+            Axis("rows", rows, 1, None, 1),
+            Axis("inner", inner, 2, 1, None, has_vectors=True),
+            Axis("columns", b.shape[2], None, 2, 2, has_vectors=True),
+        )
+
+    def tile_cycles(self, target: Target, types: tuple[DType, DType], lengths: Ints) -> Cycles:
+        return matrix.matmul_cycles(target, types, *lengths)
+
+    def launch(self, graph: Graph, y: Tensor, a: Tensor, b: Tensor, block: Shape, partials: DType) -> None:
+        groups, rows, inner, columns = block
+        kernel, shape = matrix.MatMul(rows, inner, columns), (ceil_div(a.shape[2], inner), *y.shape)
+        launch_blocks(graph, "matmul", kernel, y, rearranged(graph, a, b), shape, (1, groups, rows, columns), partials)
+
     def emit(self, graph: Graph, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        def product(a: Tensor, b: Tensor) -> Product:
-            (groups, rows, inner), columns = a.shape, b.shape[2]
-            return Product.of(graph, a, b, (groups, inner, columns, rows), partials_type(graph, a, b))
-
-        def run(a: Tensor, b: Tensor, planned: Product) -> Tensor:
-            groups, inner, columns, rows = sizes = product(a, b).sizes
-            if not a.size or not b.size:
-                return zeros(a, (groups, rows, columns))
-            tile_groups, tile_inner, tile_columns, tile_rows = block_for(sizes, planned, plan_product, Limits.of(graph))
-            shape, block = (
-                (ceil_div(inner, tile_inner), groups, rows, columns),
-                (1, tile_groups, tile_rows, tile_columns),
-            )
-            kernel = matrix.MatMul(tile_rows, tile_inner, tile_columns)
-            return launch_blocks(graph, "matmul", kernel, rearranged(graph, a, b), shape, block, planned.partials)
-
-        ways = {GROUPS: Cut(0, 0, 0), COLUMNS: Cut(None, 2, 2), FIELD: Cut(1, None, 1)}
-        return in_slices(graph, run, a, b, product(a, b), plan_product, ways)
+        return emit_product(graph, self, y, a, b) if a.size and b.size else zeros(y, y.shape)
 
 
 def check_factors(a: Tensor, b: Tensor) -> None:
     is_narrower_integer = b.dtype.kind in "iu" and a.dtype.kind in "iu" and np.can_cast(b.dtype, a.dtype)
     if (a.dtype != b.dtype and not is_narrower_integer) or a.dtype == BOOL:
         raise Error(f"cannot multiply {a.dtype} by {b.dtype} elements; cast them to one type of number")
-
-
-def partials_type(graph: Graph, a: Tensor, b: Tensor) -> DType:
-    """The type in which a product of these tensors is summed between tiles."""
-    return np.dtype(graph.options["partials"]) if FLOAT16 == a.view.storage == b.view.storage else compute_type(a.dtype)
 
 
 def grouped_matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -20,7 +20,8 @@ from ipusim.ops.primitives.map import cast
 from ipusim.ops.primitives.operation import Gradients, operation
 from ipusim.ops.primitives.reduce import reduce
 from ipusim.ops.primitives.sliding import Padding, framed, output_field, padding_widths, sliding_windows
-from ipusim.planning.grids import Limits, plan_window
+from ipusim.planning.grids import Limits
+from ipusim.planning.simple import plan_window
 
 _Widths = tuple[tuple[int, int], ...]
 

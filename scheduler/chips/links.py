@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ipusim.graph.mappings import bytes_by_tile
 from ipusim.graph.tile_graph import Block, Place, Task, TileGraph
 from ipusim.ir.operators import Origin
 from ipusim.kernels.elementwise import Map
@@ -14,7 +15,6 @@ from ipusim.kernels.formula import Formula
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import Variable, View
-from ipusim.scheduler.costs.memory import bytes_by_tile
 from ipusim.scheduler.passes.twins import twin, with_twins
 from ipusim.scheduler.schedule import Exchange
 

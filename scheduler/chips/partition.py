@@ -11,7 +11,7 @@ from ipusim.dtypes import Array, Ints
 from ipusim.graph.tile_graph import Task, TileGraph
 from ipusim.layout.views import Variable
 from ipusim.scheduler.chips.units import Units, owners
-from ipusim.scheduler.costs.memory import code_bytes, tile_bytes
+from ipusim.scheduler.costs.memory import own_code, shared_code_bytes, tile_bytes
 from ipusim.scheduler.costs.pricing import step_cycles
 from ipusim.scheduler.schedule import Schedule
 
@@ -19,16 +19,15 @@ _MAX_CUTS = 1024
 # Summing this power of the chips' cycles comes close to taking their maximum, and still evens out the others.
 _POWER = 6
 _FIRST_RAISE, _LIMIT_RESOLUTION = 0.03, 1.01
-# About how much of the activations is still kept when they are recomputed.
-_CHECKPOINT_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class _Load:
     """What the units between two possible cuts ask of a chip. The arrays have a figure for each tile."""
 
-    resident: set[Variable]
-    #: Code, and what stays to the end of the run.
+    #: Weights and code, which a chip holds once however many of its units use them.
+    shared: dict[Variable | int, Array]
+    #: What stays to the end of the run.
     fixed_bytes: Ints
     #: What waits for the backward pass.
     stash_bytes: Ints
@@ -108,36 +107,34 @@ class Partitioner:
                 starting[max(first, 0)].append(variable)
                 ending[last].append(variable)
         live, steps = np.zeros(schedule.target.tiles, np.int64), defaultdict(list)
-        resident: dict[int, set[Variable]] = defaultdict(set)
+        shared: dict[int, dict[Variable | int, Array]] = defaultdict(dict)
         for position, (task, step, run) in enumerate(zip(tasks, schedule.steps, runs, strict=True)):
             live += sum(tile_bytes(schedule, variable) for variable in starting[position])
             np.maximum(passing[run], live + step.exchange.received_bytes, out=passing[run])
             live -= sum(tile_bytes(schedule, variable) for variable in ending[position])
-            resident[run].update(v for v in (*task.reads, *task.writes) if v not in schedule.lifetimes)
+            resident = (v for v in (*task.reads, *task.writes) if v not in schedule.lifetimes)
+            shared[run].update({variable: tile_bytes(schedule, variable) for variable in resident})
             steps[run].append(step)
-        shared = code_bytes(schedule.target, schedule.steps, only_shared=True)
         for run, own in steps.items():
-            fixed[run] += code_bytes(schedule.target, own) - code_bytes(schedule.target, own, only_shared=True)
-        return [_Load(resident[run], fixed[run], stash[run]) for run in range(count)], passing + shared
+            shared[run].update(own_code(schedule.target, own).items())
+        passing += shared_code_bytes(schedule.target, schedule.steps).astype(np.int64)
+        return [_Load(shared[run], fixed[run], stash[run]) for run in range(count)], passing
 
     def _stashes(self, chip: int) -> float:
-        """How many times over a chip holds its activations: once for each micro-batch that it waits for."""
-        deployment = self._deployment
-        copies = min(deployment.micro_batches, 2 * (self._chips - chip) - 1) if self._has_backward else 1
-        return copies * (_CHECKPOINT_SHARE if deployment.recompute else 1)
+        return self._deployment.stashes(chip) if self._has_backward else 1
 
     def _reach(self, limit_bytes: float, stashes: float) -> Ints:
         """For each cut, the furthest one up to which the units fit on a chip."""
-        held, users = np.zeros(self._schedule.target.tiles), Counter[Variable]()
+        held, users = np.zeros(self._schedule.target.tiles), Counter[Variable | int]()
         most_passing = self._passing_bytes.max(axis=1)
 
         def change(run: int, sign: int) -> None:
             load = self._loads[run]
             held[:] += sign * (load.fixed_bytes + stashes * load.stash_bytes)
-            for variable in load.resident:
-                if users[variable] == (sign < 0):
-                    held[:] += sign * tile_bytes(self._schedule, variable)
-                users[variable] += sign
+            for item, size_bytes in load.shared.items():
+                if users[item] == (sign < 0):
+                    held[:] += sign * size_bytes
+                users[item] += sign
 
         def fits(start: int, stop: int) -> bool:
             doubtful = start + np.flatnonzero(most_passing[start:stop] > limit_bytes - held.max())

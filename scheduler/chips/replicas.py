@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ipusim.deployment import Deployment
+from ipusim.graph.mappings import Mappings, bytes_by_tile
 from ipusim.graph.tile_graph import Place, Task, TileGraph
 from ipusim.ir.operators import Origin
 from ipusim.kernels.elementwise import Map
@@ -19,7 +20,6 @@ from ipusim.layout.boxes import Boxes
 from ipusim.layout.mappings import subdivide
 from ipusim.layout.views import Variable, View
 from ipusim.scheduler.chips.links import copy_vertices
-from ipusim.scheduler.costs.memory import bytes_by_tile
 from ipusim.scheduler.schedule import Exchange
 
 # The terms that arrive need a buffer, so the variables go in batches of about this share of a chip.
@@ -61,14 +61,13 @@ def sum_vertices(terms: Sequence[Variable], replica: int, mapping: Boxes) -> Ver
     return Vertices(kernel, terms[0].shape, piece(mapping, replica, len(terms)), views, (views[replica],))
 
 
-def collective_exchange(task: Task, graph: TileGraph, replicas: int) -> Exchange:
+def collective_exchange(task: Task, mappings: Mappings, tiles: int, replicas: int) -> Exchange:
     """What the first replica's tiles receive and send."""
-    tiles = graph.target.tiles
     own, whole = np.zeros((2, tiles), np.int64)
     for variable in task.writes:
-        own += bytes_by_tile(piece(graph.mappings.of(variable), 0, replicas), variable, tiles)
-        whole += bytes_by_tile(graph.mappings.of(variable), variable, tiles)
-    needs = {variable: graph.mappings.of(variable) for variable in task.writes}
+        own += bytes_by_tile(piece(mappings.of(variable), 0, replicas), variable, tiles)
+        whole += bytes_by_tile(mappings.of(variable), variable, tiles)
+    needs = {variable: mappings.of(variable) for variable in task.writes}
     if task.place.collective == "reduce-scatter":
         return Exchange(needs, own * (replicas - 1), whole - own)
     return Exchange(needs, whole - own, own)

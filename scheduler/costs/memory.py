@@ -1,12 +1,13 @@
 """The memory model: the bytes on each tile at each step."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
-from ipusim.dtypes import Array, Ints, device_bytes
-from ipusim.layout.boxes import Boxes
+from ipusim.dtypes import Array, Ints
+from ipusim.graph.mappings import bytes_by_tile, tile_counts
 from ipusim.layout.memo import memo
 from ipusim.layout.views import Variable
 from ipusim.profiling.profile import Lifetime, LiveTensor, Memory
@@ -14,36 +15,44 @@ from ipusim.scheduler.chips.pipeline import Pipeline
 from ipusim.scheduler.schedule import Schedule, Superstep
 from ipusim.targets import Target
 
-_count = memo(Boxes.count)
-
-
-def bytes_by_tile(table: Boxes, variable: Variable, tiles: int) -> Ints:
-    return _count(table, tiles) * device_bytes(variable.storage)
-
 
 def tile_bytes(schedule: Schedule, variable: Variable) -> Ints:
     """On the tiles of the variable's own chip."""
     return bytes_by_tile(schedule.mappings[variable], variable, schedule.target.tiles)
 
 
-def code_bytes(target: Target, steps: Iterable[Superstep], *, only_shared: bool = False) -> Ints:
-    """An estimate of the code and vertex state on each tile of a chip that runs these steps.
+def own_code(target: Target, steps: Iterable[Superstep]) -> dict[int, Array]:
+    """An estimate of the vertex state and the exchange's code on each tile, for each code among some steps.
 
-    Steps that use the same kind of vertex share its code, and an operator's repeated steps are a loop over one.
+    Repeated layers call one code, and an operator's repeated steps, such as its slices, are a loop over one.
     """
-    sizes, tiles = target.code, target.tiles
-    total = np.zeros(tiles)
-    users: dict[object, Array] = defaultdict(lambda: np.zeros(tiles, bool))
+    sizes, found = target.code, {}
     for step in {(step.origin, step.name, step.vertices[0].kernel): step for step in steps}.values():
-        takes_part = (step.exchange.received_bytes + step.exchange.sent_bytes)[:tiles] > 0
-        total += sizes.exchange_bytes * takes_part
-        for each in () if step.place.only_receives else step.vertices:
-            is_busy = _count(each.boxes, tiles) > 0
-            total += sizes.vertex_bytes * is_busy
-            users[each.kernel.code, each.outputs[0].storage] |= is_busy
-    shared = sizes.base_bytes + sizes.kernel_bytes * sum(users.values())
-    rounded: Ints = (total * (not only_shared) + shared).round().astype(np.int64)
-    return rounded
+        if step.code not in found:
+            takes_part = (step.exchange.received_bytes + step.exchange.sent_bytes)[: target.tiles] > 0
+            calls = sum(is_busy for _, is_busy in _kernels(step, target.tiles))
+            found[step.code] = sizes.exchange_bytes * takes_part + sizes.vertex_bytes * calls
+    return found
+
+
+def shared_code_bytes(target: Target, steps: Iterable[Superstep]) -> Array:
+    """Each tile's stacks, and the code of each kind of vertex that it runs."""
+    users: dict[object, Array] = defaultdict(lambda: np.zeros(target.tiles, bool))
+    for step in {step.code: step for step in steps}.values():
+        for kind, is_busy in _kernels(step, target.tiles):
+            users[kind] |= is_busy
+    return target.code.base_bytes + target.code.kernel_bytes * sum(users.values(), np.zeros(target.tiles))
+
+
+def _kernels(step: Superstep, tiles: int) -> Iterator[tuple[object, Array]]:
+    for each in () if step.place.only_receives else step.vertices:
+        yield (each.kernel.code, each.outputs[0].storage), tile_counts(each.boxes, tiles) > 0
+
+
+def code_bytes(target: Target, steps: Sequence[Superstep]) -> Ints:
+    """On each tile of a chip that runs these steps."""
+    total: Array = sum(own_code(target, steps).values(), shared_code_bytes(target, steps))
+    return total.round().astype(np.int64)
 
 
 class MemoryModel:
@@ -55,6 +64,11 @@ class MemoryModel:
         self._resident_bytes = self._sum(Counter(schedule.resident))
         #: For each moment, a row for each of its chips: live variables, and what the exchange delivers.
         self.live_bytes = dict(self._walk())
+
+    @staticmethod
+    def of(schedule: Schedule) -> "MemoryModel":
+        """The partitioner and the profile both ask for that of the schedule that is chosen."""
+        return _last_model(schedule)
 
     def _sum(self, copies: Counter[Variable]) -> Ints:
         total = np.zeros((len(self._chips), self._schedule.target.tiles), np.int64)
@@ -90,6 +104,7 @@ class MemoryModel:
             for variable in ending[moment]:
                 live[home(variable)] -= tile_bytes(schedule, variable)
 
+    @cached_property
     def summary(self) -> Memory:
         schedule = self._schedule
         peak_bytes = np.zeros_like(self._resident_bytes)
@@ -137,3 +152,6 @@ class MemoryModel:
             share = int(sizes[tile]) if home == chip else 0
             copies = 1 + self._pipeline.held_by_others(last)[variable]
             yield variable, Lifetime(variable.name, kind, home, first, last, int(sizes.sum()), share, copies)
+
+
+_last_model = memo(MemoryModel, size=1)

@@ -1,21 +1,19 @@
 """The cycle model: prices a schedule on its target."""
 
+import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from ipusim.dtypes import FLOAT16, Ints, device_bytes
+from ipusim.dtypes import FLOAT16, device_bytes
 from ipusim.ir.operators import Origin
-from ipusim.kernels.vertices import kernel_cycles
 from ipusim.profiling.profile import Chip, Operator, Profile, Step
 from ipusim.scheduler.costs.descriptions import describe_split
 from ipusim.scheduler.costs.memory import MemoryModel
+from ipusim.scheduler.costs.steps import for_each_step, step_cost
 from ipusim.scheduler.costs.timeline import timed
 from ipusim.scheduler.loop import depends_on_data, expected_trips
 from ipusim.scheduler.schedule import Schedule, Superstep
-from ipusim.targets import Target
 
 
 def price(schedule: Schedule) -> Profile:
@@ -26,35 +24,38 @@ def price(schedule: Schedule) -> Profile:
         for origin in dict(step.shares):
             places[origin].append(step)
     rows = {origin: row for row, origin in enumerate(places)}
-    memory = MemoryModel(schedule)
+    memory = MemoryModel.of(schedule)
+    costs = for_each_step(schedule.steps, lambda step: step_cost(step, target, placement))
+    flops = for_each_step(schedule.steps, lambda step: sum(each.kernel.flops(each.work) for each in step.vertices))
+    splits = for_each_step(schedule.steps, lambda step: describe_split(step.vertices, target.tiles))
     steps = tuple(
         Step(
             name=step.name,
             shares=tuple((rows[origin], weight) for origin, weight in step.shares),
             trips=1,
-            sync_cycles=_sync_cycles(step, target),
-            exchange_cycles=_exchange_cycles(step, schedule),
-            compute_cycles=_compute_cycles(step, target),
+            sync_cycles=costs[number].sync_cycles,
+            exchange_cycles=costs[number].exchange_cycles,
+            compute_cycles=costs[number].compute_cycles,
             received_bytes=step.exchange.received_bytes,
             sent_bytes=step.exchange.sent_bytes,
             live_bytes=memory.live_bytes[number].reshape(-1),
-            flops=sum(each.kernel.flops(each.work) for each in step.vertices),
-            split=describe_split(step.vertices, target.tiles),
+            flops=flops[number],
+            split=splits[number],
             chips=step.place.chips,
             link_bytes=_link_bytes(step, placement.replicas),
         )
         for number, step in enumerate(schedule.steps)
     )
     profile = Profile(
-        chip=_chip(schedule),
+        chip=_chip(schedule, flops),
         operators=tuple(_operator(origin, own) for origin, own in places.items()),
         steps=steps,
-        memory=memory.summary(),
+        memory=memory.summary,
         host_cycles=_host_cycles(schedule),
         notes=tuple(_notes(schedule)),
         micro_batches=placement.micro_batches,
     )
-    trips = expected_trips(schedule.program, lambda step: steps[step].cycles.total)
+    trips = expected_trips(schedule.program, functools.cache(lambda step: costs[step].total))
     for number, step in enumerate(schedule.steps):
         trips[number] *= 1 if step.place.stage is None else placement.micro_batches
     return timed(profile, schedule, trips, exact=not depends_on_data(schedule.program))
@@ -62,23 +63,20 @@ def price(schedule: Schedule) -> Profile:
 
 def step_cycles(schedule: Schedule) -> list[int]:
     """The cycles that each step is expected to take in all."""
-    target = schedule.target
-    once = [
-        _sync_cycles(step, target) + int(_exchange_cycles(step, schedule).max() + _compute_cycles(step, target).max())
-        for step in schedule.steps
-    ]
+    once = for_each_step(schedule.steps, lambda step: step_cost(step, schedule.target, schedule.placement).total)
     trips = expected_trips(schedule.program, once.__getitem__)
     return [cycles * trips[number] for number, cycles in enumerate(once)]
 
 
-def _chip(schedule: Schedule) -> Chip:
+def _chip(schedule: Schedule, step_flops: Sequence[int]) -> Chip:
     target, flops = schedule.target, Counter({schedule.target.matrix.float32: 0})
-    for each in (each for step in schedule.steps for each in step.vertices if each.inputs):
+    for step, count in zip(schedule.steps, step_flops, strict=True):
+        each = step.vertices[0]
         mode = target.matrix.float32
-        if each.inputs[0].storage.itemsize <= FLOAT16.itemsize:
+        if each.inputs and each.inputs[0].storage.itemsize <= FLOAT16.itemsize:
             has_half_partials = each.kernel.axis_names and each.outputs[0].storage == FLOAT16
             mode = target.matrix.float16_half_partials if has_half_partials else target.matrix.float16
-        flops[mode] += each.kernel.flops(each.work)
+        flops[mode] += count
     ((mode, _),) = flops.most_common(1)
     tile_cycles_per_second = target.tiles * target.clock_hz
     return Chip(
@@ -97,36 +95,6 @@ def _operator(origin: Origin, steps: list[Superstep]) -> Operator:
     """An operator that is one map in place is named so. Backward work keeps its name."""
     in_place = len(steps) == 1 and steps[0].is_in_place and not origin.type.endswith(("Grad", "GradSum", "Recompute"))
     return Operator(origin.name, origin.type + "Inplace" * in_place)
-
-
-def _sync_cycles(step: Superstep, target: Target) -> int:
-    rates = target.link if step.place.uses_link else target.exchange
-    return math.ceil(rates.sync_cycles) if step.exchange.needs else 0
-
-
-def _exchange_cycles(step: Superstep, schedule: Schedule) -> Ints:
-    """A tile sends and receives at the same time. Over a link, it is done when the link is."""
-    target, exchange, place = schedule.target, step.exchange, step.place
-    rates, link = target.exchange, target.link
-    busy = np.maximum(
-        exchange.sent_bytes / rates.send_bytes_per_cycle, exchange.received_bytes / rates.receive_bytes_per_cycle
-    )
-    latency_cycles = rates.latency_cycles
-    if place.uses_link:
-        carried_bytes = max(exchange.sent_bytes.sum(), exchange.received_bytes.sum())
-        busy = np.where(busy, np.maximum(busy, carried_bytes / link.bytes_per_second * target.clock_hz), 0)
-        # An all-reduce goes round the replicas, whose chips for the same units lie a replica apart.
-        hops = schedule.placement.chips if place.sender is None else abs(place.chip - place.sender)
-        legs = schedule.placement.replicas - 1 if place.sender is None else 1
-        latency_cycles = legs * (link.latency_seconds + (hops - 1) * link.hop_seconds) * target.clock_hz
-    return np.ceil(np.where(busy, busy + latency_cycles + rates.setup_cycles, 0)).astype(np.int64)
-
-
-def _compute_cycles(step: Superstep, target: Target) -> Ints:
-    if step.place.only_receives:
-        return np.zeros_like(step.exchange.received_bytes)
-    busy = kernel_cycles(step.vertices, target)
-    return np.ceil(np.where(busy, busy + target.tile.compute_set_cycles, 0)).astype(np.int64)
 
 
 def _link_bytes(step: Superstep, replicas: int) -> int:

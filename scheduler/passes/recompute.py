@@ -68,8 +68,7 @@ class Recomputer:
         stash_bytes, crossing_bytes = np.cumsum(stash_bytes[:-1]), np.cumsum(crossing_bytes[:-1])
         if not stash_bytes[-1]:
             return
-        deployment = self._deployment
-        waiting = min(deployment.micro_batches, 2 * (deployment.chips - chip) - 1)
+        waiting = self._deployment.waiting(chip)
         segment_bytes = math.sqrt(stash_bytes[-1] * np.quantile(crossing_bytes, 0.25) * waiting)
         start = 0
         while stash_bytes[-1] - stash_bytes[start] > 1.5 * segment_bytes:

@@ -11,7 +11,7 @@ from ipusim.scheduler.passes.inplacing import renamed
 def twin(graph: TileGraph, variable: Variable) -> Variable:
     """A new variable of the same name, type and shape, mapped alike."""
     new = replace(variable, index=next(graph.numbers))
-    graph.mappings.suggest(View.of(new), graph.mappings.of(variable))
+    graph.mappings.fix(new, graph.mappings.of(variable))
     return new
 
 

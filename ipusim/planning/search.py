@@ -1,0 +1,242 @@
+"""The planner of matmuls and convolutions.
+
+A formula ranks every grid, and slices of the product too if memory rules the quickest out. The best few are then
+emitted on trial and priced as the schedule will be, until the formula promises nothing quicker.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ipusim.dtypes import Array
+from ipusim.eager.emission import forced_split
+from ipusim.eager.graph import Graph
+from ipusim.eager.room import Room
+from ipusim.errors import Error
+from ipusim.ir.tensor import Tensor
+from ipusim.layout.mappings import ceil_div
+from ipusim.planning.grids import CYCLES_PER_BYTE, Limits, is_close, nearest
+from ipusim.planning.plans import SLICES, Listing, Plan
+from ipusim.planning.products import Estimates, Multiplying, Product, Slicing, estimates, slice_length
+from ipusim.planning.trials import Choice, Cost, run, trial
+
+_SLICE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+# Slices too small to keep the tiles busy would all pile up on the same few.
+_LEAST_SHARE_OF_TILES = 0.8
+# Slices are not looked at for less than this gain.
+_WORTHWHILE = 1.02
+_MAX_TRIALS = 4
+_LISTED = 10
+MAX_SLICES = 1024
+
+
+class Candidate(NamedTuple):
+    choice: Choice
+    #: By the formula.
+    cycles: float
+    temporary_bytes: float
+
+
+class Search:
+    """The plans of one product."""
+
+    def __init__(
+        self, graph: Graph, product: Product, y: Tensor, a: Tensor, b: Tensor, split: Mapping[str, int]
+    ) -> None:
+        self._graph, self._product, self._tensors, self._room = graph, product, (y, a, b), graph.room
+        self._limits, capacity_bytes = Limits.of(graph), graph.target.tile_memory_bytes
+        self._grain = self._limits.grain(product.dtype)
+        self._share_bytes = graph.options["memory_proportion"] * capacity_bytes
+        # Where not even the result has room, starving the planner would only distort the cycles.
+        self._is_hopeless = self._room.free_bytes <= y.size * product.result.element_bytes / graph.target.tiles
+        self._free_bytes = np.inf if self._is_hopeless else self._room.free_bytes
+        self._forced, slicing = forced_parts(product, split, graph.target.tiles)
+        self._estimates: dict[Slicing, Estimates] = {}
+        self._costs: dict[Choice, Cost] = {}
+        self._is_cramped = False
+        if slicing:
+            self._add_slices(slicing)
+        else:
+            self._add_all()
+
+    def best(self) -> Choice:
+        candidates = self._shortlist()
+        if len(candidates) == 1:
+            return candidates[0].choice
+        best: tuple[tuple[float, float], Choice] | None = None
+        for each in candidates:
+            if best and not best[0][0]:
+                cost = self._costs[best[1]]
+                if each.cycles * (1 + self._room.tolerance) >= cost.cycles - cost.rearranging_cycles:
+                    break
+            cost = self._costs[each.choice] = trial(
+                self._graph, self._product, each.choice, *self._tensors, exact=False
+            )
+            rank = self._excess_bytes(cost, each), cost.cycles + CYCLES_PER_BYTE * cost.temporary_bytes
+            best = min(best, (rank, each.choice)) if best else (rank, each.choice)
+        assert best
+        return best[1]
+
+    def suits(self, choice: Choice, other: Room) -> bool:
+        """Whether this search would make the same choice in another room, or one as good."""
+        if is_close(other.free_bytes, self._room.free_bytes) or (self._is_hopeless and other.free_bytes <= 0):
+            return True
+        cost = self._costs.get(choice)
+        return not self._is_cramped and (cost is None or self._total_bytes(cost, other) <= other.free_bytes)
+
+    def plans(self, best: Choice) -> dict[Choice, Plan]:
+        """The best, the next few, and some that trade cycles for less memory. All are priced exactly."""
+        cycles, _, total_bytes, *_ = self._figures()
+        order = np.argsort(cycles, kind="stable")
+        smaller = order[np.flatnonzero(np.diff(np.minimum.accumulate(np.log2(total_bytes[order] + 1) // 0.25))) + 1]
+        smaller = smaller[np.unique(np.linspace(0, len(smaller) - 1, min(_LISTED, len(smaller))).astype(np.int64))]
+        others = (self._candidate(position).choice for position in (*order[:_LISTED], *smaller))
+        return {choice: self._plan(choice) for choice in dict.fromkeys((best, *self._costs, *others))}
+
+    def _plan(self, choice: Choice) -> Plan:
+        cost, sizes = trial(self._graph, self._product, choice, *self._tensors, exact=True), list(self._product.sizes)
+        sizes[choice.slicing.axis] = choice.length
+        names = [axis.name for axis in self._product.axes]
+        split = dict(zip(names, map(ceil_div, sizes, choice.block), strict=True))
+        tiles = math.prod(split.values())
+        if choice.slicing.slices > 1:
+            split[names[choice.slicing.axis] + SLICES] = choice.slicing.slices
+        fits = (
+            cost.temporary_bytes <= self._share_bytes and self._total_bytes(cost, self._room) <= self._room.free_bytes
+        )
+        return Plan(split, cost.cycles, cost.temporary_bytes, tiles, fits)
+
+    def _add_slices(self, slicing: Slicing) -> Estimates:
+        found = estimates(self._product, self._graph.target, self._grain, slicing, self._forced)
+        self._estimates[slicing] = found
+        return found
+
+    def _add_all(self) -> None:
+        whole = self._add_slices(Slicing())
+        quickest, best = whole.cycles.min(), self._quickest_that_fits(whole)
+        self._is_cramped = best > quickest
+        tiles = whole.parts.prod(axis=0)[whole.cycles.argmin()]
+        for position, axis in enumerate(self._product.axes):
+            least = quickest
+            for count in _SLICE_COUNTS:
+                slicing = Slicing(position, count)
+                if best <= _WORTHWHILE * least or count * (self._forced[position] or 1) > axis.size:
+                    break
+                if ceil_div(axis.size, slice_length(self._product, slicing, self._grain)) < count:
+                    continue
+                found = self._add_slices(slicing)
+                if found.parts.prod(axis=0).max() < _LEAST_SHARE_OF_TILES * tiles:
+                    del self._estimates[slicing]
+                    break
+                least, best = found.cycles.min(), min(best, self._quickest_that_fits(found))
+
+    def _total_bytes(self, of: Estimates | Cost, room: Room) -> Any:
+        return of.temporary_bytes + of.lasting_bytes + of.weights_bytes * room.repeats
+
+    def _quickest_that_fits(self, found: Estimates) -> float:
+        fits = (found.temporary_bytes <= self._share_bytes) & (self._total_bytes(found, self._room) <= self._free_bytes)
+        return float(found.cycles.min(where=fits, initial=np.inf))
+
+    def _excess_bytes(self, cost: Cost, candidate: Candidate) -> float:
+        """By how much a trial is over what is free, or over the proportion where the formula kept within that."""
+        over_share = cost.temporary_bytes - self._share_bytes if candidate.temporary_bytes <= self._share_bytes else 0
+        return float(max(self._total_bytes(cost, self._room) - self._free_bytes, over_share, 0))
+
+    def _figures(self) -> Array:
+        """Cycles, temporary bytes, all bytes, tiles and hope, for the grids of every slicing one after another."""
+        rows = [
+            (
+                each.cycles,
+                each.temporary_bytes,
+                self._total_bytes(each, self._room),
+                each.parts.prod(axis=0),
+                each.is_hopeful,
+            )
+            for each in self._estimates.values()
+        ]
+        return np.concatenate(rows, axis=1)
+
+    def _shortlist(self) -> list[Candidate]:
+        """The quickest that fit. If none does, those that come nearest."""
+        cycles, temporary_bytes, total_bytes, tiles, is_hopeful = self._figures()
+        has_room = total_bytes <= self._free_bytes
+        allowed = has_room & (temporary_bytes <= self._share_bytes)
+        if not allowed.any():
+            allowed = nearest(total_bytes, has_room if has_room.any() else ~has_room)
+        if self._limits.spread:
+            allowed &= tiles == tiles[allowed].max()
+        ranks = np.where(allowed, cycles + CYCLES_PER_BYTE * temporary_bytes, np.inf)
+        surest = int((ranks + is_hopeful * ranks[allowed].max()).argmin())
+        return [self._candidate(each) for each in dict.fromkeys([*_lowest(ranks, _MAX_TRIALS), surest])]
+
+    def _candidate(self, position: int) -> Candidate:
+        for slicing, found in self._estimates.items():
+            if position < len(found.cycles):
+                block, length = (
+                    tuple(found.lengths[:, position].tolist()),
+                    slice_length(self._product, slicing, self._grain),
+                )
+                return Candidate(
+                    Choice(block, slicing, length), found.cycles[position], found.temporary_bytes[position]
+                )
+            position -= len(found.cycles)
+        raise IndexError(position)
+
+
+def forced_parts(
+    product: Product, split: Mapping[str, int], tiles: int
+) -> tuple[tuple[int | None, ...], Slicing | None]:
+    """The parts along each axis that a user's split names, and its slicing unless it leaves that open."""
+    names = [axis.name for axis in product.axes]
+    if unknown := [name for name in split if name.removesuffix(SLICES) not in names]:
+        raise Error(f"it has no axis called {unknown[0]} to split; its axes are {', '.join(names)}")
+    slices = {
+        names.index(name.removesuffix(SLICES)): int(n) for name, n in split.items() if name.endswith(SLICES) and n > 1
+    }
+    if len(slices) > 1:
+        raise Error(f"a product is sliced along one axis, not along {' and '.join(names[each] for each in slices)}")
+    forced = tuple(int(split[name]) if name in split else None for name in names)
+    if (needed := math.prod(parts or 1 for parts in forced)) > tiles:
+        raise Error(f"its split needs {needed:,} tiles, but there are {tiles:,}")
+    for position, (axis, parts) in enumerate(zip(product.axes, forced, strict=True)):
+        if (count := (parts or 1) * slices.get(position, 1)) > axis.size:
+            raise Error(f"its axis {axis.name} is {axis.size:,} long, so it cannot be cut into {count:,} parts")
+    if slices:
+        if (count := max(slices.values())) > MAX_SLICES:
+            raise Error(f"{count:,} slices are past the limit of {MAX_SLICES:,}")
+        return forced, Slicing(*slices.popitem())
+    is_whole = all(parts or axis.size == 1 for axis, parts in zip(product.axes, forced, strict=True))
+    return forced, Slicing() if is_whole or any(name.endswith(SLICES) for name in split) else None
+
+
+def emit_product(graph: Graph, primitive: Multiplying, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Plans a product whose operands have elements, and appends its compute sets."""
+    product, origin, planner = Product.of(graph, primitive, y, a, b), graph.origin(), graph.options["planner"]
+    search = Search(graph, product, y, a, b, forced_split(graph.options, origin))
+    choice = search.best()
+    is_listed = isinstance(planner, Listing) and origin.has_product(planner.node)
+    if planner and (is_listed or not isinstance(planner, Listing) or planner.planner):
+        plans = search.plans(choice)
+        ranked = sorted(plans, key=lambda each: (each != choice, not plans[each].fits, plans[each].cycles))
+        picked = planner(origin.product, [plans[each] for each in ranked])
+        if not isinstance(picked, Plan) or picked not in plans.values():
+            raise Error(f"the planner must return one of the plans that it is given, not {picked!r:.80}")
+        choice = next(each for each in plans if plans[each] == picked)
+        if isinstance(planner, Listing) and is_listed:
+            planner.plans.setdefault(
+                origin.product, [replace(plans[each], is_chosen=each == choice) for each in ranked]
+            )
+    graph.room.suits = partial(search.suits, choice)
+    return run(graph, product, choice, y, a, b)
+
+
+def _lowest(values: Array, count: int) -> list[int]:
+    """The positions of so many of the lowest finite values, in order. Of equal ones, the first come first."""
+    limit = np.partition(values, min(count, len(values)) - 1)[min(count, len(values)) - 1]
+    few = np.flatnonzero((values <= limit) & np.isfinite(values))
+    found: list[int] = few[np.argsort(values[few], kind="stable")][:count].tolist()
+    return found

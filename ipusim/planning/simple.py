@@ -1,0 +1,69 @@
+"""The planners of lookups, scatters and windows, which go by the quick formulas alone."""
+
+import numpy as np
+
+from ipusim.dtypes import INT64, DType, Shape, device_bytes
+from ipusim.kernels.gather import lookup_cycles, scatter_cycles
+from ipusim.kernels.window import Sliding, count_taps, window_cycles
+from ipusim.layout.boxes import column
+from ipusim.layout.memo import memo
+from ipusim.planning.grids import Limits, best_block, combining, even_grids
+from ipusim.scheduler.costs.steps import exchange_cycles
+
+
+@memo
+def plan_window(shape: Shape, sliding: tuple[Sliding, ...], dtype: DType, limits: Limits, results: int = 1) -> Shape:
+    """A tile's block of the windows, each of which gives so many results."""
+    target, size = limits.target, device_bytes(dtype)
+    grains = [limits.grain(dtype) if axis == 1 else 1 for axis in range(len(shape))]
+    lengths, parts = even_grids(shape, target.tiles, grains)
+    spans = (lengths - 1) * column(axis.stride for axis in sliding) + column(axis.extent for axis in sliding)
+    received_bytes = spans.prod(axis=0) * float(size)
+    outputs_bytes = np.maximum(lengths.prod(axis=0) * results * size, target.tile.min_mapped_bytes)
+    cycles = window_cycles(target, dtype, outputs_bytes // size, count_taps(sliding), count_taps(sliding))
+    cycles += exchange_cycles(target, np.maximum(received_bytes, target.tile.min_mapped_bytes))
+    return best_block(limits, lengths, parts, cycles, received_bytes + outputs_bytes)
+
+
+# A table that is laid out here stays for the whole program, so no tile may get much more than an even share of it.
+_MAX_IMBALANCE = 1.2
+_SLACK_BYTES = 2048
+
+
+@memo
+def plan_lookup(sizes: Shape, dtype: DType, limits: Limits, *, is_mapped: bool, shared_indices: bool) -> Shape:
+    """A tile's block: the table's rows, the outer axis, the indices and the inner axis."""
+    target, size = limits.target, device_bytes(dtype)
+    lengths, parts = even_grids(sizes, target.tiles)
+    if not is_mapped:
+        owned_bytes = lengths[[0, 1, 3]].prod(axis=0) * size / parts[2]
+        is_even = owned_bytes <= max(_MAX_IMBALANCE * owned_bytes.min(), owned_bytes.min() + _SLACK_BYTES)
+        lengths, parts = lengths[:, is_even], parts[:, is_even]
+    rows, outer, indices, inner = lengths
+    table_bytes, outputs = rows * outer * inner * size, outer * indices * inner
+    index_bytes = indices * (1 if shared_indices else outer) * device_bytes(np.dtype(np.int32))
+    # A table without a mapping is dealt out among the tiles that share each block.
+    received_bytes = table_bytes * (1.0 if is_mapped else 1 - 1 / parts[2]) + index_bytes
+    sent_bytes = np.where(parts[2] > 1, table_bytes / parts[2], 0.0)
+    combine_cycles, combine_bytes = combining(target, outputs, parts[0], dtype)
+    cycles = exchange_cycles(target, received_bytes, sent_bytes) + lookup_cycles(target, outer * indices, inner * size)
+    memory_bytes = outputs * size + np.maximum(received_bytes, combine_bytes)
+    return best_block(limits, lengths, parts, cycles + combine_cycles, memory_bytes)
+
+
+@memo
+def plan_scatter(sizes: Shape, dtype: DType, limits: Limits, *, shared_indices: bool, replaces: bool) -> Shape:
+    """A tile's block: the indices, the outer axis, the table's rows and the inner axis."""
+    target, size = limits.target, device_bytes(dtype)
+    lengths, parts = even_grids(sizes, target.tiles)
+    indices, outer, rows, inner = lengths
+    table_bytes = outer * rows * inner * size
+    index_bytes = indices * (1 if shared_indices else outer) * device_bytes(INT64)
+    received_bytes = table_bytes + index_bytes + outer * indices * inner * float(size)
+    combine_cycles, combine_bytes = combining(target, outer * rows * inner, parts[0], dtype)
+    cycles = exchange_cycles(target, received_bytes) + scatter_cycles(
+        target, table_bytes, outer * indices, inner * size
+    )
+    # Replacements have no partials to combine. In parts they take a scatter, a lookup and a map.
+    cycles = (cycles + combine_cycles) * np.where(replaces & (parts[0] > 1), 3, 1)
+    return best_block(limits, lengths, parts, cycles, received_bytes + table_bytes + combine_bytes)
