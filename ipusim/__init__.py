@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from ipusim.eager.programs import Copy, Execute, If, Repeat, RepeatWhile, Sequence
     from ipusim.ir.tensor import Tensor
     from ipusim.kernels.custom import Vertex
+    from ipusim.planning.plans import Plan
     from ipusim.profiling.files import load_profile, save_profile
     from ipusim.profiling.profile import Profile
     from ipusim.reports.page import save_report
     from ipusim.reports.perfetto import save_trace
     from ipusim.reports.tables import save_operators
+    from ipusim.sessions.plans import plans
     from ipusim.sessions.session import Session, estimate
     from ipusim.sweeps.running import sweep
     from ipusim.targets import Target, load_target
@@ -34,6 +36,7 @@ __all__ = [
     "Execute",
     "Graph",
     "If",
+    "Plan",
     "Profile",
     "Repeat",
     "RepeatWhile",
@@ -51,6 +54,7 @@ __all__ = [
     "load_profile",
     "load_target",
     "ops",
+    "plans",
     "save_operators",
     "save_profile",
     "save_report",
@@ -72,6 +76,8 @@ _HOMES = {
     "save_operators": "reports.tables",
     "save_report": "reports.page",
     **dict.fromkeys(("Session", "estimate"), "sessions.session"),
+    "Plan": "planning.plans",
+    "plans": "sessions.plans",
     "sweep": "sweeps.running",
     **dict.fromkeys(("Target", "load_target"), "targets"),
     **dict.fromkeys(("SGD", "Adam", "AdamW"), "training.optimizers"),

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from ipusim.ops.registry import OLDEST_OPSET, OPERATORS, OWN_DOMAIN, REFUSALS
+from ipusim.ops.registry import OLDEST_OPSET, OPERATORS, REFUSALS
 
 
 class Entry(NamedTuple):
@@ -23,7 +23,7 @@ def catalog() -> list[Entry]:
     entries += [
         Entry(".".join(filter(None, (domain, name))), "any", "lowered")
         for domain, name in OPERATORS
-        if domain != OWN_DOMAIN and (domain or name not in schemas)
+        if domain or name not in schemas
     ]
     return sorted(entries)
 

@@ -42,8 +42,6 @@ Lowering = Callable[..., Value | Sequence[Value | None]]
 F = TypeVar("F", bound=Lowering)
 
 OLDEST_OPSET = 7
-#: The domain of nodes that the front end's own rewrites make.
-OWN_DOMAIN = "ipusim.internal"
 #: Why some of ONNX's operators have no lowering.
 REFUSALS = {
     **dict.fromkeys(("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"), "tiles hold no strings"),

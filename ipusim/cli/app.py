@@ -7,6 +7,7 @@ import typer
 from ipusim.cli.estimate import estimate
 from ipusim.cli.groups import Debug, as_command
 from ipusim.cli.lists import examples, ops, targets
+from ipusim.cli.plans import plans
 from ipusim.cli.report import report
 from ipusim.cli.run import run
 from ipusim.cli.sweep import sweep
@@ -14,7 +15,7 @@ from ipusim.cli.train import train
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
-for _function in (run, estimate, train, report, sweep, ops, targets, examples):
+for _function in (run, estimate, train, plans, report, sweep, ops, targets, examples):
     app.command()(as_command(_function))
 
 

@@ -1,12 +1,12 @@
 """`ipusim estimate`."""
 
 from ipusim.cli.options import Gradients, ModelOptions
-from ipusim.cli.show_options import ShowOptions
+from ipusim.cli.show_options import ShowOps, ShowOptions
 from ipusim.cli.streams import say
 from ipusim.support.files import check_apart
 
 
-def estimate(model: ModelOptions, showing: ShowOptions, grad: Gradients = None) -> None:
+def estimate(model: ModelOptions, showing: ShowOptions, grad: Gradients = None, show_ops: ShowOps = False) -> None:
     """Print a run's cycles and memory without computing anything.
 
     Needs no weights, and inputs only where they decide a shape.
@@ -20,6 +20,7 @@ def estimate(model: ModelOptions, showing: ShowOptions, grad: Gradients = None) 
     with open_session(model, grad) as (session, _):
         profile = session.estimate(inputs)
         remedies = session.remedies(inputs)
-    show(profile, showing)
+        ops = session.operator_graph(inputs) if show_ops else []
+    show(profile, showing, ops=ops)
     if not profile.memory.fits:
         say(f"Note: {why_not(profile, remedies)}")

@@ -6,7 +6,8 @@ from rich.console import Console
 from rich.text import Text
 
 from ipusim.numerics.findings import Fault, Numerics
-from ipusim.profiling.terminal import printable, table
+from ipusim.profiling.terminal import table
+from ipusim.profiling.words import printable
 
 _NODES_SHOWN = 10
 

@@ -33,7 +33,7 @@ def opening(options: ModelOptions, backend: BackendOptions | None = None) -> Ite
 
     Inside the block a progress bar shows, and what the user's own Python prints goes to standard error.
     """
-    keywords = model_keywords(options) | dataclasses.asdict(backend or BackendOptions())
+    keywords = model_keywords(options) | (dataclasses.asdict(backend) if backend else {})
     keywords["target"] = load_target(
         keywords["target"], tiles=keywords.pop("tiles"), overrides=keywords.pop("overrides")
     )

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ipusim.cli.options import BackendOptions, Gradients, ModelOptions, result_option
-from ipusim.cli.show_options import ShowOptions
+from ipusim.cli.show_options import ShowOps, ShowOptions
 from ipusim.cli.streams import say
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.support.files import check_apart, check_writable
@@ -21,6 +21,7 @@ def run(
     backend: BackendOptions,
     showing: ShowOptions,
     grad: Gradients = None,
+    show_ops: ShowOps = False,
     outputs: Annotated[str | None, result_option(metavar="F.npz", help="Save the outputs.")] = None,
     tensor: Annotated[list[str] | None, result_option(metavar="NAME", help=_TENSOR_HELP)] = None,
     numerics: Annotated[bool, result_option("--numerics", help=_NUMERICS_HELP)] = False,
@@ -45,7 +46,7 @@ def run(
     if outputs is not None:
         check_writable(outputs)
     check_apart({"--outputs": outputs, **showing.files()}, model.files())
-    given = given_inputs(model)
+    given, ops = given_inputs(model), []
     try:
         with (
             opening(model, backend) as (keywords, progress),
@@ -56,6 +57,7 @@ def run(
             inputs = session.random_inputs() if given is None else given
             if inputs and given is None:
                 say(f"No inputs were given, so they are random (seed {model.options['seed']}).")
+            ops = session.operator_graph(inputs) if show_ops else []
             if backend.backend == "ray":
                 session.estimate(inputs)  # Compiled first, so that the next wait is Ray's alone.
                 progress("Starting Ray", 0, 0)
@@ -69,9 +71,9 @@ def run(
                 progress("Checking with onnxruntime", 0, 0)
                 verdict = check_outputs(session.onnx_model, inputs, results, tolerance)
     except DoesNotFitError:
-        show(session.profile, showing)
+        show(session.profile, showing, ops=ops)
         raise
-    show(session.profile, showing, results, {"numerics": findings.summary()} if findings else None)
+    show(session.profile, showing, results, {"numerics": findings.summary()} if findings else None, ops)
     if findings and not showing.json:
         show_numerics(findings)
     if verdict:

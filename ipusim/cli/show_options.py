@@ -6,6 +6,9 @@ from typing import Annotated
 from ipusim.cli.options import result_option
 from ipusim.support.files import check_writable
 
+#: For the commands that compile. A saved profile holds no ops.
+ShowOps = Annotated[bool, result_option("--show-ops", help="Print the operator graph after the passes.")]
+
 
 @dataclass(frozen=True)
 class ShowOptions:

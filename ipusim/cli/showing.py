@@ -1,7 +1,7 @@
 """Prints a profile, and the outputs that came with it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import typer
@@ -27,8 +27,9 @@ def show(
     options: ShowOptions,
     outputs: Mapping[str, Array] | None = None,
     extras: Mapping[str, object] | None = None,
+    ops: Sequence[str] = (),
 ) -> None:
-    """`extras` are further keys of the JSON."""
+    """`extras` are further keys of the JSON, and `ops` are the lines of the operator graph."""
     for save, path in (
         (save_profile, options.profile),
         (save_report, options.report),
@@ -38,6 +39,8 @@ def show(
         if path is not None:
             save(profile, path)
     console = Console(stderr=options.json)
+    if ops:
+        console.out(*ops, "", sep="\n", highlight=False)
     if options.show_schedule:
         console.out(*schedule_lines(profile), "", sep="\n", highlight=False)
     if options.json:

@@ -5,6 +5,6 @@ import sys
 
 def say(message: str) -> None:
     """Prints plain text: names in the message may hold anything, and a terminal would obey control characters."""
-    from ipusim.profiling.terminal import printable
+    from ipusim.profiling.words import printable
 
     print(*map(printable, message.rstrip("\n").split("\n")), sep="\n", file=sys.stderr, flush=True)

@@ -106,7 +106,8 @@ def _print_table(rows: Sequence[dict[str, Any]]) -> None:
     from rich.measure import Measurement
     from rich.text import Text
 
-    from ipusim.profiling.terminal import printable, table
+    from ipusim.profiling.terminal import table
+    from ipusim.profiling.words import printable
     from ipusim.sweeps.listing import conclusions, listed, point_text, varied_keys
 
     keys, (headings, cells) = varied_keys(rows), listed(rows)

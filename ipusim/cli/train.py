@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ipusim.cli.options import BackendOptions, ModelOptions, result_option
-from ipusim.cli.show_options import ShowOptions
+from ipusim.cli.show_options import ShowOps, ShowOptions
 
 _data = partial(typer.Option, rich_help_panel="Data set")
 _method = partial(typer.Option, rich_help_panel="Training")
@@ -68,6 +68,7 @@ def train(
     estimate: Annotated[
         bool, result_option("--estimate", help="Only print a step's cycles and memory. Needs no data.")
     ] = False,
+    show_ops: ShowOps = False,
 ) -> None:
     """Train an ONNX model on simulated tiles, and print the loss and a step's cycles and memory.
 
@@ -75,4 +76,4 @@ def train(
     """
     from ipusim.cli.training_loop import run_training
 
-    run_training(model, data, method, backend, showing, saving, only_estimate=estimate)
+    run_training(model, data, method, backend, showing, saving, only_estimate=estimate, show_ops=show_ops)

@@ -39,6 +39,7 @@ def run_training(
     saving: SavingOptions,
     *,
     only_estimate: bool,
+    show_ops: bool,
 ) -> None:
     _check_options(model, data, showing, saving, only_estimate=only_estimate)
     save, checkpoint = saving.save, saving.checkpoint
@@ -46,7 +47,7 @@ def run_training(
     arrays = None if data.data is None else read_arrays(data.data)
     labels = None if method.loss == "output" else data.labels
     results: list[StepResult] = []
-    misfit = None
+    misfit, ops = None, []
     try:
         with opening(model, backend) as (shared, progress):
             # Only the steps are counted in the bar, not the supersteps of each.
@@ -61,6 +62,7 @@ def run_training(
                     leading = (spec.shape[0] for name, spec in session.inputs.items() if name in arrays and spec.shape)
                     sample_dims = {size for size in leading if isinstance(size, str) and size not in shared["dims"]}
                 profile = session.estimate(first)
+                ops = session.operator_graph(first) if show_ops else []
                 if not profile.memory.fits and (only_estimate or not backend.allow_oom):
                     misfit = why_not(profile, session.remedies(first), sample_dims)
                 if not only_estimate:
@@ -82,9 +84,9 @@ def run_training(
                     feeds = (_split(fixed | batch, session, labels) for batch in stream)
                     profile = _train(session, batches, feeds, steps, results, progress, save, checkpoints) or profile
     except DoesNotFitError:
-        show(session.profile, showing)
+        show(session.profile, showing, ops=ops)
         raise
-    show(profile, showing, extras={} if only_estimate else {"training": _record(results)})
+    show(profile, showing, extras={} if only_estimate else {"training": _record(results)}, ops=ops)
     if misfit:
         say(f"Note: {misfit}")
 

@@ -22,7 +22,7 @@ from ipusim.errors import Error
 from ipusim.graph.mappings import Mappings
 from ipusim.graph.tile_graph import TileGraph
 from ipusim.ir.builder import Builder
-from ipusim.ir.operators import Loader, Op, OperatorGraph
+from ipusim.ir.operators import Loader, Op, OperatorGraph, Origin
 from ipusim.ir.precision import half_scalar, storage_of
 from ipusim.ir.tensor import Axes, Tensor, integers
 from ipusim.kernels.vertices import Vertices
@@ -46,6 +46,8 @@ class Graph(Builder):
         self.program = self._current = Sequence()
         #: The operator graph that was emitted here, if one was.
         self.emitted: OperatorGraph | None = None
+        #: The nodes whose matmuls and convolutions were planned. A repeated layer's are not.
+        self.products: dict[str, Origin] = {}
         #: That of the op being emitted.
         self.room = Room(self.target.tile_memory_bytes)
 

@@ -35,6 +35,10 @@ class Origin:
         """A piece answers to the name of its node too, and an idiom to that of each of its nodes."""
         return any(matches(name, pattern) for name in (self.name, _whole(self.name), *self.joined))
 
+    def pin(self, pins: Mapping[str, int]) -> int | None:
+        """Of the patterns that it answers to, the last decides."""
+        return next((chip for pattern, chip in reversed([*pins.items()]) if self.answers_to(pattern)), None)
+
     @property
     def product(self) -> str:
         """What its matmuls and convolutions are called."""

@@ -14,16 +14,16 @@ def graph_lines(graph: OperatorGraph) -> Iterator[str]:
         yield f"input {_declared(each.variable)}  # {name}"
     for kind, variables in (("constant", graph.constants), ("state", graph.state)):
         yield from (f"{kind} {_declared(variable)}  # {variable.name}" for variable in variables)
-    yield from _lines(graph.ops, set())
+    yield from _lines(graph.ops)
     for name, view in graph.outputs.items():
         yield f"output {_view(view)}  # {name}"
 
 
-def _lines(ops: Ops, printed: set[object]) -> Iterator[str]:
+def _lines(ops: Ops) -> Iterator[str]:
     for op in ops:
         yield _line(op)
         for body in op.bodies:
-            yield from (f"    {line}" for line in ("{", *_lines(body, printed), "}"))
+            yield from (f"    {line}" for line in ("{", *_lines(body), "}"))
 
 
 def _line(op: Op) -> str:

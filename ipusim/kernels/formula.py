@@ -29,6 +29,12 @@ class Instruction(NamedTuple):
     arguments: tuple[int, ...]
     payload: int | bytes
 
+    @property
+    def number(self) -> float:
+        """The value of a literal."""
+        assert isinstance(self.payload, bytes)
+        return float(np.frombuffer(self.payload, compute_type(self.dtype))[0])
+
 
 class _Step(NamedTuple):
     """An instruction with what running it needs."""

@@ -9,11 +9,13 @@ from ipusim.passes.composites import expand_composites
 from ipusim.passes.constants import fold_constants
 from ipusim.passes.dead_code import drop_dead_code
 from ipusim.passes.gradients import add_gradients
+from ipusim.passes.idioms import join_idioms
 from ipusim.passes.large_weights import cut_large_weights
 from ipusim.passes.precision import narrow_precision
 
 #: In the order in which they run.
 PASSES: tuple[Callable[[OperatorGraph, Options], OperatorGraph], ...] = (
+    join_idioms,
     fold_batch_norms,
     cut_large_weights,
     add_gradients,

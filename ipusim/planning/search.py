@@ -4,6 +4,7 @@ A formula ranks every grid, and slices of the product too if memory rules the qu
 emitted on trial and priced as the schedule will be, until the formula promises nothing quicker.
 """
 
+import difflib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -217,8 +218,9 @@ def emit_product(graph: Graph, primitive: Multiplying, y: Tensor, a: Tensor, b: 
     """Plans a product whose operands have elements, and appends its compute sets."""
     product, origin, planner = Product.of(graph, primitive, y, a, b), graph.origin(), graph.options["planner"]
     search = Search(graph, product, y, a, b, forced_split(graph.options, origin))
-    choice = search.best()
-    is_listed = isinstance(planner, Listing) and origin.has_product(planner.node)
+    choice, is_first = search.best(), origin.product not in graph.products
+    graph.products[origin.product] = origin
+    is_listed = is_first and isinstance(planner, Listing) and origin.has_product(planner.node)
     if planner and (is_listed or not isinstance(planner, Listing) or planner.planner):
         plans = search.plans(choice)
         ranked = sorted(plans, key=lambda each: (each != choice, not plans[each].fits, plans[each].cycles))
@@ -227,11 +229,19 @@ def emit_product(graph: Graph, primitive: Multiplying, y: Tensor, a: Tensor, b: 
             raise Error(f"the planner must return one of the plans that it is given, not {picked!r:.80}")
         choice = next(each for each in plans if plans[each] == picked)
         if isinstance(planner, Listing) and is_listed:
-            planner.plans.setdefault(
-                origin.product, [replace(plans[each], is_chosen=each == choice) for each in ranked]
-            )
+            planner.plans[origin.product] = [replace(plans[each], is_chosen=each == choice) for each in ranked]
     graph.room.suits = partial(search.suits, choice)
     return run(graph, product, choice, y, a, b)
+
+
+def check_products(graph: Graph) -> None:
+    """Each node that the options name must have a product."""
+    planner = graph.options["planner"]
+    for pattern in (*graph.options["splits"], *([planner.node] if isinstance(planner, Listing) else [])):
+        if not any(origin.has_product(pattern) for origin in graph.products.values()):
+            close = difflib.get_close_matches(pattern, graph.products, cutoff=0)
+            hint = f"the closest names are {', '.join(close)}" if close else "the model has none"
+            raise Error(f"no node with a matmul or a convolution matches {pattern!r}; {hint}")
 
 
 def _lowest(values: Array, count: int) -> list[int]:

@@ -16,7 +16,7 @@ from ipusim.errors import Error
 from ipusim.profiling.profile import Profile, Step, check_profile
 from ipusim.support.files import open_input, write_whole
 
-FORMAT, VERSION = "ipusim profile", 2
+FORMAT, VERSION = "ipusim profile", 3
 
 _ELEMENT = np.dtype("<i8")
 _MAX_TILES = 1 << 24
@@ -56,7 +56,7 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
 def _decoded(kind: Any, value: Any, tiles: int) -> Any:
     """Builds a value of an annotated type, and raises ValueError if the data is of another.
 
-    Version 2 only added fields. Their defaults say what a file of version 1 meant.
+    Later versions only added fields. Their defaults say what an older file meant.
     """
     arguments = typing.get_args(kind)
     if kind == Ints:

@@ -4,8 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from ipusim.profiling.profile import Phases, Profile, Step
-from ipusim.profiling.terminal import printable
-from ipusim.profiling.words import counted, label
+from ipusim.profiling.words import counted, label, printable
 
 _MAX_TILES_LISTED = 16
 

@@ -38,6 +38,8 @@ class Chip:
 class Operator:
     name: str
     type: str
+    #: For an idiom, the nodes that are joined in it. It has the name of the last.
+    joined: tuple[str, ...] = ()
 
 
 class Phases(NamedTuple):
@@ -280,6 +282,7 @@ class Profile:
             ],
             "ops": [
                 {"name": operator.name, "type": operator.type, "cycles": phases.total}
+                | ({"joined": list(operator.joined)} if operator.joined else {})
                 for operator, phases in zip(self.operators, self.operator_cycles(), strict=True)
             ],
             "notes": list(self.notes),

@@ -12,7 +12,7 @@ from ipusim.profiling.comparison import describe_run, operator_changes, total_ch
 from ipusim.profiling.findings import findings
 from ipusim.profiling.fit import peak_moment
 from ipusim.profiling.profile import Operator, Phases, Profile
-from ipusim.profiling.words import counted, label, metric, share, size
+from ipusim.profiling.words import counted, label, metric, printable, share, size
 
 _OPERATORS_SHOWN = 8
 _TYPES_SHOWN = 8
@@ -28,11 +28,6 @@ _KINDS = {
     "code": "estimated",
 }
 _CAVEAT = "Cycles and memory are estimates, calibrated on published figures."
-
-
-def printable(text: str) -> str:
-    """Writes control characters as escapes, so that a terminal shows them instead of obeying them."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> Table:

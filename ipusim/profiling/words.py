@@ -3,6 +3,11 @@
 from ipusim.profiling.profile import Operator
 
 
+def printable(text: str) -> str:
+    """Writes control characters as escapes, so that a terminal shows them instead of obeying them."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
 def label(operator: Operator) -> str:
     """Exporters often put the type in the name."""
     return operator.name if operator.type in operator.name else f"{operator.name} ({operator.type})"

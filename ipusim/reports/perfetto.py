@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ipusim.profiling.profile import Event, Profile, check_profile
-from ipusim.profiling.terminal import printable
+from ipusim.profiling.words import printable
 from ipusim.reports.tables import shared
 from ipusim.support.files import write_whole
 

@@ -22,6 +22,7 @@ _OPERATOR_COLUMNS = (
     "supersteps",
     "chips",
     "split",
+    "joined",
 )
 # What a spreadsheet takes for the start of a formula. East Asian editions accept the full-width forms too.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
@@ -54,6 +55,7 @@ def save_operators(profile: Profile, path: str | os.PathLike[str]) -> None:
                 sum(step.trips for step in steps),
                 " ".join(map(str, sorted({number for step in steps for number in step.chips}))),
                 busiest.split if busiest else "",
+                " + ".join(operator.joined),
             )
         )
     save_table(_OPERATOR_COLUMNS, rows, path)

@@ -18,6 +18,7 @@ from ipusim.ir.operators import Loader
 from ipusim.layout.memo import compiling
 from ipusim.layout.views import Variable
 from ipusim.options import changed_options
+from ipusim.planning.search import check_products
 from ipusim.profiling.fit import Remedy
 from ipusim.profiling.profile import Profile
 from ipusim.scheduler.build import build_schedule
@@ -141,6 +142,7 @@ class Compiler:
 
     def _variant(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], **changes: Any) -> Compiled:
         source, graph = self._source, self._source.graph(shapes, feeds, self._progress, **changes)
+        check_products(graph)
         schedule = build_schedule(graph.tile_graph(), graph.options, self._progress)
         symbols = (zip(source.inputs[name].shape or (), shape, strict=False) for name, shape in shapes.items())
         dims = {symbol: size for pairs in symbols for symbol, size in pairs if isinstance(symbol, str)}

@@ -9,12 +9,14 @@ from ipusim.dtypes import Array
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.inputs import Input, bound_shapes, checked_feeds
 from ipusim.frontend.onnx.load import Model
+from ipusim.ir.printer import graph_lines
 from ipusim.layout.memo import compiling
 from ipusim.numerics.diagnosis import diagnose
 from ipusim.numerics.findings import Numerics
 from ipusim.options import Options, given_options
 from ipusim.profiling.fit import Remedy, why_not
 from ipusim.profiling.profile import Profile
+from ipusim.profiling.words import printable
 from ipusim.runtime.home import Home
 from ipusim.sessions.compiler import Compiled, Compiler
 from ipusim.sessions.runner import Runner
@@ -49,6 +51,11 @@ class BaseSession:
         """If the model does not fit: changes of options with which it was estimated again, and does."""
         compiled = self._runner.compile(checked_feeds(self.inputs, inputs, complete=False))
         return self._runner.compiler.remedies(compiled)
+
+    def operator_graph(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[str]:
+        """The operator graph after the passes, with a line for each op. It is for people, and its form may change."""
+        graph = self._runner.compile(checked_feeds(self.inputs, inputs, complete=False)).graph
+        return [printable(line) for line in graph_lines(graph.emitted or graph.finished())]
 
     def close(self) -> None:
         """Frees the tiles, and stops a Ray that the session started. A later run loads it all again."""

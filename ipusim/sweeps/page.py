@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from plotly.colors import qualitative
 from plotly.offline import get_plotlyjs
 
-from ipusim.profiling.terminal import printable
+from ipusim.profiling.words import printable
 from ipusim.support.files import write_whole
 from ipusim.sweeps.listing import conclusions, figures, listed, point_text, value_text, varied_keys
 from ipusim.sweeps.study import DOES_NOT_FIT, FAILED, FITS, Row

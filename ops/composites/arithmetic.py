@@ -1,4 +1,6 @@
-"""Maps that the Python API has names for."""
+"""Maps that have names."""
+
+import math
 
 from ipusim.dtypes import FLOAT64, is_float
 from ipusim.errors import Error
@@ -6,6 +8,15 @@ from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
 from ipusim.ops.primitives.map import map
 from ipusim.ops.primitives.operation import operation
+
+GELU_CUBIC = 0.044715
+
+
+def gelu(x: expr.Expr, *, is_approximate: bool) -> expr.Expr:
+    if is_approximate:
+        # 1 + tanh(u) = 2 sigmoid(2u)
+        return x * expr.sigmoid(math.sqrt(8 / math.pi) * (x + GELU_CUBIC * x**3))
+    return 0.5 * x * expr.erfc(x * -math.sqrt(0.5))
 
 
 def aligned(x: Tensor, y: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """Activation functions. Each is one map, in a form that neither overflows nor cancels."""
 
-import math
 from collections.abc import Callable
 
 from ipusim.dtypes import FLOAT64, is_float
@@ -8,15 +7,13 @@ from ipusim.errors import Error
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
+from ipusim.ops.composites.arithmetic import gelu
 from ipusim.ops.primitives.map import map
 from ipusim.ops.registry import Node, operator
 
 
 def _gelu(node: Node, x: Expr) -> Expr:
-    if node.choice("approximate", "none", "tanh") == "tanh":
-        # 1 + tanh(u) = 2 sigmoid(2u)
-        return x * expr.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
-    return 0.5 * x * expr.erfc(x * -math.sqrt(0.5))
+    return gelu(x, is_approximate=node.choice("approximate", "none", "tanh") == "tanh")
 
 
 def _swish(node: Node, x: Expr) -> Expr:

@@ -4,9 +4,9 @@ import functools
 import math
 from collections.abc import Callable
 
-from ipusim.dtypes import FLOAT32, FLOAT64, compute_type, is_float
+from ipusim.dtypes import FLOAT64, compute_type, is_float
 from ipusim.errors import Error
-from ipusim.ir.tensor import Tensor, is_wide
+from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import ExprFunction
@@ -28,9 +28,7 @@ def _arithmetic(node: Node, a: Tensor, b: Tensor) -> Tensor:
         if a.shape != b.shape and not node["broadcast"]:
             raise Error(f"shapes {a.shape} and {b.shape} differ, and before opset 7 that needs broadcast=1")
         b = aligned(a, b, node.get("axis"))[1].broadcast_to(a.shape)
-    # A mean of squares must still be wide once its epsilon is added.
-    wide = node.type == "Add" and is_wide(a) and node.graph.scalar(b) is not None
-    return map(_ARITHMETIC[node.type], a, b, wide=wide)
+    return map(_ARITHMETIC[node.type], a, b)
 
 
 def _power(base: Expr, exponent: Expr) -> Expr:
@@ -97,9 +95,7 @@ _PLAIN: dict[str, ExprFunction] = {
 
 @operator(*_PLAIN)
 def _plain(node: Node, *inputs: Tensor) -> Tensor:
-    # Exporters spell a norm out as Pow, ReduceMean, Add and Sqrt, and in half precision 256 squared is infinite.
-    is_square = node.type == "Pow" and bool(node.graph.scalar(inputs[1]) == 2)
-    return map(_PLAIN[node.type], *inputs, wide=is_square and inputs[0].dtype == FLOAT32)
+    return map(_PLAIN[node.type], *inputs)
 
 
 @operator("Mod")

@@ -11,12 +11,7 @@ from ipusim.ops.onnx.normalization import softmax_axes
 from ipusim.ops.primitives.lookup import gather
 from ipusim.ops.primitives.map import map
 from ipusim.ops.primitives.reduce import reduce
-from ipusim.ops.registry import OWN_DOMAIN, Node, operator
-
-
-@operator("LogSoftmax", domain=OWN_DOMAIN)
-def _joined_log_softmax(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    return log_softmax(x, node.ints("axes", axes) or range(x.ndim))
+from ipusim.ops.registry import Node, operator
 
 
 @operator("LogSoftmax")

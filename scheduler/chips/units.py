@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from ipusim.deployment import Deployment
 from ipusim.errors import Error
 from ipusim.graph.tile_graph import Task, outermost
-from ipusim.ir.operators import Origin
 from ipusim.layout.views import Variable
 
 
@@ -58,12 +57,7 @@ def _forward_length(tasks: list[Task]) -> int:
 
 
 def _pins_of(tasks: Sequence[Task], pins: Mapping[str, int]) -> list[int | None]:
-    """Of the patterns that match a task's node, the last decides."""
-
-    @functools.cache
-    def pin(origin: Origin) -> int | None:
-        return next((chip for pattern, chip in reversed([*pins.items()]) if origin.answers_to(pattern)), None)
-
+    pin = functools.cache(lambda origin: origin.pin(pins))
     return [pin(task.shares[-1][0]) for task in tasks]
 
 

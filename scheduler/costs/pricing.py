@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ipusim.dtypes import FLOAT16, device_bytes
 from ipusim.ir.operators import Origin
@@ -52,7 +52,7 @@ def price(schedule: Schedule) -> Profile:
         steps=steps,
         memory=memory.summary,
         host_cycles=_host_cycles(schedule),
-        notes=tuple(_notes(schedule)),
+        notes=tuple(_notes(schedule, places)),
         micro_batches=placement.micro_batches,
     )
     trips = expected_trips(schedule.program, functools.cache(lambda step: costs[step].total))
@@ -94,7 +94,7 @@ def _chip(schedule: Schedule, step_flops: Sequence[int]) -> Chip:
 def _operator(origin: Origin, steps: list[Superstep]) -> Operator:
     """An operator that is one map in place is named so. Backward work keeps its name."""
     in_place = len(steps) == 1 and steps[0].is_in_place and not origin.type.endswith(("Grad", "GradSum", "Recompute"))
-    return Operator(origin.name, origin.type + "Inplace" * in_place)
+    return Operator(origin.name, origin.type + "Inplace" * in_place, origin.joined)
 
 
 def _link_bytes(step: Superstep, replicas: int) -> int:
@@ -121,7 +121,10 @@ def _host_cycles(schedule: Schedule) -> int:
     return math.ceil(seconds * schedule.target.clock_hz)
 
 
-def _notes(schedule: Schedule) -> Iterator[str]:
+def _notes(schedule: Schedule, origins: Iterable[Origin]) -> Iterator[str]:
+    if idioms := Counter(origin.type for origin in origins if origin.joined):
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in idioms.items())
+        yield f"Written-out nodes were joined into {counts}; --no-idioms leaves them apart."
     if wide := sorted({v.storage.name for v in schedule.mappings if device_bytes(v.storage) < v.storage.itemsize}):
         yield f"The chip has no 64-bit types: {' and '.join(wide)} values are kept exact and charged as 32-bit."
     if (parts := schedule.placement.micro_batches * schedule.placement.replicas) > 1:

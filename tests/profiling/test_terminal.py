@@ -8,7 +8,8 @@ from rich.console import Console
 
 from ipusim.profiling.listing import schedule_lines
 from ipusim.profiling.profile import Chip, LiveTensor, Memory, Operator, Profile, Step
-from ipusim.profiling.terminal import compared, printable, summary
+from ipusim.profiling.terminal import compared, summary
+from ipusim.profiling.words import printable
 from support.pipelines import two_chip_profile
 
 

@@ -16,7 +16,6 @@ from ipusim.frontend.onnx.coverage import check_supported
 from ipusim.frontend.onnx.load import Model
 from ipusim.frontend.onnx.lower import Lowering, initializers_of
 from ipusim.frontend.onnx.order import node_inputs, sorted_nodes
-from ipusim.frontend.patterns import join_log_softmax
 from ipusim.ir.operators import OperatorGraph, all_ops
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import View
@@ -42,7 +41,6 @@ class OnnxModel:
         proto = model.proto.graph
         self._nodes = sorted_nodes(proto)
         check_supported(model.proto, self._nodes)
-        self._nodes = join_log_softmax(self._nodes)
         self.initializers = initializers_of(proto)
         self.inputs = {value.name: _input(value, optional=value.name in self.initializers) for value in proto.input}
         self.batch = Batch(self.inputs)
