@@ -21,17 +21,21 @@ _FEW_PRODUCTS, _TOLERANCE = 8, 0.02
 class Emitter(Graph):
     """A graph whose ops were built beforehand. It keeps their variables, except where a plan gives other results.
 
-    `taken_bytes` is what the room of some nodes proved to be smaller by than was expected.
+    `rooms` has the bytes that some nodes proved to have free. The ops that repeat theirs get no more.
     """
 
-    def __init__(self, operators: OperatorGraph, options: Options, taken_bytes: Mapping[Origin, int]) -> None:
+    def __init__(self, operators: OperatorGraph, options: Options, rooms: Mapping[Origin, int]) -> None:
         super().__init__(**options)
         self.open(self.options, replace(operators, ops=()))
-        self.emitted, self._taken_bytes = operators, taken_bytes
+        self.emitted = operators
         self._occupancy = Occupancy(operators, self.mappings, self.target, self.deployment)
         self._replaced: dict[Variable, View] = {}
         self._structures = {op: Structure.of(op) for op in all_ops(operators.ops)}
         self._left = Counter(each.key for each in self._structures.values())
+        self._rooms: dict[Hashable, int] = {}
+        for op, (key, _) in self._structures.items() if rooms else ():
+            if op.primitive.has_plans and op.origin in rooms:
+                self._rooms[key] = min(rooms[op.origin], self._rooms.get(key, rooms[op.origin]))
         self._templates: dict[Hashable, Template] = {}
         code, kinds = self.target.code, len({op.primitive for op in self._structures})
         steps = 2 * len(self._left) / self.deployment.chips
@@ -77,7 +81,7 @@ class Emitter(Graph):
         key, variables = self._structures[op]
         free_bytes = self.target.tile_memory_bytes - self._code_bytes - self._occupancy.held_bytes
         self.room = Room(
-            int(free_bytes) - self._taken_bytes.get(op.origin, 0),
+            int(min(free_bytes, self._rooms.get(key, free_bytes))),
             max(self._left[key] / self.deployment.chips, 1),
             self._tolerance,
         )
@@ -116,9 +120,9 @@ def emitted(
     operators: OperatorGraph,
     options: Options,
     progress: Progress = silent,
-    taken_bytes: Mapping[Origin, int] | None = None,
+    rooms: Mapping[Origin, int] | None = None,
 ) -> Graph:
-    graph = Emitter(operators, options, taken_bytes or {})
+    graph = Emitter(operators, options, rooms or {})
     graph.emit_program(track(operators.ops, "Planning operators", progress))
     graph.is_backward = any(op.is_backward for op in operators.ops)
     graph.outputs = {name: graph.current(view) for name, view in operators.outputs.items()}

@@ -32,6 +32,8 @@ from ipusim.layout.views import Variable, View
 from ipusim.options import GraphOptions, all_options, target_of
 from ipusim.targets.target import Target
 
+_KEPT_BACK = 0.4
+
 
 class Graph(Builder):
     """A computation on tiles. `ipusim.ops` adds to its program, and a `Session` runs it.
@@ -204,10 +206,12 @@ class Graph(Builder):
             self.room = outer
 
     def _room_for(self, op: Op) -> Room:
-        """What follows the op is not known yet, so this counts only what stays on the tiles and the op's operands."""
+        """It counts what stays on the tiles and the op's operands. What follows is not known yet, and gets a share."""
         operands = {variable for variable in op.reads if variable not in self.constants and variable not in self.state}
         held_bytes = self.resident_bytes / self.deployment.chips + sum(variable.chip_bytes for variable in operands)
-        return Room(int(self.target.tile_memory_bytes - self.target.code.base_bytes - held_bytes / self.target.tiles))
+        free_bytes = self.target.tile_memory_bytes - self.target.code.base_bytes - held_bytes / self.target.tiles
+        spare_bytes = max(free_bytes - sum(variable.chip_bytes for variable in op.writes) / self.target.tiles, 0)
+        return Room(int(free_bytes - spare_bytes * min(_KEPT_BACK, 1 - self.options["memory_proportion"])))
 
     def emit(self, op: Op) -> tuple[View, ...]:
         """Appends an op's compute sets to the program. Returns its outputs, or what takes their place."""

@@ -14,7 +14,7 @@ from ipusim.eager.graph import Graph
 from ipusim.errors import Error
 from ipusim.frontend.batch import Batch
 from ipusim.frontend.inputs import bound_shapes, checked_dims, gives_same_shapes, random_feeds
-from ipusim.ir.operators import Loader
+from ipusim.ir.operators import Loader, Origin
 from ipusim.layout.memo import compiling
 from ipusim.layout.views import Variable
 from ipusim.options import changed_options
@@ -26,10 +26,13 @@ from ipusim.scheduler.chips.unroll import Unrolled
 from ipusim.scheduler.costs.pricing import price
 from ipusim.scheduler.costs.timeline import timed
 from ipusim.scheduler.schedule import Schedule
+from ipusim.sessions.crowding import real_rooms
 from ipusim.sessions.remedies import fewest_chips, find_remedies
-from ipusim.sessions.sources import Source
+from ipusim.sessions.sources import Rooms, Source
 from ipusim.support.host_memory import host_memory
 from ipusim.support.progress import Progress
+
+_REPLANS = 3
 
 
 @dataclass(frozen=True)
@@ -141,7 +144,19 @@ class Compiler:
         return fewest_chips(lambda n: first if n == guess else self._variant(shapes, deciding, ipus=n), first, guess)
 
     def _variant(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], **changes: Any) -> Compiled:
-        source, graph = self._source, self._source.graph(shapes, feeds, self._progress, **changes)
+        """Plans again, with less memory for the products that overflow a tile, if only products do."""
+        first = last = self._planned(shapes, feeds, {}, changes)
+        rooms: dict[Origin, int] = {}
+        for _ in range(_REPLANS if first.graph.emitted else 0):
+            if last.profile.memory.fits or not (rooms := real_rooms(last.priced, last.profile, rooms)):
+                break
+            last = self._planned(shapes, feeds, rooms, changes)
+        return last if last.profile.memory.fits else first
+
+    def _planned(
+        self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], rooms: Rooms, changes: Mapping[str, Any]
+    ) -> Compiled:
+        source, graph = self._source, self._source.graph(shapes, feeds, self._progress, rooms, **changes)
         check_products(graph)
         schedule = build_schedule(graph.tile_graph(), graph.options, self._progress)
         symbols = (zip(source.inputs[name].shape or (), shape, strict=False) for name, shape in shapes.items())

@@ -60,8 +60,10 @@ FORMS = {
     "gelu halved first": ("h = Mul(x, half) u = Mul(rroot2, x) e = Erf(u) p = Add(one, e) y = Mul(h, p)", "Gelu", GELU),
     "gelu by tanh": (TANH + "h = Mul(x, half) y = Mul(h, p)", "Gelu", FAST_GELU),
     "gelu by tanh, factored": (
-        "a = Mul(x, k) c = Mul(x, cubic) d = Mul(c, x) f = Add(d, one) u = Mul(a, f) e = Tanh(u) p = Add(e, one) "
-        "h = Mul(x, half) y = Mul(h, p)",
+        (
+            "a = Mul(x, k) c = Mul(x, cubic) d = Mul(c, x) f = Add(d, one) u = Mul(a, f) e = Tanh(u) p = Add(e, one) "
+            "h = Mul(x, half) y = Mul(h, p)"
+        ),
         "Gelu",
         FAST_GELU,
     ),
@@ -73,8 +75,10 @@ FORMS = {
         RMS,
     ),
     "rms that drops its axis": (
-        "q = Mul(x, x) v = ReduceMean<axes = [-1], keepdims = 0>(q) ve = Add(v, eps) s = Sqrt(ve) "
-        "r = Reciprocal(s) u = Unsqueeze(r, last) y = Mul(x, u)",
+        (
+            "q = Mul(x, x) v = ReduceMean<axes = [-1], keepdims = 0>(q) ve = Add(v, eps) s = Sqrt(ve) "
+            "r = Reciprocal(s) u = Unsqueeze(r, last) y = Mul(x, u)"
+        ),
         "RMSNormalization",
         None,
     ),
@@ -160,8 +164,10 @@ NEAR_MISSES = {
     "another slope": ("u = Mul(x, half) e = Erf(u) p = Add(e, one) h = Mul(x, p) y = Mul(h, half)", ()),
     "another factor": ("z = Sin(x) u = Mul(x, rroot2) e = Erf(u) p = Add(e, one) h = Mul(z, p) y = Mul(h, half)", ()),
     "a rounding inside": (
-        "u = Mul(x, rroot2) e = Erf(u) c = Cast<to = 10>(e) f = Cast<to = 1>(c) p = Add(f, one) h = Mul(x, p) "
-        "y = Mul(h, half)",
+        (
+            "u = Mul(x, rroot2) e = Erf(u) c = Cast<to = 10>(e) f = Cast<to = 1>(c) p = Add(f, one) h = Mul(x, p) "
+            "y = Mul(h, half)"
+        ),
         (),
     ),
     "the norm of another value": ("q = Mul(x, x) " + ROOT + "z = Sin(x) y = Div(z, s)", ["RootOfSquares"]),
