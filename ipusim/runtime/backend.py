@@ -1,11 +1,7 @@
 """What a backend is: a home for tile groups, and a way for their messages to travel."""
 
-import functools
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Protocol
-
-from threadpoolctl import ThreadpoolController
 
 from ipusim.errors import RunError
 from ipusim.layout.views import Variable
@@ -45,14 +41,3 @@ class Backend(Protocol):
         """
 
     def close(self) -> None: ...
-
-
-@functools.cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-def one_blas_thread() -> AbstractContextManager[object]:
-    """BLAS rounds differently with more threads, and is slower with them on blocks of a tile's size."""
-    limit: AbstractContextManager[object] = _thread_pools().limit(limits=1, user_api="blas")
-    return limit

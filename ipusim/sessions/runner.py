@@ -18,12 +18,13 @@ from ipusim.runtime.recovery import DurableEngine
 from ipusim.runtime.stash import Stash
 from ipusim.sessions.compiler import Compiled, Compiler
 from ipusim.sessions.sources import Source
+from ipusim.sessions.turns import Turns
 from ipusim.support.host_memory import host_memory
 from ipusim.support.progress import Progress
 
 
 class Runner:
-    """Its feeds have passed `checked_feeds`.
+    """Its feeds have passed `checked_feeds`, and its callers hold the lock of `turns`.
 
     With `keeps_state`, what runs leave on the tiles is brought to the host whenever the tiles are given up, and the
     next program starts from it.
@@ -44,17 +45,23 @@ class Runner:
         self._allow_oom, self._keeps_state = allow_oom, keeps_state
         self._latest: Compiled | None = None
         #: That of the last run, or of a program compiled since.
-        self.profile: Profile | None = None
+        self._profile: Profile | None = None
+        self.turns = Turns()
         self._engine = DurableEngine(home, progress)
         self._loaded: Compiled | None = None
         #: The state on the host, and whether the tiles have a newer one.
         self._state: Mapping[str, Array] = {}
         self._is_stale = False
 
+    @property
+    def profile(self) -> Profile | None:
+        """A thread that has run gets its own run's, whatever others have done since."""
+        return self.turns.own.profile or self._profile
+
     def compile(self, feeds: Mapping[str, Array]) -> Compiled:
         compiled = self.compiler.compile(feeds)
         if compiled is not self._latest:
-            self._latest, self.profile = compiled, compiled.profile
+            self._latest, self._profile, self.turns.own.profile = compiled, compiled.profile, None
         return compiled
 
     def load(self, compiled: Compiled) -> None:
@@ -75,6 +82,7 @@ class Runner:
                 self._loaded = compiled
 
     def run(self, compiled: Compiled, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        self.turns.own.profile = self._profile  # In case the run is refused.
         try:
             with host_memory():
                 self.load(compiled)
@@ -84,7 +92,7 @@ class Runner:
             # So that the next run starts afresh.
             (self._engine.close if self._home.can_fail else self.close)()
             raise
-        self.profile = compiled.profile_of(trips)
+        self._profile = self.turns.own.profile = compiled.profile_of(trips)
         return outputs
 
     def state(self, names: Collection[str] | None = None) -> Iterator[tuple[str, Array]]:

@@ -21,15 +21,17 @@ from ipusim.runtime.home import Home
 from ipusim.sessions.compiler import Compiled, Compiler
 from ipusim.sessions.runner import Runner
 from ipusim.sessions.sources import ModelLike, OnnxSource, Source, open_source
+from ipusim.sessions.turns import in_turn
 from ipusim.support.arguments import check_types
 from ipusim.support.progress import Progress, silent
 
 
 class BaseSession:
-    """What sessions that run and sessions that train have in common."""
+    """What sessions that run and sessions that train have in common. Threads may share one, and take turns."""
 
     def __init__(self, source: Source, runner: Runner) -> None:
         self._source, self._runner = source, runner
+        self._turns = runner.turns
 
     @property
     def inputs(self) -> Mapping[str, Input]:
@@ -38,25 +40,29 @@ class BaseSession:
 
     @property
     def profile(self) -> Profile:
-        """The profile of the last run, also if that was refused for not fitting."""
+        """The profile of the last run, also if that was refused for not fitting. Each thread gets its own run's."""
         if self._runner.profile is None:
             raise Error("there is no profile before the first run; the method estimate gives one without running")
         return self._runner.profile
 
+    @in_turn
     def estimate(self, inputs: Mapping[str, ArrayLike] | None = None) -> Profile:
         """The profile that a run would have. Inputs are needed only where they decide a shape."""
         return self._runner.compile(checked_feeds(self.inputs, inputs, complete=False)).profile
 
+    @in_turn
     def remedies(self, inputs: Mapping[str, ArrayLike] | None = None) -> tuple[Remedy, ...]:
         """If the model does not fit: changes of options with which it was estimated again, and does."""
         compiled = self._runner.compile(checked_feeds(self.inputs, inputs, complete=False))
         return self._runner.compiler.remedies(compiled)
 
+    @in_turn
     def operator_graph(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[str]:
         """The operator graph after the passes, with a line for each op. It is for people, and its form may change."""
         graph = self._runner.compile(checked_feeds(self.inputs, inputs, complete=False)).graph
         return [printable(line) for line in graph_lines(graph.emitted or graph.finished())]
 
+    @in_turn
     def close(self) -> None:
         """Frees the tiles, and stops a Ray that the session started. A later run loads it all again."""
         self._runner.close()
@@ -112,15 +118,18 @@ class Session(BaseSession):
         """Seeded inputs: standard normal floats, and integers that are 0 or 1."""
         return self._runner.compiler.random_inputs()
 
+    @in_turn
     def load(self, inputs: Mapping[str, ArrayLike] | None = None) -> None:
         """Compiles, and puts the weights on the tiles. The first run does this by itself."""
         self._runner.load(self._compile(checked_feeds(self.inputs, inputs, complete=False)))
 
+    @in_turn
     def run(self, inputs: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
         """Computes the outputs, in the graph's order."""
         feeds = checked_feeds(self.inputs, inputs, complete=True)
         return self._runner.run(self._compile(feeds), feeds)
 
+    @in_turn
     def numerics(self, inputs: Mapping[str, ArrayLike] | None = None) -> Numerics:
         """Finds the nodes that overflow or make a NaN, and measures each node's error against float32.
 

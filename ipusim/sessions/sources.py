@@ -2,7 +2,9 @@
 
 import copy
 import difflib
+import functools
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +38,8 @@ Build = Callable[[Graph], object]
 ModelLike = str | os.PathLike[str] | onnx.ModelProto | Graph | Build
 
 _EXAMPLE = "example:"
+# A graph is changed while it is extended, and sessions in other threads may be made from the same one.
+_extending = threading.RLock()
 
 
 class Source(Protocol):
@@ -175,11 +179,13 @@ class _GraphSource:
         if graph.deployment.parts > 1:
             raise Error("micro-batches and replicas are for ONNX models; a tile graph does not say where its batch is")
         self._gradients, self._build = gradients, build
-        leaves = {
-            v.name: Tensor(graph, View.of(v))
-            for v in (*graph.loaders, *(each.variable for each in graph.inputs.values()))
-        }
-        self._graph = graph.extended(lambda: _add_gradients(graph, leaves, gradients)) if gradients else graph
+        with _extending:
+            leaves = {
+                v.name: Tensor(graph, View.of(v))
+                for v in (*graph.loaders, *(each.variable for each in graph.inputs.values()))
+            }
+            add = functools.partial(_add_gradients, graph, leaves, gradients)
+            self._graph = graph.extended(add) if gradients else copy.copy(graph)
         self.inputs: Mapping[str, Input] = {
             name: Input(each.variable.dtype, each.variable.shape, each.default is not None)
             for name, each in self._graph.inputs.items()

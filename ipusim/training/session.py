@@ -21,6 +21,7 @@ from ipusim.runtime.home import Home
 from ipusim.sessions.runner import Runner
 from ipusim.sessions.session import BaseSession
 from ipusim.sessions.sources import OnnxSource, open_source
+from ipusim.sessions.turns import in_turn
 from ipusim.support.arguments import check_types
 from ipusim.support.progress import Progress, silent
 from ipusim.training.checkpoint import model_digest, open_checkpoint, write_checkpoint
@@ -95,6 +96,7 @@ class TrainingSession(BaseSession):
         """The names of the weights that train."""
         return self._method.trainable
 
+    @in_turn
     def step(
         self,
         inputs: Mapping[str, ArrayLike],
@@ -123,6 +125,7 @@ class TrainingSession(BaseSession):
         skipped = bool(results["is_due"]) and not updated
         return StepResult(float(results["loss"]), updated, skipped, float(results["loss_scale"]))
 
+    @in_turn
     def weights(self) -> dict[str, Array]:
         """Copies of the trainable weights and the running statistics as they are now, in the model's own types."""
         found = dict(self._weights())
@@ -130,10 +133,12 @@ class TrainingSession(BaseSession):
             tensor.name: found[tensor.name] for tensor in self._model.proto.graph.initializer if tensor.name in found
         }
 
+    @in_turn
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model with its present weights as ONNX, whole or not at all."""
         save_model(self._model, self._weights(), path)
 
+    @in_turn
     def save_checkpoint(self, path: str | os.PathLike[str], position: Any = None) -> None:
         """Writes all that later steps depend on, whole or not at all.
 
@@ -141,6 +146,7 @@ class TrainingSession(BaseSession):
         """
         write_checkpoint(path, self._settings, position, self._runner.state())
 
+    @in_turn
     def load_checkpoint(self, path: str | os.PathLike[str]) -> Any:
         """Goes back, or on, to a checkpoint of the same model and method, and returns its position."""
         with open_checkpoint(path, self._settings) as (position, state):

@@ -9,7 +9,8 @@ from typing import Any
 from ipusim.errors import Error, RunError
 from ipusim.layout.memo import compiling
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import Trips, one_blas_thread
+from ipusim.runtime.backend import Trips
+from ipusim.runtime.blas import one_blas_thread
 from ipusim.runtime.group import TileGroup
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.loop import run_program
