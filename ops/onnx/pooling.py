@@ -112,18 +112,25 @@ def _global_lp_pool(node: Node, x: Tensor) -> Tensor:
     return _norm(x, node["p"], lambda powers: reduce(powers, "sum", range(2, x.ndim), keepdims=True, wide=True))
 
 
+def _counted_padding(sliding: Sequence[Sliding], own: Padding, extended: Padding) -> Padding:
+    """The padding that `count_include_pad` counts. The specification does not say if what `ceil_mode` adds is padding.
+
+    For PyTorch and onnxruntime it is not. For ONNX's reference it is, and ONNX's tests of dilated windows demand that.
+    But the reference moves the windows where more than one element is added, so it is no guide there.
+    """
+    added = max(longer - after for (_, after), (_, longer) in zip(own, extended, strict=True))
+    return extended if added == 1 and any(axis.dilation > 1 for axis in sliding) else own
+
+
 @operator("AveragePool")
 def _average_pool(node: Node, x: Tensor) -> Tensor:
     sliding, own_padding, padding = _node_pooling(node, x)
     total = pool_last_axes(x, "sum", sliding, padding, wide=True)
-    counts = []
-    for size, outputs, axis, (before, after) in zip(x.shape[2:], total.shape[2:], sliding, own_padding, strict=True):
+    counts, counted = [], _counted_padding(sliding, own_padding, padding)
+    for size, outputs, axis, (before, after) in zip(x.shape[2:], total.shape[2:], sliding, counted, strict=True):
         require_host_memory(outputs * INT64.itemsize * 4, f"counting the taps of {outputs:,} windows")
         starts = np.arange(outputs) * axis.stride - before
-        # The specification does not say whether what ceil_mode adds is padding. For PyTorch and onnxruntime it is not.
-        # For ONNX's reference it is, and that decides for dilated windows, which PyTorch lacks.
-        padded = -before, size + after + axis.taps * axis.dilation * (axis.dilation > 1)
-        ends = padded if node.get("count_include_pad") else (0, size)
+        ends = (-before, size + after) if node.get("count_include_pad") else (0, size)
         first, stop = (np.clip(-((starts - end) // axis.dilation), 0, axis.taps) for end in ends)
         counts.append(stop - first)
     if all(len(each) and each.min() == each.max() for each in counts):

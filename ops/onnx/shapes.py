@@ -30,7 +30,8 @@ def _flatten(node: Node, x: Tensor) -> Tensor:
 
 @operator("Squeeze")
 def _squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    return x.squeeze(node.ints("axes", axes))
+    """An empty list of axes is the same as none, as in onnxruntime."""
+    return x.squeeze(node.ints("axes", axes) or None)
 
 
 @operator("Unsqueeze")

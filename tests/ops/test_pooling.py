@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import ipusim
 from support.nodes import Constant, assert_gradients_match_differences, assert_matches_onnxruntime, one_node, run_model
@@ -57,6 +58,16 @@ def test_ceil_mode_starts_no_window_in_the_padding(tiles):
 def test_what_ceil_mode_adds_is_not_averaged():
     window = {"kernel_shape": [3], "strides": [2], "pads": [1, 1], "ceil_mode": 1, "count_include_pad": 1}
     assert_matches_onnxruntime(*one_node("AveragePool", normal(1, 2, 6), **window))
+
+
+def test_a_dilated_average_follows_one_oracle_on_all_its_axes():
+    window = {"dilations": [1, 2], "ceil_mode": 1, "count_include_pad": 1, "opset": 22}
+    model, feeds = one_node("AveragePool", normal(1, 1, 6, 8), kernel_shape=[3, 2], strides=[2, 2], **window)
+    np.testing.assert_allclose(run_model(model, feeds)["y"], ReferenceEvaluator(model).run(None, feeds)[0], atol=1e-6)
+    # These windows overhang by two elements.
+    assert_matches_onnxruntime(
+        *one_node("AveragePool", normal(1, 1, 6, 7), kernel_shape=[3, 2], strides=[2, 3], **window)
+    )
 
 
 @pytest.mark.parametrize("value", [0, -np.inf, np.nan])

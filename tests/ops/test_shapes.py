@@ -25,6 +25,11 @@ def test_pad_can_crop_past_the_other_end():
     assert y.tolist() == [7, 7, 7]
 
 
+def test_squeeze_with_empty_axes_removes_every_axis_of_size_1():
+    x = X[:, None, :, :1, 0]
+    np.testing.assert_array_equal(run_model(*one_node("Squeeze", x, Constant([], int)))["y"], x.squeeze(), strict=True)
+
+
 def views(x):
     return [
         one_node("Pad", x, pads=[0, 0, 1, 2, 0, 1, 0, 1], value=1.5, opset=7),
