@@ -1,6 +1,7 @@
 """Prints what `run --numerics` found."""
 
 import math
+from collections import defaultdict
 
 from rich.console import Console
 from rich.text import Text
@@ -31,8 +32,11 @@ def show_numerics(numerics: Numerics) -> None:
 def _verdict(numerics: Numerics) -> str:
     if not (first := numerics.first_fault):
         return "No node overflows or makes a NaN."
-    later = len(numerics.faults) - 1
-    return f"{first.name} ({first.type}) is the first to {_deed(first)}." + (
+    nodes: dict[tuple[str, str], list[Fault]] = defaultdict(list)
+    for fault in numerics.faults:
+        nodes[fault.name, fault.type].append(fault)
+    deeds, later = ", and to ".join(map(_deed, nodes[first.name, first.type])), len(nodes) - 1
+    return f"{first.name} ({first.type}) is the first to {deeds}." + (
         f" {later:,} later node(s) overflow or make a NaN too." if later else ""
     )
 

@@ -18,7 +18,7 @@ from ipusim.numerics.findings import Fault, Numerics
 from ipusim.numerics.tally import Tally
 from ipusim.numerics.widening import widened
 from ipusim.options import all_options
-from ipusim.runtime.backend import one_blas_thread
+from ipusim.runtime.blas import one_blas_thread
 from ipusim.runtime.footprint import check_footprint
 from ipusim.runtime.group import TileGroup
 from ipusim.runtime.launches import Launch
@@ -94,7 +94,8 @@ class _Watch:
         self._actual = self._alone = self._reference = _Chip(schedule)
         if any(variable != twin for variable, twin in self._twins.items()):
             self._alone, self._reference = _Chip(wide), _Chip(wide)
-        self.faults: dict[Origin, Fault] = {}
+        #: The first of each node and kind.
+        self.faults: dict[tuple[Origin, str], Fault] = {}
         self.tallies: dict[Origin, Tally] = defaultdict(Tally)
         #: The variables with a NaN that is accounted for, and the nodes that have read one.
         self._with_nan: set[Variable] = set()
@@ -122,7 +123,7 @@ class _Watch:
         if not self._with_nan.isdisjoint(_reads(superstep)):
             self._given_nan.add(superstep.origin)
         for variable in _writes(superstep):
-            if is_float(variable.dtype) and superstep.origin not in self.faults:
+            if is_float(variable.dtype) and (superstep.origin, "overflow") not in self.faults:
                 self._note_overflow(superstep.origin, self._overflowed(superstep, variable))
         for variable in self._results[step]:
             self._finish(superstep.origin, variable)
@@ -151,17 +152,24 @@ class _Watch:
         return overflowed
 
     def _note_overflow(self, node: Origin, values: Array) -> None:
-        if values.size and node not in self.faults:
-            self.faults[node] = Fault(node.name, node.type, "overflow", values.size, float(np.abs(values).max()))
+        if values.size:
+            fault = Fault(node.name, node.type, "overflow", values.size, float(np.abs(values).max()))
+            self.faults.setdefault((node, "overflow"), fault)
+
+    def _note_nan(self, node: Origin, variable: Variable, is_nan: Array) -> None:
+        self._with_nan.add(variable)
+        if (node, "overflow") in self.faults and variable.storage == FLOAT16:
+            # What overflowed may be stored as NaN, which is no second fault.
+            is_nan = is_nan & ~(np.abs(self._alone[self._twins[variable]]) >= _HALF_OVERFLOW)
+        if node not in self._given_nan and (count := int(np.count_nonzero(is_nan))):
+            self.faults.setdefault((node, "nan"), Fault(node.name, node.type, "nan", count))
 
     def _finish(self, node: Origin, variable: Variable) -> None:
         twin, actual = self._twins[variable], self._actual[variable]
         if is_float(variable.dtype):
             self.tallies[node].add(actual, self._alone[twin], self._reference[twin], has_masks=not self.faults)
-            if count := int(np.count_nonzero(np.isnan(actual))):
-                self._with_nan.add(variable)
-                if node not in self._given_nan:
-                    self.faults.setdefault(node, Fault(node.name, node.type, "nan", count))
+            if (is_nan := np.isnan(actual)).any():
+                self._note_nan(node, variable, is_nan)
         if self._alone is not self._actual:
             self._alone.store({twin: actual.astype(twin.storage)})
 

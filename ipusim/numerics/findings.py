@@ -36,7 +36,7 @@ class NodeError:
 
 @dataclass(frozen=True)
 class Numerics:
-    #: In the order in which they happen. The later ones may follow from the first.
+    #: In the order in which they happen. The later ones may follow from the first. A node may have one of each kind.
     faults: tuple[Fault, ...]
     #: Each node that computes floats, with the greatest `own_error` first.
     nodes: tuple[NodeError, ...]

@@ -199,4 +199,6 @@ def _checked_labels(labels: ArrayLike | None, wanted: Variable, loss: str) -> Ar
     is_usable = array.dtype.kind in "biu" or (is_float(wanted.dtype) and is_float(array.dtype))
     if not is_usable or array.squeeze().shape != tuple(size for size in wanted.shape if size != 1):
         raise Error(f"the labels are {array.dtype}{list(array.shape)}, but {takes}")
+    if loss == "binary_cross_entropy" and (outside := ~((array >= 0) & (array <= 1))).any():
+        raise Error(f"a label is {array[outside][0]}, but the loss {loss} takes labels from 0 to 1")
     return array.astype(wanted.dtype).reshape(wanted.shape)

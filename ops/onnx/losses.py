@@ -8,6 +8,7 @@ from ipusim.kernels.expr import Expr
 from ipusim.ops.composites.softmax import log_softmax
 from ipusim.ops.onnx.indexing import gather_elements
 from ipusim.ops.onnx.normalization import softmax_axes
+from ipusim.ops.primitives.check import checked
 from ipusim.ops.primitives.lookup import gather
 from ipusim.ops.primitives.map import map
 from ipusim.ops.primitives.reduce import reduce
@@ -31,6 +32,7 @@ def _likelihood_loss(node: Node, logs: Tensor, labels: Tensor, weights: Tensor |
     if ignored is not None:
         counts = map(lambda label: expr.cast(label, INT64) != ignored, labels)
         labels = map(lambda counts, label: expr.where(counts, label, 0), counts, labels)
+    labels = checked(labels, "a label", 0, logs.shape[1] - 1)  # A gather would count a negative one from the end.
     weight = gather(weights, labels) if weights else node.graph.full((), 1, compute_type(logs.dtype))
     picked = gather_elements(logs, labels.unsqueeze(1), 1).squeeze(1)
 

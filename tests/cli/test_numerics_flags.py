@@ -23,3 +23,9 @@ def test_tensor_saves_an_intermediate_value(cli):
     assert cli(f"{OPTIONS} --tensor big --half-overflow clip --outputs out.npz").status == 0
     assert np.load("out.npz")["big"].tolist() == [1, 65504]
     assert cli(f"{OPTIONS} --tensor bog").status == 2
+
+
+def test_both_faults_of_the_first_node_are_told(cli, save_model):
+    save_model("g (float[2] x) => (float[2] y) <float[2] z = {0, 0.001}> { y = Div(x, z) }")
+    np.save("x.npy", np.float32([0, 300]))
+    assert ", and to make a NaN, in 1 value(s).\n" in cli(f"{OPTIONS} --numerics").out

@@ -135,3 +135,13 @@ def test_shown_values_need_not_fit_the_tiles_but_the_model_must():
     assert not session.profile.memory.fits
     with pytest.raises(ipusim.DoesNotFitError):
         session.run({"x": np.ones(300_000, np.float32)})
+
+
+@pytest.mark.parametrize("mode", ["inf", "clip", "nan"])
+def test_a_nan_is_named_beside_an_overflow_of_the_same_node(mode):
+    numerics, _ = diagnosed("y = Div(x, z)", options={"half_overflow": mode}, x=[100, 0, 0, 1], z=[4e-4, 0, 0, 1])
+    assert [(each.name, each.kind, each.count) for each in numerics.faults] == [("/y", "overflow", 1), ("/y", "nan", 2)]
+
+
+def test_an_input_can_overflow_and_hold_a_nan():
+    assert faults(diagnosed("y = Neg(x)", x=[1e6, np.nan])[0]) == [("x", "overflow"), ("x", "nan")]
