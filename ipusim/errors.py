@@ -19,3 +19,7 @@ class RunError(Error):
 
 class NotStaticError(Error):
     """A value is needed while compiling, and is known only when the program runs."""
+
+
+class MissingInputError(NotStaticError):
+    """A value is needed while compiling, and would be known if the user gave an input."""

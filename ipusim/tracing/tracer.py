@@ -7,7 +7,7 @@ import numpy as np
 
 from ipusim.dtypes import Array
 from ipusim.eager.graph import Graph
-from ipusim.errors import NotStaticError
+from ipusim.errors import MissingInputError, NotStaticError
 from ipusim.ir.builder import SMALL_ELEMENTS, Builder, is_small
 from ipusim.ir.operators import Op, OperatorGraph
 from ipusim.ir.tensor import Tensor
@@ -50,7 +50,7 @@ class Tracer(Builder):
                 f"a shape depends on the values in {name}, but an IPU's shapes are fixed when it compiles"
             )
         if name not in self.feeds:
-            raise NotStaticError(f"a shape depends on the value of the input {name}; give that input")
+            raise MissingInputError(f"a shape depends on the value of the input {name}; give that input")
         return self.deciding.setdefault(name, np.array(self.feeds[name]))
 
     def call(self, function: Callable[..., R], *arguments: Any) -> R:

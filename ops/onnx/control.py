@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 
 from ipusim.dtypes import BOOL, INT64
-from ipusim.errors import Error, LimitError, NotStaticError
+from ipusim.errors import Error, LimitError, MissingInputError, NotStaticError
 from ipusim.graph.instructions import MAX_TRIPS, check_trips
 from ipusim.ir.builder import Builder
 from ipusim.ir.tensor import Tensor, concatenate, normal_axis
@@ -34,10 +34,20 @@ def _either(first: Callable[[], list[Value]], second: Callable[[], list[Value]],
     except Error as error:
         try:
             return second()
-        except NotStaticError as other:
-            raise (other if isinstance(error, NotStaticError) else error) from None
+        except LimitError:
+            raise
+        except Error as other:
+            raise _more_telling(error, other) from None
     node.graph.extend(work)
     return results
+
+
+def _more_telling(first: Error, second: Error) -> Error:
+    """A missing input is the easiest to remedy. That a value is not static says least, as only one way needs it."""
+    for error in (second, first):
+        if isinstance(error, MissingInputError):
+            return error
+    return first if isinstance(second, NotStaticError) and not isinstance(first, NotStaticError) else second
 
 
 @operator("If")

@@ -140,3 +140,23 @@ def test_local_functions_take_attributes_and_name_their_rows():
 def test_a_function_that_calls_itself_is_refused():
     with pytest.raises(ipusim.Error, match="nested more than 40 deep"):
         ipusim.estimate(parse(FUNCTIONS.replace("LeakyRelu <alpha: float = @slope>", "local.Leaky")))
+
+
+@pytest.mark.parametrize("gradients", [[], ["x"]])
+@pytest.mark.parametrize(
+    ("kind", "value", "node"),
+    [
+        ("bool", True, "If(choice) <then_branch = t () => (a) { TWICE }, else_branch = e () => (b) { b = Neg(x) }>"),
+        ("int64", 1, 'Loop(choice, "", x) <body = b (i, c, x) => (c, a) { TWICE }>'),
+    ],
+    ids=["If", "Loop"],
+)
+def test_an_estimate_asks_for_the_input_that_would_settle_a_shape(kind, value, node, gradients):
+    node = node.replace("TWICE", "a = Concat<axis = 0>(x, x)")
+    model = parse(f"g (float[3] x, {kind}[1] choice) => (float[?] y) {{ y = {node} }}")
+    with pytest.raises(ipusim.Error, match="the input choice; give that input"):
+        ipusim.estimate(model, gradients=gradients, tiles=2)
+    session = ipusim.Session(model, gradients=gradients, tiles=2)
+    estimate = session.estimate({"choice": [value]})
+    assert session.run({"x": X, "choice": [value]})["y"].shape == (6,)
+    assert session.profile.cycles == estimate.cycles
