@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from numpy.lib import format as npy
 
 from ipusim.errors import Error
+from ipusim.frontend.onnx.external import ExternalData
 from ipusim.frontend.onnx.tensors import read_tensor
 from ipusim.support.files import open_input, write_whole
 from ipusim.support.host_memory import require_host_memory
@@ -69,7 +70,7 @@ def _peek(file: IO[bytes]) -> bytes:
 
 def _read_pb(file: IO[bytes], path: Path) -> np.ndarray:
     try:
-        return read_tensor(onnx.load_tensor_from_string(file.read()), path.parent)
+        return read_tensor(onnx.load_tensor_from_string(file.read()), ExternalData(path))
     except DecodeError as error:
         raise Error(f"{path} is damaged or not an ONNX tensor; save it again with onnx.save_tensor") from error
     except Error as error:

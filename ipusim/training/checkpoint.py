@@ -92,7 +92,7 @@ def model_digest(model: Model) -> dict[str, str]:
         for message in messages:
             yield "", np.frombuffer(message.SerializeToString(deterministic=True), np.uint8)
         for tensor in graph.initializer:
-            yield tensor.name, read_tensor(tensor, model.folder)
+            yield tensor.name, read_tensor(tensor, model.files)
 
     return digest(parts())
 

@@ -133,7 +133,7 @@ def _is_parameter(tensor: onnx.TensorProto, uses: _Uses, model: Model) -> bool:
 def _is_mask(tensor: onnx.TensorProto, model: Model) -> bool:
     """Whether it has just two values, of which one is 0 and the other 1 or huge."""
     try:
-        values = np.unique(np.abs(read_tensor(tensor, model.folder).astype(np.float64)))
+        values = np.unique(np.abs(read_tensor(tensor, model.files).astype(np.float64)))
     except Error:  # An estimate needs no weights, and a step will report what is wrong with them.
         return False
     return bool(len(values) == 2 and values[0] == 0 and (values[1] == 1 or values[1] >= _MASKED))

@@ -1,19 +1,19 @@
 """Writes a model with new weights as ONNX, whole or not at all."""
 
 import contextlib
-import itertools
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import onnx
 from onnx import TensorProto, numpy_helper
 
 from ipusim.dtypes import Array
 from ipusim.errors import Error
+from ipusim.frontend.onnx.external import ExternalData, all_tensors
 from ipusim.frontend.onnx.load import Model, load_model
 from ipusim.frontend.onnx.tensors import read_tensor
 from ipusim.support.files import check_writable, write_whole
@@ -24,6 +24,8 @@ _MAX_INLINE_BYTES = onnx.checker.MAXIMUM_PROTOBUF - (64 << 20)
 _MIN_EXTERNAL_BYTES = 1024
 _ALIGNMENT_BYTES = 64
 
+Weights = Iterable[tuple[str, Array]]
+
 
 def check_destination(path: str | os.PathLike[str]) -> None:
     suffix = Path(path).suffix.lower()
@@ -32,53 +34,45 @@ def check_destination(path: str | os.PathLike[str]) -> None:
     check_writable(path)
 
 
-def save_model(model: Model, weights: Iterable[tuple[str, Array]], path: str | os.PathLike[str]) -> None:
-    """Two files cannot be replaced at once, so external data goes to a new file and the model is replaced last."""
+def save_model(model: Model, weights: Weights, path: str | os.PathLike[str]) -> None:
+    """Two files cannot be replaced at once, so external data goes to a new file and the model is replaced last.
+
+    The replaced model's data stays, since a copy of that model or a live session may need it.
+    """
     check_destination(path)
     path, proto = Path(path), onnx.ModelProto()
     proto.CopyFrom(model.proto)
-    sources = _data_files(model)
-    has_data = bool(sources) or sum(map(_size_bytes, _tensors(proto))) > _MAX_INLINE_BYTES
-    initializers = {tensor.name: tensor for tensor in proto.graph.initializer}
-    # The session may still have to read the weights that it does not train.
-    superseded = _own_data_files(path) - sources
-    names = (f"{path.name}{f'.{number}' if number else ''}.data" for number in itertools.count())
-    data = next(path.with_name(name) for name in names if not os.path.lexists(path.with_name(name)))
+    has_data = bool(model.data_paths) or sum(map(_size_bytes, all_tensors(proto))) > _MAX_INLINE_BYTES
+    data = _new_data_file(path) if has_data else None
     try:
         with write_whole(path) as file:
-            if has_data:
-                with write_whole(data) as data_file:
-                    new = {name: _stored(values, name, data_file, data.name) for name, values in weights}
-                    for name in new:
-                        initializers[name].Clear()
-                    for tensor in _tensors(proto):
-                        if _size_bytes(tensor) >= _MIN_EXTERNAL_BYTES or tensor.data_location == TensorProto.EXTERNAL:
-                            tensor.CopyFrom(
-                                _stored(read_tensor(tensor, model.folder), tensor.name, data_file, data.name)
-                            )
+            if data:
+                new = _write_data(proto, model.files, weights, data)
             else:
                 new = {name: numpy_helper.from_array(values, name) for name, values in weights}
-            for name, tensor in new.items():
-                initializers[name].CopyFrom(tensor)
+            for tensor in proto.graph.initializer:
+                if tensor.name in new:
+                    tensor.CopyFrom(new[tensor.name])
             file.write(proto.SerializeToString())
     except BaseException:
-        if data.exists() and data.resolve() not in _own_data_files(path):
+        if data and os.path.lexists(data) and data.resolve() not in _data_paths(path):
             data.unlink()
         raise
-    for old in superseded:
-        with contextlib.suppress(OSError):
-            old.unlink()
 
 
-def _tensors(message: Any) -> Iterator[TensorProto]:
-    """Also those of attributes, subgraphs, functions and sparse tensors."""
-    if isinstance(message, TensorProto):
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type:
-            for child in [value] if hasattr(value, "ListFields") else value:
-                yield from _tensors(child)
+def _write_data(
+    proto: onnx.ModelProto, files: ExternalData | None, weights: Weights, path: Path
+) -> dict[str, TensorProto]:
+    """Moves the model's other tensors to the file too, and returns the tensors of `weights`."""
+    with write_whole(path) as file:
+        new = {name: _stored(values, name, file, path.name) for name, values in weights}
+        for tensor in proto.graph.initializer:
+            if tensor.name in new:
+                tensor.CopyFrom(TensorProto(name=tensor.name))
+        for tensor in all_tensors(proto):
+            if _size_bytes(tensor) >= _MIN_EXTERNAL_BYTES or tensor.data_location == TensorProto.EXTERNAL:
+                tensor.CopyFrom(_stored(read_tensor(tensor, files), tensor.name, file, path.name))
+    return new
 
 
 def _size_bytes(tensor: TensorProto) -> int:
@@ -87,19 +81,24 @@ def _size_bytes(tensor: TensorProto) -> int:
     return math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
 
 
-def _data_files(model: Model) -> set[Path]:
-    external = (tensor for tensor in _tensors(model.proto) if tensor.data_location == TensorProto.EXTERNAL)
-    names = {entry.value for tensor in external for entry in tensor.external_data if entry.key == "location"}
-    return {(model.folder or Path()).resolve() / name for name in names}
+def data_number(path: Path, name: str) -> int | None:
+    """Which of the data files that are saved with `path` is called `name`, counting from 0, if any is."""
+    match = re.fullmatch(rf"{re.escape(path.name)}(?:\.([0-9]+))?\.data", name)
+    return int(match[1] or 0) if match else None
 
 
-def _own_data_files(path: Path) -> set[Path]:
-    """The data files of the model at `path` that are named after it, as `save_model` names them."""
-    pattern = re.compile(rf"{re.escape(path.name)}(\.\d+)?\.data")
-    with contextlib.suppress(Error, OSError):
-        if named := {file for file in path.parent.resolve().iterdir() if pattern.fullmatch(file.name)}:
-            return named & _data_files(load_model(path))
-    return set()
+def _new_data_file(path: Path) -> Path:
+    """A copy of an earlier model may still name an earlier file, so the numbers only go up, also past deleted ones."""
+    names = [each.name for each in (*path.parent.glob("*.data"), *_data_paths(path))]
+    numbers = [number for name in names if (number := data_number(path, name)) is not None]
+    return path.with_name(f"{path.name}.{max(numbers) + 1}.data" if numbers else f"{path.name}.data")
+
+
+def _data_paths(path: Path) -> list[Path]:
+    """Those of the model at `path`, if one is there."""
+    with contextlib.suppress(Error):
+        return load_model(path).data_paths
+    return []
 
 
 def _stored(values: Array, name: str, file: BinaryIO, location: str) -> TensorProto:

@@ -162,7 +162,7 @@ class TrainingSession(BaseSession):
             for found, value in self._runner.state(names):
                 yield names[found], value.astype(onnx_type(left.pop(names[found]).data_type), copy=False)
         for name, tensor in left.items():
-            yield name, read_tensor(tensor, self._model.folder).copy()
+            yield name, read_tensor(tensor, self._model.files).copy()
 
     @cached_property
     def _settings(self) -> dict[str, Any]:

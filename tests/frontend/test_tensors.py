@@ -4,6 +4,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from ipusim.errors import Error
+from ipusim.frontend.onnx.external import ExternalData
 from ipusim.frontend.onnx.tensors import read_sparse_tensor, read_tensor
 
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -15,6 +16,10 @@ def external(location="w.bin", data_type=TensorProto.FLOAT, dims=(2, 3), **entri
     for key, value in {"location": location, **entries}.items():
         tensor.external_data.add(key=key, value=str(value))
     return tensor
+
+
+def beside(folder):
+    return ExternalData(folder / "model.onnx")
 
 
 def sparse(values, indices, dims=(2, 3)):
@@ -38,19 +43,19 @@ def test_every_type_reads_the_same_inline_and_external(tmp_path, data_type):
     inline = numpy_helper.from_array(values)
     (tmp_path / "w.bin").write_bytes(b"head" + inline.raw_data + b"tail")
     for tensor in inline, external(data_type=data_type, dims=[7], offset=4, length=len(inline.raw_data)):
-        result = read_tensor(tensor, tmp_path)
+        result = read_tensor(tensor, beside(tmp_path))
         assert (result.dtype, result.tobytes()) == (values.dtype, values.tobytes())
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3)])
 def test_scalars_and_empty_tensors_keep_their_shape(folder, shape):
     assert read_tensor(numpy_helper.from_array(np.zeros(shape)), None).shape == shape
-    assert read_tensor(external(dims=shape), folder).shape == shape
+    assert read_tensor(external(dims=shape), beside(folder)).shape == shape
 
 
 def test_external_data_is_not_stored_in_the_proto(folder):
     tensor = external()
-    np.testing.assert_array_equal(read_tensor(tensor, folder), VALUES)
+    np.testing.assert_array_equal(read_tensor(tensor, beside(folder)), VALUES)
     assert tensor == external()
 
 
@@ -59,7 +64,7 @@ def test_any_path_within_the_folder_works(folder, location):
     (folder / "sub").mkdir()
     (folder / "sub" / "hard.bin").hardlink_to(folder / "w.bin")
     (folder / "sub" / "soft.bin").symlink_to("../w.bin")
-    np.testing.assert_array_equal(read_tensor(external(location), folder), VALUES)
+    np.testing.assert_array_equal(read_tensor(external(location), beside(folder)), VALUES)
 
 
 @pytest.mark.parametrize("location", ["../outside.bin", "{parent}/outside.bin", "link.bin", "up/outside.bin"])
@@ -67,7 +72,7 @@ def test_a_path_that_leaves_the_folder_is_refused(folder, location):
     (folder / "link.bin").symlink_to("../outside.bin")
     (folder / "up").symlink_to("..")
     with pytest.raises(Error, match="leaves the model's folder"):
-        read_tensor(external(location.format(parent=folder.parent)), folder)
+        read_tensor(external(location.format(parent=folder.parent)), beside(folder))
 
 
 @pytest.mark.parametrize("subfolder", ["", "onnx"])
@@ -81,13 +86,13 @@ def test_a_hugging_face_snapshot_works(tmp_path, subfolder, shared_store):
         blob.symlink_to("../../blobs/89ab")
     blob.write_bytes(VALUES.tobytes())
     (folder / "w.bin").symlink_to(blob)
-    np.testing.assert_array_equal(read_tensor(external(), folder), VALUES)
+    np.testing.assert_array_equal(read_tensor(external(), beside(folder)), VALUES)
 
     VALUES.tofile(repo / "other.bin")
     (folder / "other.bin").symlink_to(repo / "other.bin")
     for location in "other.bin", "../" * len(folder.relative_to(repo).parts) + "blobs/4567":
         with pytest.raises(Error, match="leaves the model's folder"):
-            read_tensor(external(location), folder)
+            read_tensor(external(location), beside(folder))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +118,7 @@ def test_a_hugging_face_snapshot_works(tmp_path, subfolder, shared_store):
 )
 def test_a_bad_tensor_is_refused_by_name(folder, tensor, message):
     with pytest.raises(Error, match=f"tensor 'w'.*{message}"):
-        read_tensor(tensor, folder)
+        read_tensor(tensor, beside(folder))
 
 
 def test_a_model_in_memory_does_not_read_from_the_working_folder(folder, monkeypatch):

@@ -11,6 +11,7 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from ipusim.errors import Error
+from ipusim.frontend.onnx.external import ExternalData, external_tensors, location_of
 from ipusim.frontend.onnx.structure import check_structure
 from ipusim.support.files import decoded, open_input
 
@@ -37,8 +38,17 @@ class Model:
 
     proto: onnx.ModelProto = field(repr=False)
     name: str
-    folder: Path | None
-    """Where the external data is; None for a model that came from memory."""
+    files: ExternalData | None
+    """None for a model that came from memory."""
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the external data is."""
+        return self.files.folder if self.files else None
+
+    @property
+    def data_paths(self) -> list[Path]:
+        return self.files.paths if self.files else []
 
 
 def load_model(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
@@ -51,8 +61,7 @@ def load_model(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
     path = Path(source)
     proto = _read(path)
     _check(proto, str(path))
-    # Only the folder is resolved: when the model is a link, its data sits beside the link.
-    return Model(proto, path.name, path.parent.resolve())
+    return Model(proto, path.name, ExternalData(path, map(location_of, external_tensors(proto))))
 
 
 def _read(path: Path) -> onnx.ModelProto:

@@ -54,7 +54,7 @@ class Lowering:
     def __init__(self, model: Model, graph: Tracer, *, is_differentiated: bool) -> None:
         self.graph = graph
         self.main = Frame(ChainMap(), opsets_of(model.proto))
-        self._folder, self._functions = model.folder, local_functions(model.proto)
+        self._files, self._functions = model.files, local_functions(model.proto)
         self._is_differentiated = is_differentiated
         self._expansion = Expansion()
         self._origins: dict[tuple[str, ...], Origin] = {}
@@ -62,9 +62,9 @@ class Lowering:
     def constant(self, proto: Initializer, name: str | None = None, *, is_variable: bool = False) -> Tensor:
         """Small constants are read now, since they may be shapes or scalars. Weights are read when they are loaded."""
         if isinstance(proto, onnx.TensorProto):
-            values, load = proto, functools.partial(read_tensor, proto, self._folder)
+            values, load = proto, functools.partial(read_tensor, proto, self._files)
         else:
-            values, load = proto.values, functools.partial(read_sparse_tensor, proto, self._folder)
+            values, load = proto.values, functools.partial(read_sparse_tensor, proto, self._files)
         make = self.graph.new_state if is_variable else self.graph.lazy_constant
         try:
             tensor = make(proto.dims, onnx_type(values.data_type), load, name)

@@ -4,14 +4,13 @@ import math
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto
 
 from ipusim.errors import Error
-from ipusim.support.files import open_input
+from ipusim.frontend.onnx.external import ExternalData, location_of
 
 # NumPy gives each of these a byte, but files pack them.
 _PACKED_BITS: dict[int, int] = {
@@ -25,15 +24,15 @@ _PACKED_BITS: dict[int, int] = {
 }
 
 
-def read_tensor(tensor: TensorProto, folder: Path | None) -> np.ndarray:
-    """The tensor's values, which may be read-only. External data is read from `folder`, and `tensor` is left as is."""
+def read_tensor(tensor: TensorProto, files: ExternalData | None) -> np.ndarray:
+    """The tensor's values, which may be read-only. External data is read from `files`, and `tensor` is left as is."""
     subject = _subject(tensor)
     _check_dims(tensor.dims, subject)
     if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
         raise Error(f"{subject} has the unknown element type {tensor.data_type}; export it again")
     if tensor.data_location == TensorProto.EXTERNAL:
         try:
-            data = _external_bytes(tensor, folder)
+            data = _external_bytes(tensor, files)
         except Error as error:
             raise Error(f"external data of {subject}: {error}") from error
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
@@ -47,13 +46,13 @@ def read_tensor(tensor: TensorProto, folder: Path | None) -> np.ndarray:
         raise Error(f"the data of {subject} does not match its type, {_describe(tensor)}; export it again") from error
 
 
-def read_sparse_tensor(sparse: onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
+def read_sparse_tensor(sparse: onnx.SparseTensorProto, files: ExternalData | None) -> np.ndarray:
     """The dense form of a sparse tensor."""
     subject = f"sparse {_subject(sparse.values)}"
     dims = list(sparse.dims)
     _check_dims(dims, subject)
-    values = read_tensor(sparse.values, folder)
-    indices = read_tensor(sparse.indices, folder) if sparse.HasField("indices") else np.empty(0, np.int64)
+    values = read_tensor(sparse.values, files)
+    indices = read_tensor(sparse.indices, files) if sparse.HasField("indices") else np.empty(0, np.int64)
     if values.ndim != 1 or indices.dtype.kind != "i" or indices.shape not in {(values.size,), (values.size, len(dims))}:
         raise Error(
             f"{subject} has values of shape {list(values.shape)} and {indices.dtype} indices of shape "
@@ -70,15 +69,15 @@ def read_sparse_tensor(sparse: onnx.SparseTensorProto, folder: Path | None) -> n
     return dense
 
 
-def _external_bytes(tensor: TensorProto, folder: Path | None) -> bytes:
+def _external_bytes(tensor: TensorProto, files: ExternalData | None) -> bytes:
     """Stands in for onnx's own reader, which refuses every linked file, and so any model in a Hugging Face cache."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = os.fsdecode(entries.get("location", ""))
+    location = location_of(tensor)
     if not location or "\0" in location:
         raise Error(f"its location {location!r} is not a file name; export the model again")
-    if folder is None:
+    if files is None:
         raise Error(f"a model in memory has no folder to find {location!r} in; pass the model's path instead")
-    path = _data_file(location, folder)
+    path = files.path(location)
 
     bits = _PACKED_BITS.get(tensor.data_type, 8 * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
     needed_bytes = (math.prod(tensor.dims) * bits + 7) // 8
@@ -87,9 +86,7 @@ def _external_bytes(tensor: TensorProto, folder: Path | None) -> bytes:
         raise Error(f"its length is {length} bytes, but {_describe(tensor)} takes {needed_bytes}; export it again")
     if needed_bytes == 0:
         return b""
-    if not os.path.lexists(path):
-        raise Error(f"{path} is missing; copy it there, beside the model")
-    with open_input(path) as file:
+    with files.open(path) as file:
         file_bytes = file.seek(0, os.SEEK_END)
         if offset + needed_bytes > file_bytes:
             raise Error(
@@ -97,25 +94,6 @@ def _external_bytes(tensor: TensorProto, folder: Path | None) -> bytes:
             )
         file.seek(offset)
         return file.read(needed_bytes)
-
-
-def _data_file(location: str, folder: Path) -> Path:
-    """Keeps a model from reading the user's other files into its outputs, whether by `..` or by a link."""
-    folder = folder.resolve()
-    path = Path(os.path.normpath(folder / location))
-    target = Path(os.path.realpath(path))
-    stays_inside = path.is_relative_to(folder) and any(map(target.is_relative_to, [folder, *_blob_stores(folder)]))
-    if Path(location).is_absolute() or not stays_inside:
-        raise Error(
-            f"{location!r} leaves the model's folder {folder}; keep the file itself there, under a relative path"
-        )
-    return path
-
-
-def _blob_stores(folder: Path) -> list[Path]:
-    """Hugging Face caches fill CACHE/REPO/snapshots/REVISION with links into CACHE/REPO/blobs or on to CACHE/blobs."""
-    repos = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
-    return [owner / "blobs" for repo in repos for owner in (repo, repo.parent)]
 
 
 def _byte_count(entries: dict[str, str], key: str) -> int:
