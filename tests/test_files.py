@@ -84,11 +84,11 @@ def test_impossible_destinations_are_refused(tmp_path, action, name, message):
     assert (tmp_path / "pipe").is_fifo()
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root can write anything")
 def test_a_read_only_file_is_not_replaced(old):
     old.chmod(0o444)
     with pytest.raises(Error, match="read-only"):
         write(old)
+    assert old.read_bytes() == b"old"
 
 
 def test_checking_changes_nothing(old):

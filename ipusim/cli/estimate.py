@@ -3,7 +3,6 @@
 from ipusim.cli.options import Gradients, ModelOptions
 from ipusim.cli.show_options import ShowOps, ShowOptions
 from ipusim.cli.streams import say
-from ipusim.support.files import check_apart
 
 
 def estimate(model: ModelOptions, showing: ShowOptions, grad: Gradients = None, show_ops: ShowOps = False) -> None:
@@ -13,9 +12,10 @@ def estimate(model: ModelOptions, showing: ShowOptions, grad: Gradients = None, 
     """
     from ipusim.cli.opening import given_inputs, open_session
     from ipusim.cli.showing import show
+    from ipusim.cli.sparing import check_spared
     from ipusim.profiling.fit import why_not
 
-    check_apart(showing.files(), model.files())
+    check_spared(showing.files(), model)
     inputs = given_inputs(model)
     with open_session(model, grad) as (session, _):
         profile = session.estimate(inputs)

@@ -43,10 +43,6 @@ class ModelOptions:
     #: Each of these is a flag of its own.
     options: Options = field(default_factory=Options)
 
-    def files(self) -> dict[str, str | None]:
-        """What may name a file that is read."""
-        return {"the model": self.model, "--inputs": self.inputs, "--target": str(self.options["target"])}
-
 
 @dataclass(frozen=True)
 class BackendOptions:

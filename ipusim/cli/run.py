@@ -8,7 +8,7 @@ from ipusim.cli.options import BackendOptions, Gradients, ModelOptions, result_o
 from ipusim.cli.show_options import ShowOps, ShowOptions
 from ipusim.cli.streams import say
 from ipusim.errors import DoesNotFitError, Error
-from ipusim.support.files import check_apart, check_writable
+from ipusim.support.files import check_writable
 
 _RTOL_HELP = "For --check: the error allowed, as a share of each value."
 _ATOL_HELP = "For --check: the error allowed on top of that."
@@ -37,6 +37,7 @@ def run(
     from ipusim.cli.numerics import show_numerics
     from ipusim.cli.opening import check_fit, given_inputs, opening
     from ipusim.cli.showing import show
+    from ipusim.cli.sparing import check_spared
     from ipusim.frontend.tensor_files import write_arrays
     from ipusim.sessions.session import Session
 
@@ -45,7 +46,7 @@ def run(
         raise Error("--rtol and --atol are the tolerances of --check; pass that too")
     if outputs is not None:
         check_writable(outputs)
-    check_apart({"--outputs": outputs, **showing.files()}, model.files())
+    check_spared({"--outputs": outputs, **showing.files()}, model)
     given, ops = given_inputs(model), []
     try:
         with (

@@ -48,6 +48,7 @@ def sweep(model: ModelOptions, options: SweepOptions, grad: Gradients = None) ->
 
     For example: ipusim sweep example:mlp --vary batch=1:256:x4 --vary precision=float32,float16
     """
+    from ipusim.cli.sparing import files_read
     from ipusim.reports.tables import save_table
     from ipusim.sweeps.page import save_page
     from ipusim.sweeps.ranges import parse_values
@@ -56,7 +57,7 @@ def sweep(model: ModelOptions, options: SweepOptions, grad: Gradients = None) ->
     grid = {key: parse_values(values) for key, values in pairs("--vary", "KEY=VALUES", options.vary).items()}
     varied = {f"{key}={value}": value for key in grid for value in grid[key] if isinstance(value, str)}
     written = {"--csv": options.csv, "--report": options.report}
-    check_apart(written, model.files() | varied)
+    check_apart(written, files_read(model, written) | varied)
     for path in written.values():
         if path is not None:
             check_writable(path)

@@ -13,6 +13,7 @@ from ipusim.cli.options import BackendOptions, ModelOptions
 from ipusim.cli.resuming import Checkpoints
 from ipusim.cli.show_options import ShowOptions
 from ipusim.cli.showing import show
+from ipusim.cli.sparing import files_read
 from ipusim.cli.streams import say
 from ipusim.cli.train import DataOptions, MethodOptions, SavingOptions
 from ipusim.dtypes import Array
@@ -23,7 +24,7 @@ from ipusim.profiling.profile import Profile
 from ipusim.support.files import check_apart, check_writable
 from ipusim.support.progress import Progress
 from ipusim.training.optimizers import SGD, Adam, AdamW, Optimizer
-from ipusim.training.saving import check_destination
+from ipusim.training.saving import check_destination, is_data_file
 from ipusim.training.session import StepResult, TrainingSession
 
 _LINES = 20
@@ -109,10 +110,13 @@ def _check_options(
             if only_estimate:
                 raise Error(f"--estimate trains nothing, so there is nothing for {flag}")
             check(path)
-    read = model.files() | {"--data": data.data}
     written = {"--checkpoint": checkpoint, **showing.files()}
+    read = files_read(model, {"--save": save, **written}) | {"--data": data.data}
     check_apart(written, read)
     check_apart({"--save": save, **written}, read | {"the model": None})  # It may replace that.
+    for flag, path in written.items():
+        if save and path and is_data_file(Path(path), Path(save)):
+            raise Error(f"{path} is named like a data file of --save {save}; name another for {flag}")
 
 
 def _keywords(options: MethodOptions) -> dict[str, Any]:

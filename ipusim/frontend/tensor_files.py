@@ -1,5 +1,6 @@
 """Inputs and outputs on disk: NumPy's .npy and .npz, and ONNX's .pb. Nothing is ever pickled or unpickled."""
 
+import contextlib
 import os
 import zipfile
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from google.protobuf.message import DecodeError
 from numpy.lib import format as npy
 
 from ipusim.errors import Error
-from ipusim.frontend.onnx.external import ExternalData
+from ipusim.frontend.onnx.external import ExternalData, external_tensors, location_of
 from ipusim.frontend.onnx.tensors import read_tensor
 from ipusim.support.files import open_input, write_whole
 from ipusim.support.host_memory import require_host_memory
@@ -33,6 +34,16 @@ def read_array(path: str | os.PathLike[str]) -> np.ndarray:
         if head != npy.MAGIC_PREFIX:
             raise Error(f"{path} is not a .npy file or a .pb tensor; save the array with numpy.save")
         return _read_npy(file, str(path))
+
+
+def data_paths_of(path: str | os.PathLike[str]) -> list[Path]:
+    """The other files that `read_array` reads: a .pb tensor may have external data."""
+    if Path(path).suffix.lower() != ".pb":
+        return []
+    with open_input(path) as file, contextlib.suppress(DecodeError):
+        tensor = onnx.load_tensor_from_string(file.read())
+        return ExternalData(Path(path), map(location_of, external_tensors(tensor))).paths
+    return []
 
 
 def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:

@@ -88,7 +88,8 @@ def _destination(path: str | os.PathLike[str]) -> Path:
         return destination
     if not stat.S_ISREG(status.st_mode):
         raise Error(f"cannot write {path}: it is a pipe or a device; name a regular file")
-    if not os.access(destination, os.W_OK):
+    # For root, `access` allows every file.
+    if not status.st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH) or not os.access(destination, os.W_OK):
         raise Error(f"cannot write {path}: it is read-only; name another file")
     return destination
 

@@ -16,7 +16,7 @@ from ipusim.errors import Error
 from ipusim.frontend.onnx.external import ExternalData, all_tensors
 from ipusim.frontend.onnx.load import Model, load_model
 from ipusim.frontend.onnx.tensors import read_tensor
-from ipusim.support.files import check_writable, write_whole
+from ipusim.support.files import check_apart, check_writable, write_whole
 
 # Protobuf's limit, less room for the nodes.
 _MAX_INLINE_BYTES = onnx.checker.MAXIMUM_PROTOBUF - (64 << 20)
@@ -40,6 +40,7 @@ def save_model(model: Model, weights: Weights, path: str | os.PathLike[str]) -> 
     The replaced model's data stays, since a copy of that model or a live session may need it.
     """
     check_destination(path)
+    check_apart({"the saved model": os.fspath(path)}, model.data_roles)
     path, proto = Path(path), onnx.ModelProto()
     proto.CopyFrom(model.proto)
     has_data = bool(model.data_paths) or sum(map(_size_bytes, all_tensors(proto))) > _MAX_INLINE_BYTES
@@ -81,7 +82,13 @@ def _size_bytes(tensor: TensorProto) -> int:
     return math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
 
 
-def data_number(path: Path, name: str) -> int | None:
+def is_data_file(path: Path, model_path: Path) -> bool:
+    """Whether a model that is saved at `model_path` may have its data at `path`, now or later."""
+    is_beside = os.path.realpath(path.parent) == os.path.realpath(model_path.parent)
+    return is_beside and _data_number(model_path, path.name) is not None
+
+
+def _data_number(path: Path, name: str) -> int | None:
     """Which of the data files that are saved with `path` is called `name`, counting from 0, if any is."""
     match = re.fullmatch(rf"{re.escape(path.name)}(?:\.([0-9]+))?\.data", name)
     return int(match[1] or 0) if match else None
@@ -90,7 +97,7 @@ def data_number(path: Path, name: str) -> int | None:
 def _new_data_file(path: Path) -> Path:
     """A copy of an earlier model may still name an earlier file, so the numbers only go up, also past deleted ones."""
     names = [each.name for each in (*path.parent.glob("*.data"), *_data_paths(path))]
-    numbers = [number for name in names if (number := data_number(path, name)) is not None]
+    numbers = [number for name in names if (number := _data_number(path, name)) is not None]
     return path.with_name(f"{path.name}.{max(numbers) + 1}.data" if numbers else f"{path.name}.data")
 
 

@@ -23,6 +23,7 @@ from ipusim.sessions.session import BaseSession
 from ipusim.sessions.sources import OnnxSource, open_source
 from ipusim.sessions.turns import in_turn
 from ipusim.support.arguments import check_types
+from ipusim.support.files import check_apart, check_writable
 from ipusim.support.progress import Progress, silent
 from ipusim.training.checkpoint import model_digest, open_checkpoint, write_checkpoint
 from ipusim.training.losses import LABELS
@@ -144,6 +145,9 @@ class TrainingSession(BaseSession):
 
         `position` is for the caller's place in its data: anything that JSON can hold.
         """
+        check_writable(path)
+        own = str(self._model.files.owner) if self._model.files else None
+        check_apart({"the checkpoint": os.fspath(path)}, {"the model": own, **self._model.data_roles})
         write_checkpoint(path, self._settings, position, self._runner.state())
 
     @in_turn

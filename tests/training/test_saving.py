@@ -101,6 +101,16 @@ def test_a_data_file_that_has_changed_is_refused_and_the_trained_weights_stay(ex
     assert sorted(files(tmp_path)) == ["first.onnx", "weights"]
 
 
+@pytest.mark.parametrize(
+    ("method", "name"), [("save", "weights"), ("save_checkpoint", "weights"), ("save_checkpoint", "first.onnx")]
+)
+def test_a_session_does_not_write_over_the_files_that_it_reads(external, tmp_path, method, name):
+    before = files(tmp_path)
+    with pytest.raises(ipusim.Error, match="are the same file"):
+        getattr(TrainingSession(external, SGD()), method)(tmp_path / name)
+    assert files(tmp_path) == before
+
+
 def test_a_model_over_protobufs_limit_gets_external_data(mlp, initial, batch, tmp_path, monkeypatch):
     monkeypatch.setattr("ipusim.training.saving._MAX_INLINE_BYTES", 1000)
     session = TrainingSession(mlp, SGD())

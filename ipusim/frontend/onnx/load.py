@@ -50,6 +50,11 @@ class Model:
     def data_paths(self) -> list[Path]:
         return self.files.paths if self.files else []
 
+    @property
+    def data_roles(self) -> dict[str, str]:
+        """The data files, as `check_apart` takes them."""
+        return {f"the model's data file {path}": str(path) for path in self.data_paths}
+
 
 def load_model(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
     """Reads a model file in the format that its suffix names, or wraps a caller's proto without copying it."""

@@ -1,0 +1,37 @@
+"""Keeps a command's results from replacing the files that it reads."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+
+from ipusim.cli.options import ModelOptions
+from ipusim.errors import Error
+from ipusim.frontend.onnx.load import load_model
+from ipusim.frontend.tensor_files import data_paths_of
+from ipusim.support.files import check_apart
+from ipusim.support.kinds import pairs
+
+Files = Mapping[str, str | None]
+
+
+def files_read(options: ModelOptions, written: Files) -> dict[str, str | None]:
+    """What may name a file that is read, by its role."""
+    inputs = {f"--input {name}": path for name, path in pairs("--input", "NAME=F.npy", options.input).items()}
+    file, colon, _ = options.model.rpartition(".py:")
+    read: dict[str, str | None] = {
+        "the model": f"{file}.py" if colon else options.model,
+        "--inputs": options.inputs,
+        "--target": str(options.options["target"]),
+        **inputs,
+        **{f"--plugin {path}": path for path in options.plugin or ()},
+    }
+    # Finding the data files takes reading the model, and a new file can be none of them.
+    if any(path and os.path.lexists(path) for path in written.values()):
+        with contextlib.suppress(Error):  # It is no ONNX file, or one whose fault shows when it is opened.
+            read |= load_model(options.model).data_roles
+        read |= {f"the data file of {role}": str(each) for role, path in inputs.items() for each in data_paths_of(path)}
+    return read
+
+
+def check_spared(written: Files, options: ModelOptions) -> None:
+    check_apart(written, files_read(options, written))
