@@ -29,6 +29,7 @@ class Checkpoints:
         is_shuffled: bool,
     ) -> None:
         self._path, self._every, self._session = path, every or _DEFAULT_EVERY, session
+        self._steps_kept = 0
         self._order: dict[str, Any] = {
             "data set": digest(sorted({**batches.arrays, **fixed}.items())),
             "array of labels": labels,
@@ -55,9 +56,19 @@ class Checkpoints:
                 "ask for more steps, or name another file to start afresh"
             )
         say(f"Resuming from {self._path}, after step {len(results):,} of {steps:,}.")
+        self._steps_kept = len(results)
         return results
 
     def after_step(self, results: list[StepResult], steps: int) -> None:
         if len(results) % self._every == 0 or len(results) == steps:
-            rows = [[each.loss, each.updated, each.skipped, each.loss_scale] for each in results]
-            self._session.save_checkpoint(self._path, {"order": self._order, "results": rows})
+            self._write(results)
+
+    def on_stop(self, results: list[StepResult]) -> None:
+        if len(results) != self._steps_kept:
+            self._write(results)
+        say(f"{self._path} holds the state after step {len(results):,}. Run the same command again to go on.")
+
+    def _write(self, results: list[StepResult]) -> None:
+        rows = [[each.loss, each.updated, each.skipped, each.loss_scale] for each in results]
+        self._session.save_checkpoint(self._path, {"order": self._order, "results": rows})
+        self._steps_kept = len(results)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ipusim.cli.resuming import Checkpoints
 from ipusim.cli.show_options import ShowOptions
 from ipusim.cli.showing import show
 from ipusim.cli.sparing import files_read
+from ipusim.cli.stopping import Stop
 from ipusim.cli.streams import say
 from ipusim.cli.train import DataOptions, MethodOptions, SavingOptions
 from ipusim.dtypes import Array
@@ -48,11 +50,10 @@ def run_training(
     arrays = None if data.data is None else read_arrays(data.data)
     labels = None if method.loss == "output" else data.labels
     results: list[StepResult] = []
-    misfit, ops = None, []
+    misfit, ops, stop = None, [], Stop()
     try:
         with opening(model, backend) as (shared, progress):
-            # Only the steps are counted in the bar, not the supersteps of each.
-            shared["progress"] = lambda task, *count: None if results else progress(task, *count)
+            shared["progress"] = partial(_within_step, stop, results, progress)
             with TrainingSession(model.model, **keywords, **shared) as session:
                 first, sample_dims = fixed, set[str]()
                 if arrays is not None:
@@ -83,7 +84,8 @@ def run_training(
                         results += checkpoints.resume(steps)
                     stream = batches.endless(None if data.no_shuffle else model.options["seed"], len(results))
                     feeds = (_split(fixed | batch, session, labels) for batch in stream)
-                    profile = _train(session, batches, feeds, steps, results, progress, save, checkpoints) or profile
+                    with stop.on_signals(), _keeping(session, results, save, checkpoints, stop):
+                        profile = _train(session, batches, feeds, steps, results, progress, checkpoints) or profile
     except DoesNotFitError:
         show(session.profile, showing, ops=ops)
         raise
@@ -178,7 +180,6 @@ def _train(
     steps: int,
     results: list[StepResult],
     progress: Progress,
-    save: str | None,
     checkpoints: Checkpoints | None,
 ) -> Profile | None:
     """Takes the steps that `results` lack. Returns the profile of a whole batch with its update, if there was one."""
@@ -188,28 +189,49 @@ def _train(
     if left_out := batches.samples - batches.used:
         say(f"The model cannot take a last batch of that size, so each epoch leaves out {left_out:,} sample(s).")
     every, shown, profile = min(math.ceil(steps / _LINES), _MAX_STEPS_PER_LINE), len(results), None
+    for done, (inputs, labels) in zip(range(len(results) + 1, steps + 1), feeds, strict=False):
+        results.append(session.step(inputs, labels, flush=done == steps))
+        is_whole = (done - 1) % batches.per_epoch < batches.used // batches.size
+        if is_whole and results[-1].updated:
+            profile = session.profile
+        if checkpoints:
+            checkpoints.after_step(results, steps)
+        progress("Training", done, steps)
+        if done in (1, steps) or done % every == 0:
+            say(_line(results[shown:], done, steps, math.ceil(done / batches.per_epoch)))
+            shown = done
+    if not any(result.updated for result in results):
+        say("No step updated the weights. Look for NaN in the data, or lower --loss-scale.")
+    return profile
+
+
+def _within_step(stop: Stop, results: list[StepResult], progress: Progress, task: str, done: int, total: int) -> None:
+    """The session's progress function. A step that is stopped from here is always undone."""
+    stop.check()
+    if not results:  # From then on the bar counts the steps, not the supersteps of each.
+        progress(task, done, total)
+
+
+@contextlib.contextmanager
+def _keeping(
+    session: TrainingSession, results: list[StepResult], save: str | None, checkpoints: Checkpoints | None, stop: Stop
+) -> Iterator[None]:
+    """Saves what the block has trained, however it ends."""
     try:
-        for done, (inputs, labels) in zip(range(len(results) + 1, steps + 1), feeds, strict=False):
-            results.append(session.step(inputs, labels, flush=done == steps))
-            is_whole = (done - 1) % batches.per_epoch < batches.used // batches.size
-            if is_whole and results[-1].updated:
-                profile = session.profile
-            if checkpoints:
-                checkpoints.after_step(results, steps)
-            progress("Training", done, steps)
-            if done in (1, steps) or done % every == 0:
-                say(_line(results[shown:], done, steps, math.ceil(done / batches.per_epoch)))
-                shown = done
-    except (KeyboardInterrupt, Error):
+        yield
+    except (KeyboardInterrupt, Error) as error:
+        if stop.is_forced:
+            raise
+        stop.has_stopped = True
+        if checkpoints and results and isinstance(error, KeyboardInterrupt):
+            checkpoints.on_stop(results)
         if save is not None and any(result.updated for result in results):
             _save_partial(session, Path(save), len(results))
         raise
-    if not any(result.updated for result in results):
-        say("No step updated the weights. Look for NaN in the data, or lower --loss-scale.")
+    stop.has_stopped = True
     if save is not None:
         session.save(save)
         say(f"Saved {save}.")
-    return profile
 
 
 def _save_partial(session: TrainingSession, path: Path, steps: int) -> None:

@@ -1,4 +1,7 @@
+import contextlib
+import itertools
 import json
+import re
 import signal
 import tempfile
 import time
@@ -9,6 +12,8 @@ import onnx
 import psutil
 import pytest
 
+import ipusim
+from ipusim.runtime.local import LocalBackend
 from support.cluster import is_alive
 from support.training import batch, dropout_net
 
@@ -47,6 +52,67 @@ def test_training_on_ray_outlives_a_killed_actor_and_a_killed_driver(cli, start)
     assert "Step 60" in resumed.err
     assert (resumed.status, resumed.out) == (0, calm.out)
     assert Path("out.onnx").read_bytes() == Path("calm.onnx").read_bytes()
+
+
+@pytest.fixture
+def signal_at(monkeypatch):
+    """Has signals arrive just after the so-manyth call of a method. A signal that is not handled fails the test."""
+
+    def plan(owner, name, call, *numbers):
+        method, calls = getattr(owner, name), itertools.count(1)
+
+        def signalling(*arguments, **keywords):
+            result = method(*arguments, **keywords)
+            for number in numbers if next(calls) == call else ():
+                signal.raise_signal(number)
+            return result
+
+        monkeypatch.setattr(owner, name, signalling)
+
+    def unhandled(*_):
+        pytest.fail("the signal was not handled")
+
+    before = {number: signal.signal(number, unhandled) for number in (signal.SIGINT, signal.SIGTERM)}
+    yield plan
+    assert {signal.signal(*each) for each in before.items()} == {unhandled}
+
+
+@pytest.mark.parametrize(
+    ("moment", "numbers", "kept"),
+    [
+        ((ipusim.TrainingSession, "step", 3), [signal.SIGINT], 3),
+        ((ipusim.TrainingSession, "step", 3), [signal.SIGTERM] * 2, 3),
+        ((LocalBackend, "superstep", 150), [signal.SIGTERM], 1),
+        ((ipusim.TrainingSession, "step", 5), [signal.SIGTERM], 5),
+        ((ipusim.TrainingSession, "step", 3), [signal.SIGINT] * 2, 2),
+    ],
+    ids=["as a step ends", "SIGTERM twice", "within a step", "in the last step", "Ctrl-C twice"],
+)
+def test_a_signal_leaves_a_checkpoint_that_goes_on_with_the_same_bits(cli, signal_at, moment, numbers, kept):
+    calm = cli(f"{TRAIN} --steps 5 --accumulate 2 --save calm.onnx")
+    command = f"{TRAIN} --steps 5 --accumulate 2 --checkpoint state --checkpoint-every 2 --save out.onnx"
+    signal_at(*moment, *numbers)
+    assert cli(command).status == 128 + numbers[0]
+    resumed = cli(command)
+    assert f"after step {kept} of 5" in resumed.err
+    assert json.loads(resumed.out)["training"] == json.loads(calm.out)["training"]
+    assert Path("out.onnx").read_bytes() == Path("calm.onnx").read_bytes()
+
+
+@pytest.mark.parametrize("backend", ["local", pytest.param("ray", marks=pytest.mark.thorough)])
+def test_sigterm_to_every_process_of_a_job_leaves_a_checkpoint_and_the_weights(cli, start, backend):
+    command = f"{TRAIN} --checkpoint state --checkpoint-every 1000000 --save out.onnx"
+    process = start(f"{command} --steps 1000000 --backend {backend}")
+    next(line for line in process.stderr if line.startswith("Step"))
+    driver = psutil.Process(process.pid)
+    for each in [driver, *driver.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.terminate()
+    assert process.wait(50) == 143
+    steps = int(re.search(r"state after step (\d+)", process.stderr.read())[1])
+    assert cli(f"{TRAIN} --steps {steps} --save calm.onnx").status == 0
+    assert Path("out.partial.onnx").read_bytes() == Path("calm.onnx").read_bytes()
+    assert cli(f"{command} --steps {steps + 2}").out == cli(f"{TRAIN} --steps {steps + 2}").out
 
 
 def test_a_finished_training_can_be_repeated_or_lengthened(cli):
