@@ -19,13 +19,13 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
 from bench_ray import on_actors
 from bench_workloads import Workload, elements, layers, log_sum_exp, minilm_8x128, resnet50
 from onnx.reference import ReferenceEvaluator
 from threadpoolctl import threadpool_limits
 
 import ipusim
+from support.no_telemetry import onnxruntime
 
 MB = 10**6
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

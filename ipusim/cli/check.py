@@ -1,7 +1,6 @@
 """`--check`: compares outputs with onnxruntime's."""
 
 import math
-import os
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
+from ipusim.cli.oracles import Arrays, float64_outputs, onnxruntime_outputs
 from ipusim.dtypes import Array, is_float
 from ipusim.errors import Error
+from ipusim.frontend.onnx.float64 import all_nodes
 from ipusim.frontend.onnx.load import Model
 
 
@@ -32,6 +33,7 @@ _SHARES = {
 }
 _FLOAT8, _EXACT = _Shares(0.25, 0.25), _Shares(0, 0)
 _HALF_TYPES: dict[int, str] = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 _FAULTS_SHOWN = 5
 
 
@@ -48,6 +50,10 @@ class Tolerance:
             if value is not None and not 0 <= value < math.inf:
                 raise Error(f"{flag} must be a number, 0 or more, not {value}")
 
+    @property
+    def is_default(self) -> bool:
+        return self.rtol is None and self.atol is None
+
 
 class Verdict(NamedTuple):
     failed: bool
@@ -60,9 +66,12 @@ class _Comparison(NamedTuple):
     largest_error: float = 0.0
 
 
-def check_outputs(
-    model: Model | None, inputs: Mapping[str, Array], outputs: Mapping[str, Array], tolerance: Tolerance
-) -> Verdict:
+class _Opinion(NamedTuple):
+    is_right: bool
+    remark: str
+
+
+def check_outputs(model: Model | None, inputs: Arrays, outputs: Arrays, tolerance: Tolerance) -> Verdict:
     """Only a difference is a failure: ipusim runs models that onnxruntime cannot."""
     if model is None:
         return Verdict(False, "Check skipped: onnxruntime cannot run a tile graph.")
@@ -71,47 +80,79 @@ def check_outputs(
     inputs = {name: array for name, array in inputs.items() if name in fed}
     outputs = {name: array for name, array in outputs.items() if name in computed}
     try:
-        expected = _onnxruntime_outputs(model, inputs, list(outputs))
+        expected = onnxruntime_outputs(model, inputs, list(outputs))
     except ImportError:
         return Verdict(False, "Check skipped: onnxruntime is not installed; `pip install onnxruntime` adds it.")
     except Exception as error:  # noqa: BLE001  (its exceptions have no base class of their own)
-        cause = textwrap.shorten(str(error), 400, placeholder=" ...")
-        return Verdict(False, f"Check skipped: onnxruntime cannot run this model.\n{cause}")
+        return Verdict(False, f"Check skipped: onnxruntime cannot run this model.\n{_cause(error, 400)}")
 
     shares = max(_SHARES[name] for name in {tolerance.precision, *_half_types(model)})
     compared = {name: _compare(outputs[name], expected[name], shares, tolerance) for name in outputs}
-    if faults := [f"  {name}: {each.fault}" for name, each in compared.items() if each.fault]:
-        heading = f"Check failed: the outputs differ from onnxruntime's ({len(faults)} of {len(outputs)})."
-        return Verdict(True, "\n".join([heading, *faults[:_FAULTS_SHOWN]]))
+    if differing := {name: outputs[name] for name, each in compared.items() if each.fault}:
+        opinions = _second_opinions(model, inputs, differing, expected, shares) if tolerance.is_default else {}
+        return _verdict({name: compared[name].fault for name in differing}, opinions, len(outputs))
     largest = max(each.largest_error for each in compared.values())
     closeness = f"to within {largest:.2g} of the largest value" if largest else "exactly"
     return Verdict(False, f"Check passed: onnxruntime agrees {closeness}.")
 
 
-def _onnxruntime_outputs(model: Model, inputs: Mapping[str, Array], names: list[str]) -> dict[str, Array]:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read when onnxruntime is imported.
-    import onnxruntime
+def _verdict(faults: Mapping[str, str | None], opinions: Mapping[str, _Opinion], outputs: int) -> Verdict:
+    """For a check in which some of so many outputs differ from onnxruntime's."""
+    wrong = [name for name in faults if name not in opinions or not opinions[name].is_right]
+    lines = [
+        f"Check failed: the outputs differ from onnxruntime's ({len(wrong)} of {outputs})."
+        if wrong
+        else f"Check passed: the model in float64 bears out the outputs that differ from onnxruntime's ({len(faults)})."
+    ]
+    for name in (wrong or list(faults))[:_FAULTS_SHOWN]:
+        lines.append(f"  {name}: {faults[name]}")
+        if name in opinions:
+            lines.append(f"    {opinions[name].remark}")
+    return Verdict(bool(wrong), "\n".join(lines))
 
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # Fatal only: other failures arrive as exceptions.
-    if model.folder:
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(model.folder))
-    session = onnxruntime.InferenceSession(
-        model.proto.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
-    )
-    # With micro-batches or replicas, a model whose batch is fixed is given one such batch for each.
-    fixed = {each.name: each.shape[0] for each in session.get_inputs() if each.shape and isinstance(each.shape[0], int)}
-    split = {
-        name: np.split(inputs[name], len(inputs[name]) // size)
-        for name, size in fixed.items()
-        if len(inputs[name]) > size > 0
+
+def _second_opinions(
+    model: Model, inputs: Arrays, outputs: Arrays, expected: Arrays, shares: _Shares
+) -> dict[str, _Opinion]:
+    """onnxruntime rounds too, so outputs that differ from its own are held against the model in float64."""
+    if not outputs or _draws_random_numbers(model):
+        return {}
+    try:
+        true = float64_outputs(model, inputs, list(outputs))
+    except Exception as error:  # noqa: BLE001  (the reference fails in any way)
+        return dict.fromkeys(outputs, _Opinion(False, f"The model does not run in float64: {_cause(error, 120)}"))
+    return {
+        name: _opinion(ours, expected[name], true[name], shares)
+        for name, ours in outputs.items()
+        if ours.shape == expected[name].shape == true[name].shape and ours.dtype == expected[name].dtype
     }
-    if not split:
-        return dict(zip(names, session.run(names, dict(inputs)), strict=True))
-    parts = (dict(inputs) | dict(zip(split, part, strict=True)) for part in zip(*split.values(), strict=True))
-    results = zip(*(session.run(names, part) for part in parts), strict=True)
-    return dict(zip(names, map(np.concatenate, results), strict=True))
+
+
+def _opinion(ours: Array, theirs: Array, true: Array, shares: _Shares) -> _Opinion:
+    with np.errstate(all="ignore"):
+        true = true.astype(ours.dtype)
+    # A NaN or an infinity that both give is the type's doing.
+    true = np.where((_errors(ours, theirs) == 0) & ~np.isfinite(ours), ours, true)
+    own, other = (_errors(each.reshape(-1), true.reshape(-1)) for each in (ours, theirs))
+    finite = other[np.isfinite(other)]  # Where onnxruntime is infinitely wrong, that excuses nothing.
+    is_nearer = own.max() <= finite.max(initial=0) and np.linalg.norm(own) <= np.linalg.norm(finite)
+    is_right = not _compare(ours, true, shares, Tolerance()).fault or (is_float(ours.dtype) and bool(is_nearer))
+    remark = (
+        f"Against the model in float64, ipusim is out by up to {own.max():.2g} and onnxruntime by {other.max():.2g}."
+    )
+    return _Opinion(is_right, remark)
+
+
+def _draws_random_numbers(model: Model) -> bool:
+    """Then there is no true value. A Dropout draws only if it is told whether to."""
+    nodes = (node for owner in (model.proto.graph, *model.proto.functions) for node in all_nodes(owner.node))
+    return any(
+        node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and len(node.input) > 2) for node in nodes
+    )
+
+
+def _cause(error: Exception, width: int) -> str:
+    return textwrap.shorten(str(error) or type(error).__name__, width, placeholder=" ...")
 
 
 def _half_types(model: Model) -> set[str]:
@@ -136,7 +177,7 @@ def _compare(actual: Array, expected: Array, model_shares: _Shares, tolerance: T
     atol = shares.each * largest if tolerance.atol is None else tolerance.atol
     wrong = errors > atol + rtol * sizes
     if not wrong.any():
-        if largest and tolerance.rtol is None and tolerance.atol is None:
+        if largest and tolerance.is_default:
             overall = np.linalg.norm(errors / largest) / np.linalg.norm(sizes / largest)
             if overall > shares.overall:
                 return _Comparison(f"the relative L2 error is {overall:.2g}, over the limit of {shares.overall:g}")

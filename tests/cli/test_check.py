@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -76,6 +77,77 @@ def test_external_data_is_found_from_another_folder(cli, model):
     model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.ones(3, np.float32), "w"))
     onnx.save(model, "far/model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
     assert "Check passed" in cli("run far/model.onnx --dim n=2 --check").err
+
+
+@pytest.mark.parametrize(
+    ("view", "model_file", "data_file", "is_followed"),
+    [
+        ("hub/repo/snapshots/1/onnx", "hub/repo/blobs/a", "hub/repo/blobs/b", True),
+        ("hub/repo/snapshots/1", "hub/repo/blobs/a", "hub/blobs/bc/bcd", True),
+        ("view", "store/a", "store/b", True),
+        ("view", "store/a", "store/below/b", False),
+        ("view", "store/a", "elsewhere/b", False),
+    ],
+)
+def test_a_model_whose_files_are_links_is_checked(cli, model, view, model_file, data_file, is_followed):
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.ones(3, np.float32), "w"))
+    onnx.save(model, "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    for name, real in (("model.onnx", model_file), ("weights", data_file)):
+        os.renames(name, real)
+        Path(view).mkdir(parents=True, exist_ok=True)
+        Path(view, name).symlink_to(os.path.relpath(real, view))
+    status, _, err = cli(f"run {view}/model.onnx --dim n=2 --check")
+    assert status == (0 if is_followed else 2)
+    assert ("Check passed" if is_followed else "leaves the model's folder") in err
+
+
+@pytest.fixture
+def variance(save_model):
+    """The mean of squares less the square of the mean, in which onnxruntime's long sums lose most digits."""
+    model = save_model("""g (float[2048, 16] x) => (float[1, 16] y) {
+        zero = Constant<value_ints = [0]>() count = Constant<value_float = 2048.0>()
+        same = Cast<to = 1>(x) squares = Mul(same, same) s1 = ReduceSum(x, zero) s2 = ReduceSum(squares, zero)
+        mean = Div(s1, count) power = Div(s2, count) mean2 = Mul(mean, mean) y = Sub(power, mean2)
+    }""")
+    random = np.random.default_rng(0)
+    x = random.normal(1, 0.03, (2, 16)).astype(np.float32)[random.integers(2, size=2048)]
+    return load_model(model), {"x": x}, x.var(0, np.float64, keepdims=True).astype(np.float32)
+
+
+def test_an_output_that_is_nearer_the_true_value_than_onnxruntimes_passes(cli, variance):
+    np.savez("in.npz", **variance[1])
+    status, _, err = cli("run model.onnx --inputs in.npz --check")
+    assert (status, err.startswith("Check passed: the model in float64")) == (0, True)
+    assert cli("run model.onnx --inputs in.npz --check --atol 1e-7").status == 1
+
+
+@pytest.mark.parametrize(("error", "passes"), [(3e-6, True), (1e-3, False), (NAN, False)])
+def test_an_output_may_be_as_far_out_as_onnxruntimes_and_no_further(variance, error, passes):
+    model, inputs, true = variance
+    true[0, 5] += error
+    verdict = check_outputs(model, inputs, {"y": true}, Tolerance())
+    assert verdict.failed != passes
+    assert f"ipusim is out by up to {INF if np.isnan(error) else error:.2g} and" in verdict.message
+
+
+@pytest.mark.parametrize(
+    ("node", "remark"), [("RandomUniformLike(x)", "instead of"), ("com.microsoft.Gelu(x)", "does not run in float64")]
+)
+def test_a_difference_stands_where_there_is_no_true_value(node, remark):
+    header = '<ir_version: 9, opset_import: ["": 18, "com.microsoft": 1]>'
+    model = load_model(onnx.parser.parse_model(f"{header} g (float[99] x) => (float[99] y) {{ y = {node} }}"))
+    verdict = check_outputs(model, {"x": np.ones(99, np.float32)}, {"y": np.full(99, 0.5, np.float32)}, Tolerance())
+    assert verdict.failed
+    assert remark in verdict.message.splitlines()[-1]
+
+
+def test_telemetry_is_off_before_onnxruntime_is_imported(cli, monkeypatch):
+    # This one stands in front of the real one, which must never be imported with its telemetry on.
+    Path("onnxruntime.py").write_text("import os; raise OSError(f'it is {os.getenv(\"ORT_DISABLE_TELEMETRY\")}')")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "onnxruntime")
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    assert "it is 1" in cli("run example:logsumexp --tiles 2 --check").err
 
 
 def test_a_model_that_onnxruntime_cannot_run_is_said_to_be_unchecked(cli, save_model):

@@ -7,11 +7,11 @@ from functools import cached_property
 import ml_dtypes
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from ipusim.dtypes import compute_type, is_float
+from support.no_telemetry import onnxruntime
 
 ORACLES = ("reference", "onnxruntime")
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
