@@ -159,6 +159,24 @@ def test_ulimit_bounds_a_run_on_a_target_that_it_fits(tmp_path):
     assert "but ulimit -v allows 2.05 GB" in result.stderr
 
 
+WITHOUT_UNIX = """
+import os, psutil, sys
+psutil.LINUX = False
+del os.sysconf
+sys.modules.update(dict.fromkeys(["resource", "fcntl", "pwd", "termios"]))
+from ipusim.cli import main
+assert [main([command, "example:logsumexp", "--tiles", "2"]) for command in ("estimate", "run")] == [0, 0]
+sys.platform = "win32"
+assert main(["run", "example:logsumexp", "--tiles", "2", "--backend", "ray"]) == 2
+"""
+
+
+def test_the_local_backend_needs_none_of_unixs_own_modules_and_ray_is_refused_on_windows():
+    result = subprocess.run([sys.executable, "-c", WITHOUT_UNIX], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert "cannot start or join a Ray on Windows" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("line", "files"),
     [

@@ -52,7 +52,8 @@ def write_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 if destination.exists():
                     shutil.copymode(destination, draft)
                 yield file
-            with draft.open("rb") as written:  # Opened again, since a wrapper may have closed the caller's file.
+            # Opened again, since a wrapper may have closed the caller's file. Windows syncs only a file for writing.
+            with draft.open("ab") as written:
                 os.fsync(written.fileno())
             draft.replace(destination)
         finally:

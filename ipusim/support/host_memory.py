@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-import os
-import resource
 from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 from ipusim.errors import Error, RunError
 
@@ -16,7 +16,7 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 def require_host_memory(size_bytes: int, what: str) -> None:
     """Refuses what cannot fit. Linux grants memory that it does not have, and kills the process when that is used."""
     limits = dict(_machine_limits())
-    if (soft := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+    if psutil.LINUX and (soft := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
         limits["ulimit -v allows"] = soft
     source = min(limits, key=limits.__getitem__)
     if size_bytes > limits[source]:
@@ -28,7 +28,7 @@ def require_host_memory(size_bytes: int, what: str) -> None:
 
 @functools.cache
 def _machine_limits() -> dict[str, int]:
-    limits = {"this machine has": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")}
+    limits = {"this machine has": psutil.virtual_memory().total}
     if found := list(_cgroup_limits()):
         limits["this process's cgroup allows"] = min(found)
     return limits

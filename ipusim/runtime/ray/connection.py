@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from ipusim.errors import Error
 from ipusim.runtime.ray.cluster import check_is_current, joined, split_address
 from ipusim.runtime.ray.private import private_ray
 
@@ -61,6 +62,8 @@ class _Connection:
             if address is not None:
                 check_is_current(address)
             return
+        if sys.platform == "win32":
+            raise Error("ipusim cannot start or join a Ray on Windows; use the local backend, or run it under WSL")
         # Something is left to close only if the program called ray.shutdown() inside a block.
         self._close()
         self._owner_pid = os.getpid()
