@@ -5,13 +5,14 @@ import os
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ipusim.errors import Error, RunError
 from ipusim.ops.registry import OPERATORS, Operator
 from ipusim.runtime.ray.connection import connect
+from ipusim.runtime.ray.nodes import START_SECONDS, actor_class, check_code, unreserved
 from ipusim.support.progress import Progress
 from ipusim.sweeps.grid import Point
 from ipusim.sweeps.study import FAILED, Row, Study, without_figures
@@ -19,7 +20,8 @@ from ipusim.sweeps.study import FAILED, Row, Study, without_figures
 # Each holds a copy of the model, so a machine with many cores could run out of memory.
 _MAX_DEFAULT_ACTORS = 8
 _POLL_SECONDS = 0.25
-_START_SECONDS = 120
+# Such an actor waits until a CPU is free, while the others do the work.
+_RESERVING = {"num_cpus": 1, "scheduling_strategy": "SPREAD"}
 
 
 class _Parcel(NamedTuple):
@@ -29,6 +31,9 @@ class _Parcel(NamedTuple):
 
 
 class SweepActor:
+    def arrive(self) -> None:
+        """Ends as soon as the actor has a place."""
+
     def start(self, parcel: _Parcel) -> None:
         OPERATORS.update(parcel.operators)
         # For file.py:function. Where a node lacks the folder, that point's row says which file is missing.
@@ -45,21 +50,23 @@ def outcomes_on_ray(
 ) -> list[Row]:
     """An actor that dies fails its point and is replaced. One that cannot start is a `RunError`."""
     progress("Starting Ray", 0, 0)
-    with connect(address), contextlib.closing(_Pool(study)) as pool:
+    with connect(address), contextlib.closing(_Pool(study, address)) as pool:
         for _ in range(min(actors or pool.default_size(), len(points))):
             pool.add_actor()
         return pool.run(points, progress)
 
 
 class _Pool:
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: Study, address: str | None) -> None:
         import ray  # only now: Ray reads its settings when it is imported
 
         self._ray = ray
-        self._class = ray.remote(SweepActor).options(num_cpus=0, scheduling_strategy="SPREAD")
+        self._class = actor_class(SweepActor, address)
+        self._address = address
         self._actors: list[Any] = []
-        #: Each unfinished call's actor, with the time by which it must have started or the number of its point.
-        self._starting: dict[Any, tuple[Any, float]] = {}
+        #: Each unfinished call's actor, and for one that works the number of its point.
+        self._arriving: dict[Any, Any] = {}
+        self._starting: dict[Any, Any] = {}
         self._working: dict[Any, tuple[Any, int]] = {}
         operators = {key: each for key, each in OPERATORS.items() if _is_users(each.lower)}
         try:
@@ -73,18 +80,25 @@ class _Pool:
         return max(1, min(int(cores), _MAX_DEFAULT_ACTORS))
 
     def add_actor(self) -> None:
-        actor: Any = self._class.remote()
+        places = unreserved(self._address) or [_RESERVING]
+        actor = self._class.options(**places[len(self._actors) % len(places)]).remote()
         self._actors.append(actor)
-        self._starting[actor.start.remote(self._parcel)] = actor, time.monotonic() + _START_SECONDS
+        self._arriving[actor.arrive.remote()] = actor
 
     def run(self, points: Sequence[Point], progress: Progress) -> list[Row]:
         waiting, rows = deque(enumerate(points)), dict[int, Row]()
+        last_busy = time.monotonic()
         while len(rows) < len(points):
             progress("Estimating", len(rows), len(points))
-            ready, _ = self._ray.wait([*self._starting, *self._working], timeout=_POLL_SECONDS)
-            if not ready and any(deadline < time.monotonic() for _, deadline in self._starting.values()):
-                raise RunError(f"a Ray actor did not start in {_START_SECONDS} seconds")
+            ready, _ = self._ray.wait([*self._arriving, *self._starting, *self._working], timeout=_POLL_SECONDS)
+            if ready or self._working:
+                last_busy = time.monotonic()
+            elif time.monotonic() - last_busy > START_SECONDS:
+                raise RunError(f"no Ray actor started in {START_SECONDS} seconds; see that the cluster has a free CPU")
             for call in ready:
+                if call in self._arriving:
+                    self._start(self._arriving.pop(call))
+                    continue
                 actor = self._started(call) if call in self._starting else self._finished(call, rows)
                 if waiting and actor is None:
                     self.add_actor()
@@ -98,12 +112,23 @@ class _Pool:
         for actor in self._actors:
             self._ray.kill(actor)
 
+    def _start(self, actor: Any) -> None:
+        """The code is checked first, since other code could misread the parcel."""
+        with self._failing_to_start():
+            check_code([actor])
+        self._starting[actor.start.remote(self._parcel)] = actor
+
     def _started(self, call: Any) -> Any:
-        try:
+        with self._failing_to_start():
             self._ray.get(call)
+        return self._starting.pop(call)
+
+    @contextlib.contextmanager
+    def _failing_to_start(self) -> Iterator[None]:
+        try:
+            yield
         except self._ray.exceptions.RayError as error:
             raise RunError(f"a Ray actor failed to start: {self._cause(error)}") from error
-        return self._starting.pop(call)[0]
 
     def _finished(self, call: Any, rows: dict[int, Row]) -> Any:
         """Records a point's row. Gives the actor, unless it is lost."""

@@ -1,6 +1,7 @@
 """Runs, errors and faults on one real cluster: a head, and two nodes of two CPUs each."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -97,6 +98,44 @@ def test_minilm_gives_the_local_bits_on_four_actors_that_share_its_data(cluster,
     assert max(held_bytes) <= 0.35 * sum(held_bytes)
 
 
+def test_a_session_on_the_programs_own_ray_keeps_off_a_head_without_cpus(cluster, remote):
+    with ipusim.Session(random_walk, backend="ray", actors=3, **SMALL) as session:
+        session.load()
+        assert cluster.actors().keys() == set(cluster.nodes)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_sweep_keeps_off_a_head_without_cpus_and_needs_no_cpu_for_each_actor(cluster, remote, is_named):
+    def name_the_node(graph):
+        time.sleep(0.3)
+        raise ipusim.Error(str(os.getppid()))
+
+    address = cluster.address if is_named else None
+    rows = ipusim.sweep(name_the_node, {"tiles": range(1, 13)}, backend="ray", actors=5, address=address)
+    assert {int(row["message"]) for row in rows} <= set(cluster.nodes)
+
+
+JOB = """
+import os, sys, ipusim
+
+def show_variables(graph):
+    raise ipusim.Error(f"{os.environ['OMP_NUM_THREADS']} {os.environ['JOBS_OWN']} {os.getppid()}")
+
+print(ipusim.sweep(show_variables, {"tiles": [2]}, backend="ray", address=sys.argv[1])[0]["message"])
+"""
+
+
+def test_a_ray_job_may_set_the_variables_that_our_actors_set(cluster):
+    # This is how `ray job submit` hands its runtime environment to the driver.
+    job = {"runtime_env": {"env_vars": {"OMP_NUM_THREADS": "3", "JOBS_OWN": "kept"}}}
+    environment = os.environ | {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job)}
+    command = [sys.executable, "-c", JOB, cluster.address]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    assert result.stderr == ""
+    assert result.stdout in {f"1 kept {node}\n" for node in cluster.nodes}
+
+
 def test_too_few_cpus_are_an_error_that_counts_them(remote, monkeypatch):
     monkeypatch.setattr(ray_nodes, "_ROOM_SECONDS", 1)
     with pytest.raises(ipusim.Error, match=r"6 actor.* after 1 seconds .* of 4 on 3 node") as caught:
@@ -125,11 +164,24 @@ def test_a_node_without_ipusim_or_with_another_is_named(cluster, remote, tmp_pat
             (tmp_path / "sitecustomize.py").write_text(f"import sys; {setup}")
             with pytest.raises(ipusim.Error, match=f"the Ray node 127.0.0.1 {found}"):
                 ipusim.Session(random_walk, actors=1, **SMALL, **remote).load()
+            with pytest.raises(ipusim.Error, match=f"the Ray node 127.0.0.1 {found}"):
+                ipusim.sweep("example:logsumexp", {"tiles": [2]}, **remote)
     finally:
         kill_tree(node)
         ray.util.remove_placement_group(elsewhere)
         while sum(node["Alive"] for node in ray.nodes()) > 3:
             time.sleep(0.05)
+
+
+@pytest.mark.thorough
+def test_on_the_programs_own_ray_the_actors_of_a_dead_node_keep_off_the_head_too(cluster, remote):
+    node, calm = cluster.add_node(1), ipusim.Session(random_walk, **SMALL)
+    with ipusim.Session(random_walk, backend="ray", actors=3, **SMALL) as session:
+        assert_same_bits(session.run(trips(3)), calm.run(trips(3)))
+        assert node in cluster.actors()
+        kill_tree(node)
+        assert_same_bits(session.run(trips(3)), calm.run(trips(3)))
+        assert cluster.actors().keys() <= set(cluster.nodes)
 
 
 def test_a_node_that_dies_in_a_run_changes_no_bit(cluster, remote, caplog):

@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import json
 import os
+import re
 import shutil
 import signal
 import site
@@ -193,6 +194,9 @@ def test_private_ray_is_shared_quiet_on_loopback_and_leaves_no_trace(
         import ray
         assert state() == before
 
+        # The raylet sends this once a node has four workers for each core, which would take long to start.
+        advice = "WARNING: 8 PYTHON worker processes have been started"
+        ray._private.utils.push_error_to_driver(ray._private.worker.global_worker, "worker_pool_large", advice)
         one, two = actor(), actor()
         ask = lambda function: ray.get(one.call.remote(function))
         assert ask(lambda: ray.get(two.call.remote(lambda: ipusim.__file__))) == ipusim.__file__
@@ -394,3 +398,16 @@ def test_an_unreachable_address_is_named_in_seconds(launch: Launch, closed_addre
 def test_a_malformed_address_is_named(address: str) -> None:
     with pytest.raises(Error, match=f"bad Ray address '{address}'"), connect(address):
         pass
+
+
+@pytest.mark.parametrize("url", ["ray://localhost:1", "http://localhost:1"])
+def test_a_url_is_told_what_to_use_instead(url: str, launch: Launch) -> None:
+    with pytest.raises(Error, match=r"`ray job submit`.* HOST:PORT"), connect(url):
+        pass
+    launch('assert "in RAY_ADDRESS: ipusim joins a cluster from" in str(refusal("auto"))', RAY_ADDRESS=url).finish()
+
+
+def test_rays_private_names_are_in_one_file() -> None:
+    sources = [path for folder in ("runtime", "sweeps") for path in Path(ipusim.__path__[0], folder).rglob("*.py")]
+    private = re.compile(r"\bray\._|__ray_|\b_client_job")
+    assert [path.name for path in sources if private.search(path.read_text())] == ["internals.py"]

@@ -11,7 +11,7 @@ from ipusim.layout.views import Variable
 from ipusim.runtime.backend import BATCH_BYTES, TilesLostError, Trips
 from ipusim.runtime.ray.actor import GroupActor
 from ipusim.runtime.ray.connection import connect
-from ipusim.runtime.ray.nodes import DEFAULT_ACTORS, START_SECONDS, check_code, reserved
+from ipusim.runtime.ray.nodes import DEFAULT_ACTORS, START_SECONDS, actor_class, check_code, reserved, unreserved
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.schedule import Schedule
 from ipusim.support.progress import Progress, silent
@@ -33,13 +33,12 @@ class RayBackend:
 
             self._ray = ray
             with self._failures():
-                if address is None:
-                    # Reserving no CPU lets one machine hold more actors than it has cores.
-                    places = [{"num_cpus": 0, "scheduling_strategy": "SPREAD"}] * (actors or min(DEFAULT_ACTORS, tiles))
+                if homes := unreserved(address):
+                    places = list(itertools.islice(itertools.cycle(homes), actors or min(DEFAULT_ACTORS, tiles)))
                 else:
                     places = stack.enter_context(reserved(actors, tiles, or_fewer=or_fewer))
                 # With task events, Ray would keep a record of each message.
-                actor, options = ray.remote(GroupActor), {"max_concurrency": 3, "enable_task_events": False}
+                actor, options = actor_class(GroupActor, address), {"max_concurrency": 3, "enable_task_events": False}
                 self.actors: list[Any] = [actor.options(**options, **place).remote() for place in places]
                 self.groups = len(self.actors)
                 stack.callback(self._kill)

@@ -12,13 +12,15 @@ from pathlib import Path
 
 from ipusim.errors import Error
 from ipusim.runtime.ray import driver
-from ipusim.runtime.ray.processes import WORKER_VARIABLES, python_path, script
+from ipusim.runtime.ray.processes import python_path, script
 
 _ANSWER_SECONDS = 5
 
 
 @contextlib.contextmanager
 def joined(address: str) -> Iterator[None]:
+    if address == "auto":
+        _refuse_url(os.environ.get("RAY_ADDRESS", ""), " in RAY_ADDRESS")
     with contextlib.ExitStack() as stack:
         try:
             found = _probe(address)
@@ -31,7 +33,6 @@ def joined(address: str) -> Iterator[None]:
                     environment=dict(os.environ),
                     # Serves nodes that share our files; the others need ipusim installed.
                     worker_path=[str(Path(__file__).parents[3])],
-                    worker_variables=WORKER_VARIABLES,
                 )
             )
         except Exception as error:
@@ -74,10 +75,21 @@ def check_is_current(address: str) -> None:
 
 
 def split_address(address: str) -> tuple[str, int]:
+    _refuse_url(address)
     match = re.fullmatch(r"(\w[\w.-]*|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", address)
     if not match or not 0 < int(match[2]) < 2**16:
         raise Error(f"bad Ray address {address!r}: expected HOST:PORT of the head node, as in 10.0.0.1:6379, or auto")
     return match[1].strip("[]"), int(match[2])
+
+
+def _refuse_url(address: str, where: str = "") -> None:
+    """Those of Ray Client and of the dashboard are the addresses that a cluster shows to the world outside."""
+    if "://" in address:
+        raise Error(
+            f"bad Ray address {address!r}{where}: ipusim joins a cluster from one of its nodes, not through Ray Client "
+            "or the dashboard. Run it on a node, for instance with `ray job submit`, and give the address auto, or "
+            "HOST:PORT of the head node, whose port is usually 6379"
+        )
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,73 +1,57 @@
 """Attach this process to a running Ray, and undo what Ray does to the process that hosts it.
 
 Ray changes the environment, signal handlers, the exception hook and logging, prints on stdout, and has no public
-switches for most of it. Every private name of Ray that the calling process touches is in this file.
+switches for most of it.
 """
 
 import contextlib
 import faulthandler
 import logging
 import os
+import re
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+
+from ipusim.runtime.ray import internals
+
+_log = logging.getLogger("ipusim.ray")
 
 
 def import_ray() -> None:
     with _interrupt_deferred(), _process_preserved():
-        # ray.shutdown() needs this submodule; importing it now takes no time from a driver that is waiting anyway.
-        import ray.dag.compiled_dag_node  # noqa: F401
+        internals.import_all()
 
 
 @contextlib.contextmanager
 def attached(
-    address: str,
-    *,
-    loopback: bool,
-    environment: Mapping[str, str] | None = None,
-    worker_path: list[str] | None = None,
-    worker_variables: dict[str, str] | None = None,
+    address: str, *, loopback: bool, environment: Mapping[str, str], worker_path: list[str] | None = None
 ) -> Iterator[None]:
-    """Be a driver of the Ray at `address`. Ray reads its settings and token from `environment`, if one is given."""
+    """Be a driver of the Ray at `address`. Ray reads its settings and token from `environment`."""
     import ray
-    from ray._private import ray_constants, worker
-    from ray.job_config import JobConfig
-
-    print_message = worker.print_to_stdstream
-
-    def print_on_stderr(data: dict[str, Any], ignore_prefix: bool) -> None:
-        print_message({**data, "is_err": True}, ignore_prefix)
 
     with contextlib.ExitStack() as stack:
-        # Ray reports a dead worker on stdout, whatever `log_to_driver` says.
-        stack.enter_context(_replaced(worker, print_to_stdstream=print_on_stderr))
-        if environment is not None:
-            stack.callback(_reload_settings)
+        stack.enter_context(internals.messages_sent_to(_log_message))
+        stack.callback(internals.reload_settings)
         stack.callback(_detach)
-        # Ray copies these from the environment when it is imported, which the calling program may have done long ago.
-        constants = _replaced(
-            ray_constants,
-            # If true, Ray swaps a loopback address for the machine's network address.
-            ENABLE_RAY_CLUSTER=ray_constants.ENABLE_RAY_CLUSTER and not loopback,
-            # Under `uv run`, Ray would upload the working directory and build an environment for each worker.
-            RAY_ENABLE_UV_RUN_RUNTIME_ENV=False,
-            RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True,
-        )
-        with _interrupt_deferred(), _process_preserved(), constants:
-            if environment is not None:
-                _set_environment(environment)
-                _reload_settings()
-            ray.init(
-                address,
-                logging_level=logging.ERROR,
-                log_to_driver=False,
-                runtime_env={"env_vars": worker_variables} if worker_variables else None,
-                # Any other kind of job puts the working directory first on the workers' path, ahead of our ipusim.
-                job_config=JobConfig(_client_job=True, _py_driver_sys_path=worker_path),
-            )
+        with (
+            _interrupt_deferred(),
+            _process_preserved(),
+            internals.constants_for_joining(loopback=loopback),
+            warnings.catch_warnings(action="ignore", category=FutureWarning),  # A tip on GPUs, in older releases.
+        ):
+            _set_environment(environment)
+            internals.reload_settings()
+            job = internals.job_config(worker_path)
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, job_config=job)
         yield
+
+
+def _log_message(text: str) -> None:
+    """Only a death concerns the user. The rest is advice, such as that many workers have been started."""
+    _log.log(logging.WARNING if re.search(r"\b(died|dead|killed)\b", text) else logging.DEBUG, "Ray: %s", text)
 
 
 def _detach() -> None:
@@ -75,14 +59,6 @@ def _detach() -> None:
 
     with _interrupt_deferred(), _process_preserved():
         ray.shutdown()
-
-
-def _reload_settings() -> None:
-    """Ray reads its settings and its token once in a process, but each Ray that we meet has its own."""
-    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
-
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _set_environment(environment: Mapping[str, str]) -> None:
@@ -94,16 +70,6 @@ def _set_environment(environment: Mapping[str, str]) -> None:
 
 def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-@contextlib.contextmanager
-def _replaced(module: object, **values: object) -> Iterator[None]:
-    originals = {name: getattr(module, name) for name in values}
-    vars(module).update(values)
-    try:
-        yield
-    finally:
-        vars(module).update(originals)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """A script that runs a one-node Ray for as long as its parent wants it: `python -P head.py FOLDER PARENT_PID`.
 
 It prints the address once Ray is up. On SIGTERM, on failure or when the parent is gone, it kills Ray's processes and
-removes FOLDER. It is run by path and imports nothing of ipusim, so that it starts quickly.
+removes FOLDER. It imports next to nothing of ipusim, so that it starts quickly.
 """
 
 import contextlib
@@ -13,39 +13,13 @@ import threading
 import time
 from pathlib import Path
 from types import FrameType
-from typing import Any
+
+import psutil
+
+from ipusim.runtime.ray.internals import start_head
 
 _POLL_SECONDS = 0.02
 _KILL_SECONDS = 5
-
-
-def _start(folder: Path) -> Any:
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    class Head(Node):
-        def start_api_server(self, *args: Any, **kwargs: Any) -> None:
-            """Start nothing: with the dashboard off, this process takes seconds and serves only usage reports."""
-
-    # One level down, since Ray makes its folders writable by everyone.
-    temp = folder / "ray"
-    parameters = RayParams(
-        node_ip_address="127.0.0.1",
-        temp_dir=str(temp),
-        # The default names are 60 bytes longer, and a socket's path has room for about 100.
-        plasma_store_socket_name=str(temp / "store"),
-        raylet_socket_name=str(temp / "raylet"),
-        # Stated counts skip detection, which asks a cloud metadata address when it finds a TPU.
-        num_gpus=0,
-        resources={"TPU": 0},
-        # With ray[default] installed, the agent would take a fixed port that another Ray may need.
-        dashboard_agent_listen_port=0,
-        include_dashboard=False,
-        include_log_monitor=False,  # type: ignore[arg-type]
-        no_monitor=True,
-    )
-    # The reaper takes Ray down if this process is itself killed.
-    return Head(parameters, head=True, shutdown_at_exit=False, spawn_reaper=True)
 
 
 def _explain(error: Exception, folder: Path) -> str:
@@ -59,10 +33,6 @@ def _explain(error: Exception, folder: Path) -> str:
 
 def _kill_descendants() -> None:
     """Kill outright: nothing is worth saving, and Ray's own shutdown takes seconds and does not wait for workers."""
-    if "ray._private.node" not in sys.modules:
-        return
-    import psutil  # type: ignore[import-untyped, unused-ignore]  # Ray bundles it and has put it on sys.path.
-
     # Stopped first, so that the raylet cannot start a worker that the list below would miss.
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):
@@ -104,7 +74,8 @@ def main(folder: Path, parent_pid: int) -> None:
     report = os.dup(1)
     os.dup2(2, 1)
     try:
-        head = _start(folder)
+        # One level down, since Ray makes its folders writable by everyone.
+        head = start_head(folder / "ray")
         os.write(report, f"{head.gcs_address}\n".encode())
         while True:
             time.sleep(_POLL_SECONDS)

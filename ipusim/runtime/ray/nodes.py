@@ -13,12 +13,40 @@ from typing import Any
 import numpy as np
 
 from ipusim.errors import Error
+from ipusim.runtime.ray.internals import call_on
+from ipusim.runtime.ray.processes import WORKER_VARIABLES
 
 DEFAULT_ACTORS = 2
 _ROOM_SECONDS = 20
 # Ray's count of free CPUs lags, and after a loss it still has our own old actors as busy.
 _SETTLING_SECONDS = 5
 START_SECONDS = 120
+
+
+def actor_class(plain: type, address: str | None) -> Any:
+    """On a cluster that the user names, each actor sets our variables. Set for the job, they would clash with its own.
+
+    A private Ray has them already, and would take seconds to start the agent that sets them.
+    """
+    import ray
+
+    return ray.remote(plain) if address is None else ray.remote(runtime_env={"env_vars": WORKER_VARIABLES})(plain)
+
+
+def unreserved(address: str | None) -> list[dict[str, Any]]:
+    """For each node that has CPUs, the options of an actor that is there and reserves nothing.
+
+    There are none where actors must reserve a CPU: on a cluster that the user names, or if no node has CPUs yet.
+    """
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    nodes = ray.nodes() if address is None else []  # type: ignore[no-untyped-call]
+    return [
+        {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)}
+        for node in nodes
+        if node["Alive"] and node["Resources"].get("CPU")
+    ]
 
 
 @contextlib.contextmanager
@@ -76,7 +104,7 @@ def check_code(actors: list[Any]) -> None:
     _, ours = describe(None)
     remedy = "install the same versions of ipusim and NumPy on every node"
     try:
-        answers = ray.get([actor.__ray_call__.remote(describe) for actor in actors], timeout=START_SECONDS)
+        answers = ray.get([call_on(actor, describe) for actor in actors], timeout=START_SECONDS)
     except ray.exceptions.RayActorError as error:
         if not error.actor_init_failed:
             raise

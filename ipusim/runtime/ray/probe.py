@@ -8,20 +8,21 @@ import signal
 import socket
 import sys
 
+from ipusim.runtime.ray import internals
+
 
 def _probe(address: str, seconds: int) -> str:
-    from ray._private import services
-    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+    import ray  # noqa: F401  Before the clock starts.
 
     signal.alarm(seconds)
     if address == "auto":
-        address = str(services.canonicalize_bootstrap_address(address))
+        address = internals.address_of_auto()
     host, _, port = address.rpartition(":")
     socket.create_connection((host.strip("[]"), int(port))).close()
-    client = GcsClient(address=address)
+    client = internals.cluster_client(address)
     signal.alarm(seconds)
     try:
-        services.get_node_to_connect_for_driver(client, timeout_seconds=seconds // 2)
+        internals.find_own_node(client, seconds // 2)
     except RuntimeError as error:
         raise RuntimeError("none of its nodes runs on this machine; run ipusim on one of them") from error
     return address
