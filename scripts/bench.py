@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 from bench_ray import on_actors
-from bench_workloads import Workload, elements, layers, log_sum_exp, minilm_8x128, resnet50
+from bench_workloads import Workload, elements, equal_layers, layers, log_sum_exp, minilm_8x128, resnet50
 from onnx.reference import ReferenceEvaluator
 from threadpoolctl import threadpool_limits
 
@@ -182,6 +182,11 @@ def estimate_at_batch_32(make: Make, folder: Path) -> Result:
     return race(large, small, rounds=3)
 
 
+def estimate_of_96_layers(folder: Path) -> Result:
+    many, few = (partial(ipusim.estimate, equal_layers(folder, count)) for count in (96, 6))
+    return race(many, few, rounds=5)
+
+
 @functools.cache
 def llama_estimate() -> Cost:
     return measured("assert estimate('example:llama_7b', ipus='auto').memory.fits")
@@ -224,6 +229,7 @@ ROWS = {
     "compile/minilm": Row(partial(compile_time, minilm_8x128), "onnx.reference run", 2),
     "estimate/resnet50": Row(partial(estimate_time, resnet50), "onnx.reference run", 1),
     "estimate/batch32": Row(partial(estimate_at_batch_32, resnet50), "estimate at batch 1", 1.5),
+    "estimate/layers": Row(estimate_of_96_layers, "6 equal layers", 4),
     "llama/time": Row(llama_time, "ResNet-50's estimate", 20),
     "llama/space": Row(llama_memory, "2 GB", 1),
     "ray/resnet50": Row(partial(run_on_actors, resnet50), "local run", 4),

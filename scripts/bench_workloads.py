@@ -64,6 +64,17 @@ def layers(folder: Path, nodes: int) -> Workload:
     return _residual(folder / "layers.onnx", nodes // 10, 16, 16)
 
 
+def equal_layers(folder: Path, count: int) -> Path:
+    """Layers of a matmul, a softmax and a residual add, with their weights in a file beside the model."""
+    body = "".join(f"p{n} = MatMul(x{n}, w{n}) s{n} = Softmax(p{n}) x{n + 1} = Add(s{n}, x{n}) " for n in range(count))
+    model = _parsed(f"g (float[128, 512] x0) => (float[128, 512] x{count}) {{ {body} }}")
+    random, path = np.random.default_rng(0), folder / f"equal{count}.onnx"
+    weights = (numpy_helper.from_array(random.random((512, 512), np.float32), f"w{n}") for n in range(count))
+    model.graph.initializer.extend(weights)
+    onnx.save(model, path, save_as_external_data=True, location=f"{path.name}.data")
+    return path
+
+
 def elements(folder: Path, count: int) -> Workload:
     """One layer, with so many elements in each tensor."""
     return _residual(folder / "elements.onnx", 1, count // 100, 100)

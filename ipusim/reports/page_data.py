@@ -71,7 +71,7 @@ def _operators(profile: Profile) -> list[dict[str, Any]]:
     """`cycles` are those on the critical path. The other figures are for all that one replica does."""
     rows: list[dict[str, Any]] = [
         {"name": operator.name, "type": operator.type, "cycles": phases.total, **phases._asdict()}
-        | {"flops": 0, "received_bytes": 0, "work_cycles": 0, "longest_step": None}
+        | {"joined": operator.joined, "flops": 0, "received_bytes": 0, "work_cycles": 0, "longest_step": None}
         for operator, phases in zip(profile.operators, profile.operator_cycles(), strict=True)
     ]
     longest = [0] * len(rows)

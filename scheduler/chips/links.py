@@ -37,7 +37,7 @@ class Linker:
 
     def __init__(self, graph: TileGraph, chips: int, tasks: list[Task], homes: dict[Variable, int]) -> None:
         self._chips = chips
-        self._graph, self._stages, self._homes = graph, tasks, homes
+        self._graph, self._tasks, self._homes = graph, tasks, homes
         self.originals: dict[Variable, Variable] = {}
         self._changing = {variable for task in tasks for variable in task.writes}
         self._flags = {flag for task in tasks for flag in task.flags}
@@ -53,7 +53,7 @@ class Linker:
         written: dict[Variable, int] = {}
         copies: dict[object, Variable] = {}
         tasks = []
-        for position, task in enumerate(self._stages):
+        for position, task in enumerate(self._tasks):
             chip, twins, wanted = task.place.chip, {}, defaultdict(list)
             for variable in dict.fromkeys(task.reads):
                 if self._homes[variable] == chip or variable in self._flags:

@@ -21,7 +21,7 @@ class Recomputer:
         self, graph: TileGraph, deployment: Deployment, tasks: list[Task], forward: int, homes: dict[Variable, int]
     ) -> None:
         self._deployment = deployment
-        self._graph, self._stages, self._forward, self._homes = graph, tasks, forward, homes
+        self._graph, self._tasks, self._forward, self._homes = graph, tasks, forward, homes
         self._readers: dict[Variable, list[int]] = defaultdict(list)
         self._writers: dict[Variable, list[int]] = defaultdict(list)
         for position, task in enumerate(tasks):
@@ -32,22 +32,20 @@ class Recomputer:
         self._results = {variable for view in graph.outputs.values() for variable in view.variables}
 
     def tasks(self) -> list[Task]:
-        starts = {position: group[0] for group in outermost(self._stages) for position in group}
+        starts = {position: group[0] for group in outermost(self._tasks) for position in group}
         twins: dict[Variable, Variable] = {}
         before: dict[int, list[Task]] = defaultdict(list)
         for segment in (segment for chip in range(self._deployment.chips) for segment in self._segments(chip)):
             if again := self._needed(segment):
-                written = [variable for position in again for variable in self._stages[position].writes]
+                written = [variable for position in again for variable in self._tasks[position].writes]
                 first_use = min(reader for v in written for reader in self._readers[v] if reader >= self._forward)
                 for variable in written:
                     twins[variable] = twin(self._graph, variable)
                     self._homes[twins[variable]] = self._homes[variable]
-                before[starts[first_use]] += [_named_again(with_twins(self._stages[each], twins)) for each in again]
-        rest = range(self._forward, len(self._stages))
-        backward = [
-            each for position in rest for each in (*before[position], with_twins(self._stages[position], twins))
-        ]
-        return self._stages[: self._forward] + backward
+                before[starts[first_use]] += [_named_again(with_twins(self._tasks[each], twins)) for each in again]
+        rest = range(self._forward, len(self._tasks))
+        backward = [each for position in rest for each in (*before[position], with_twins(self._tasks[position], twins))]
+        return self._tasks[: self._forward] + backward
 
     def _last_forward_reader(self, variable: Variable) -> int:
         return max((reader for reader in self._readers[variable] if reader < self._forward), default=-1)
@@ -57,10 +55,10 @@ class Recomputer:
 
     def _segments(self, chip: int) -> Iterator[list[int]]:
         """Cuts a chip's forward pass where little crosses. The checkpoints and one segment then take about as much."""
-        own = [position for position in range(self._forward) if self._stages[position].place.chip == chip]
+        own = [position for position in range(self._forward) if self._tasks[position].place.chip == chip]
         stash_bytes, crossing_bytes = np.zeros((2, len(own) + 2))
         for number, position in enumerate(own):
-            for variable in self._stages[position].writes:
+            for variable in self._tasks[position].writes:
                 size_bytes = variable.chip_bytes
                 stash_bytes[number + 1] += size_bytes * self._is_stashed(variable)
                 crossing_bytes[number + 1] += size_bytes
@@ -89,13 +87,13 @@ class Recomputer:
         uses = (
             reader
             for each in segment
-            for v in self._stages[each].writes
+            for v in self._tasks[each].writes
             for reader in self._readers[v]
             if reader >= self._forward
         )
         latest, wanted, found = max(uses, default=0), set(), []
         for position in reversed(segment):
-            task = self._stages[position]
+            task = self._tasks[position]
             is_read = any(variable in wanted or self._is_stashed(variable) for variable in task.writes)
             if is_read and self._can_repeat(position, members, latest):
                 found.append(position)
@@ -104,7 +102,7 @@ class Recomputer:
 
     def _can_repeat(self, position: int, segment: Collection[int], until: int) -> bool:
         """Its results must be no checkpoints, and what it reads must still be the same."""
-        task = self._stages[position]
+        task = self._tasks[position]
         is_local = all(
             self._writers[v] == [position]
             and v not in self._graph.resident

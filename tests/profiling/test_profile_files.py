@@ -13,6 +13,7 @@ from ipusim.reports.page_data import page_data
 
 VERSION_1 = Path(__file__).parent.parent / "data" / "logsumexp_v1.profile"
 VERSION_2 = VERSION_1.with_name("mlp_v2.profile")
+VERSION_3 = VERSION_1.with_name("log_softmax_v3.profile")
 
 
 def test_a_profile_comes_back_whole(tmp_path):
@@ -36,6 +37,11 @@ def test_a_file_of_version_2_opens_and_gives_the_summary_that_was_saved_with_it(
     assert {event.micro_batch for event in profile.events()} == {0, 1}
     assert "on 4 tiles" in profile.steps[0].split
     assert ("fc1.bias", "resident") in [(life.name, life.kind) for life in profile.memory.lifetimes]
+
+
+def test_a_file_of_version_3_opens_with_what_was_joined():
+    (operator,) = ipusim.load_profile(VERSION_3).operators
+    assert (operator.name, operator.type, operator.joined) == ("y", "LogSoftmax", ("shares", "y"))
 
 
 def test_the_manual_names_every_field():

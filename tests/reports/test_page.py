@@ -37,7 +37,7 @@ def profiles():
     model = onnx.parser.parse_model(MODEL)
     for node, name in zip(model.graph.node, NAMES, strict=True):
         node.name = name
-    before, after = (ipusim.estimate(model, tiles=7, dims={"batch": batch}) for batch in (4, 50))
+    before, after = (ipusim.estimate(model, tiles=7, dims={"batch": batch}, idioms=False) for batch in (4, 50))
     memory = dataclasses.replace(after.memory, capacity_bytes=after.memory.max_tile_bytes - 1)
     return before, dataclasses.replace(after, memory=memory, model=NAMES[0])
 
@@ -258,6 +258,19 @@ def test_the_comparison_is_that_of_the_json(page, profiles):
     totals = rows(page, "compared-totals")
     assert totals[0][:3] == ["Cycles", *(f"{expected[run]['cycles']['total']:,}" for run in ("before", "after"))]
     assert totals[-1][:3] == ["Fits", "yes", "no"]
+
+
+def test_an_idiom_is_found_by_any_node_that_was_joined_in_it(browser, tmp_path):
+    model = onnx.parser.parse_model(MODEL)
+    for node, name in zip(model.graph.node, NAMES, strict=True):
+        node.name = name
+    ipusim.save_report(ipusim.estimate(model, tiles=7, dims={"batch": 4}), tmp_path / "report.html")
+    page, problems = open_page(browser, tmp_path / "report.html")
+    drawn(page)
+    page.fill("#operator-table input", NAMES[1])
+    assert [row[:2] for row in rows(page, "operator-table")] == [[NAMES[2], "Attention (joined)"]]
+    assert page.get_attribute("#operator-table td span[title]", "title") == ", ".join(NAMES[:3])
+    assert problems == []
 
 
 def test_names_stay_text_in_the_page_and_in_its_charts(page, profile):

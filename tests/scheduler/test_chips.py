@@ -85,12 +85,15 @@ def test_a_link_costs_what_the_target_says():
 
 def test_a_pipeline_of_even_stages_has_the_textbook_bubbles():
     free_links = {"link.bytes_per_second": 1e15, "link.latency_seconds": 0, "link.sync_cycles": 0}
-    target, model = ipusim.load_target(tiles=4, overrides=free_links), residual_network(16, 128)
+    layers = "".join(f"p{n} = MatMul(h{n}, w{n}) h{n + 1} = Tanh(p{n}) " for n in range(16))
+    weights = {f"w{n}": np.eye(128, dtype=np.float32) for n in range(16)}
+    model = text_model(f"g (float[batch, 128] h0) => (float[batch, 128] h16) {{ {layers} }}", **weights)
+    target = ipusim.load_target(tiles=4, overrides=free_links)
     for count in (1, 4, 32):
         profile = ipusim.estimate(model, dims={"batch": 64 * count}, target=target, ipus=4, micro_batches=count)
         check_timeline(profile)
         summary = profile.summary()
-        assert summary["bubble_share"] == pytest.approx(3 / (count + 3), abs=0.04)
+        assert summary["bubble_share"] == pytest.approx(3 / (count + 3), abs=0.02)
         assert summary["latency_seconds"] == pytest.approx(summary["seconds"] * 4 / (count + 3), rel=0.1)
         assert summary["samples_per_second"] == 64 * count / summary["seconds"]
 
@@ -107,8 +110,10 @@ def test_early_chips_stash_activations_for_the_micro_batches_in_flight():
 @pytest.mark.parametrize("options", [{}, {"ipus": 2, "micro_batches": 4}], ids=["one chip", "pipeline"])
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 def test_recomputing_trades_cycles_for_memory_and_changes_no_bit(options, precision):
+    """With ample memory, since the planner slices products where it is short."""
     model, feeds = residual_network(24), feeds_for(1024)
-    options = {"gradients": ["w0", "w12"], "tiles": 2, "precision": precision, "allow_oom": True, **options}
+    target = ipusim.load_target(tiles=2, overrides={"tile_memory_bytes": 4_000_000})
+    options = {"gradients": ["w0", "w12"], "target": target, "precision": precision, **options}
     kept, again = (ipusim.Session(model, recompute=flag, **options) for flag in (False, True))
     assert_same_bits(again.run(feeds), kept.run(feeds))
     assert again.profile.memory.max_tile_bytes < 0.7 * kept.profile.memory.max_tile_bytes

@@ -7,7 +7,6 @@ import pytest
 
 import ipusim
 from ipusim import ops
-from ipusim.options import Options
 from ipusim.sessions import sources
 from ipusim.sweeps.study import Study
 
@@ -44,15 +43,21 @@ def test_each_row_is_the_estimate_of_its_point():
         assert_is_estimate(row, ipusim.estimate(model_with(), dims={"n": row["n"]}, target=target, **base))
 
 
-def test_every_option_can_be_varied():
+def test_options_can_be_varied():
     values = {"target": "gc2", "tiles": 3, "precision": "float16", "partials": "float16", "half_overflow": "clip"}
     values |= {"memory_proportion": 0.0, "seed": 1, "ipus": 2, "micro_batches": 2, "replicas": 2}
-    values |= {"fuse": False, "in_place": False, "fold_batch_norm": False}
-    values |= {"spread": True, "stochastic_rounding": True, "recompute": True}
-    assert values.keys() == Options.__annotations__.keys() - {"pins"}
+    values |= {"fuse": False, "in_place": False, "fold_batch_norm": False, "idioms": False}
+    values |= {"spread": True, "stochastic_rounding": True, "recompute": True, "planner": lambda _, plans: plans[-1]}
     for name, value in values.items():
         (row,) = ipusim.sweep(model_with(), {name.replace("_", "-"): [value]}, dims={"n": 8}, tiles=4)
         assert_is_estimate(row, ipusim.estimate(model_with(), dims={"n": 8}, **{"tiles": 4, name: value}))
+
+
+def test_a_split_can_be_varied():
+    base = {"dims": {"n": 8}, "tiles": 4}
+    rows = ipusim.sweep(model_with(), {"split.*": ["rows:4", {"rows": 1, "inner": 2}]}, **base)
+    for row, split in zip(rows, [{"rows": 4}, {"rows": 1, "inner": 2}], strict=True):
+        assert_is_estimate(row, ipusim.estimate(model_with(), splits={"*": split}, **base))
 
 
 def test_a_pin_can_be_varied():

@@ -9,7 +9,7 @@ from support.running import run_by_the_rules
 
 CASES = {
     "matmul": (ops.matmul, (37, 24), (24, 50)),
-    "batched matmul": (ops.matmul, (7, 9, 8), (7, 8, 5)),
+    "batched matmul": (ops.matmul, (3, 37, 24), (3, 24, 50)),
     "conv": (lambda x, w: ops.conv(x, w, padding=1, strides=2), (5, 6, 9, 9), (10, 6, 3, 3)),
     "depthwise": (lambda x, w: ops.conv(x, w, groups=12), (1, 12, 7, 7), (12, 1, 3, 3)),
 }
@@ -20,7 +20,7 @@ def test_slices_give_the_same_values_and_gradients(name):
     function, *shapes = CASES[name]
 
     def run(memory_proportion):
-        graph = ipusim.Graph(tiles=4, memory_proportion=memory_proportion)
+        graph = ipusim.Graph(tiles=4, spread=True, memory_proportion=memory_proportion)
         x, w = (graph.input(name, shape, "float64") for name, shape in zip("xw", shapes, strict=True))
         y = ops.atan(function(x, w))
         for number, tensor in enumerate([y, *ops.gradients(y, [x, w])]):

@@ -23,7 +23,6 @@ def layer(inner, columns):
         (layer(64, 64), 10**7, [{"dims"}]),
         (layer(2000, 2000), 1, [{"precision"}, {"ipus"}]),
         (layer(2000, 2000), 5000, [{"precision", "dims"}]),
-        (layer(500, 500), 1800, [{"precision"}, {"dims"}, {"memory_proportion"}]),
         (layer(4000, 4000), 8, [{"ipus"}]),
     ],
 )
@@ -69,3 +68,13 @@ def test_a_function_that_builds_a_tile_graph_is_offered_remedies():
         graph.output("y", ipusim.ops.atan(graph.input("x", (400, 500))))
 
     assert [remedy.options for remedy in ipusim.Session(build, tiles=2).remedies()] == [{"precision": "float16"}]
+
+
+def test_a_lower_memory_proportion_is_offered_where_later_tensors_crowd_a_product():
+    def build(graph):
+        graph.output("y", ipusim.ops.matmul(graph.input("x", (1000, 500)), graph.input("w", (500, 500))))
+        graph.output("z", ipusim.ops.reduce(graph.constant(np.ones((4000, 200), np.float32)), "sum", 0))
+
+    offered = [remedy.options for remedy in ipusim.Session(build, tiles=16).remedies()]
+    assert {"memory_proportion": 0.1} in offered
+    assert ipusim.estimate(build, tiles=16, memory_proportion=0.1).memory.fits
