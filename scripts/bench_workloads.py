@@ -64,14 +64,19 @@ def layers(folder: Path, nodes: int) -> Workload:
     return _residual(folder / "layers.onnx", nodes // 10, 16, 16)
 
 
-def equal_layers(folder: Path, count: int) -> Path:
-    """Layers of a matmul, a softmax and a residual add, with their weights in a file beside the model."""
+def equal_layers(folder: Path, count: int, width: int = 1024) -> Path:
+    """Layers of a matmul, a softmax and a residual add. Their weights are zeros, in a file beside the model."""
     body = "".join(f"p{n} = MatMul(x{n}, w{n}) s{n} = Softmax(p{n}) x{n + 1} = Add(s{n}, x{n}) " for n in range(count))
-    model = _parsed(f"g (float[128, 512] x0) => (float[128, 512] x{count}) {{ {body} }}")
-    random, path = np.random.default_rng(0), folder / f"equal{count}.onnx"
-    weights = (numpy_helper.from_array(random.random((512, 512), np.float32), f"w{n}") for n in range(count))
-    model.graph.initializer.extend(weights)
-    onnx.save(model, path, save_as_external_data=True, location=f"{path.name}.data")
+    model = _parsed(f"g (float[{width}, {width}] x0) => (float[{width}, {width}] x{count}) {{ {body} }}")
+    path, size_bytes = folder / f"equal{count}.onnx", 4 * width * width
+    for n in range(count):
+        weight = model.graph.initializer.add(name=f"w{n}", dims=(width, width), data_type=onnx.TensorProto.FLOAT)
+        weight.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in {"location": f"{path.name}.data", "offset": n * size_bytes, "length": size_bytes}.items():
+            weight.external_data.add(key=key, value=str(value))
+    with Path(f"{path}.data").open("wb") as file:
+        file.truncate(count * size_bytes)
+    path.write_bytes(model.SerializeToString())
     return path
 
 

@@ -148,19 +148,18 @@ class Vertices:
 _prefixed = memo(Boxes.prefix)
 
 
-@memo
-def _cycles(kernel: Kernel, target: Target, work: Work) -> Cycles:
-    return kernel.cycles(target, work)
-
-
 def kernel_cycles(vertices: Sequence[Vertices], target: Target) -> Cycles:
     """Each tile's cycles for these vertices."""
+    return _cycles_together(tuple((each.kernel, each.work) for each in vertices), target)
+
+
+@memo
+def _cycles_together(works: tuple[tuple[Kernel, Work], ...], target: Target) -> Cycles:
     cycles = np.zeros(target.tiles)
     starts: dict[type, Cycles] = defaultdict(lambda: np.zeros(target.tiles))
-    for each in vertices:
-        own = _cycles(each.kernel, target, each.work)
-        start = np.where(own, each.kernel.start_cycles(target), 0.0)
-        starts[type(each.kernel)] = np.maximum(starts[type(each.kernel)], start)
+    for kernel, work in works:
+        own = kernel.cycles(target, work)
+        starts[type(kernel)] = np.maximum(starts[type(kernel)], np.where(own, kernel.start_cycles(target), 0.0))
         cycles += own
     return sum(starts.values(), cycles)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -77,8 +77,7 @@ class Fill:
         return np.frombuffer(self.bits, self.dtype).reshape(())
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     """A source, and the steps that lead from it to (a part of) a view."""
 
     source: Variable | Fill
@@ -109,16 +108,24 @@ class View:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @cached_property
+    @property
     def variables(self) -> tuple[Variable, ...]:
+        if len(self.parts) != 1:
+            return self._distinct_variables
+        source = self.parts[0].source
+        return (source,) if isinstance(source, Variable) else ()
+
+    @cached_property
+    def _distinct_variables(self) -> tuple[Variable, ...]:
         return tuple(dict.fromkeys(part.source for part in self.parts if isinstance(part.source, Variable)))
 
     @property
     def whole(self) -> Variable | None:
         """The variable, if the view is all of one in its own order."""
-        return self.variables[0] if self.variables and not self.parts[0].steps else None
+        source, steps = self.parts[0] if self.parts else (None, ())
+        return source if isinstance(source, Variable) and not steps else None
 
-    @cached_property
+    @property
     def storage(self) -> DType:
         """The type that holds every element exactly."""
         types = {variable.storage for variable in self.variables}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from ipusim.ir.operators import Op, OperatorGraph, Ops
+from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import View
 from ipusim.options import Options
 from ipusim.tracing.tracer import Tracer
@@ -15,11 +16,8 @@ def fold_constants(graph: OperatorGraph, options: Options) -> OperatorGraph:
 
     def unfolded(ops: Ops) -> Iterator[Op]:
         for op in ops:
-            results = source.tensors(map(View.of, op.writes))
-            if results and not op.overwrites and all(map(source.is_constant, results)):
-                constants.update(
-                    {variable: partial(source.value, x) for variable, x in zip(op.writes, results, strict=True)}
-                )
+            if op.writes and not op.overwrites and all(map(source.is_constant, source.tensors(op.outputs))):
+                constants.update({each: partial(source.value, Tensor(source, View.of(each))) for each in op.writes})
             else:
                 yield op.with_bodies(unfolded)
 

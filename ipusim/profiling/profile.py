@@ -231,7 +231,8 @@ class Profile:
 
     def with_trips(self, trips: Mapping[int, int], *, exact: bool) -> Profile:
         """The same steps, run so many times each."""
-        steps = tuple(replace(step, trips=trips.get(number, 0)) for number, step in enumerate(self.steps))
+        counted = ((step, trips.get(number, 0)) for number, step in enumerate(self.steps))
+        steps = tuple(step if count == step.trips else replace(step, trips=count) for step, count in counted)
         return replace(self, steps=steps, exact=exact)
 
     def operator_cycles(self) -> list[Phases]:

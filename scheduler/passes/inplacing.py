@@ -49,6 +49,9 @@ def _is_whole_variables(view: View) -> bool:
 
 
 def renamed(task: Task, names: Mapping[Variable, View]) -> Task:
+    if names.keys().isdisjoint((*task.reads, *task.writes)):
+        return task
+
     def views(old: Iterable[View]) -> tuple[View, ...]:
         return tuple(view.renamed(names) for view in old)
 

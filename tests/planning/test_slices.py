@@ -9,7 +9,7 @@ from support.running import run_by_the_rules
 
 CASES = {
     "matmul": (ops.matmul, (37, 24), (24, 50)),
-    "batched matmul": (ops.matmul, (3, 37, 24), (3, 24, 50)),
+    "batched matmul": (ops.matmul, (7, 9, 8), (7, 8, 5)),
     "conv": (lambda x, w: ops.conv(x, w, padding=1, strides=2), (5, 6, 9, 9), (10, 6, 3, 3)),
     "depthwise": (lambda x, w: ops.conv(x, w, groups=12), (1, 12, 7, 7), (12, 1, 3, 3)),
 }
@@ -19,8 +19,11 @@ CASES = {
 def test_slices_give_the_same_values_and_gradients(name):
     function, *shapes = CASES[name]
 
-    def run(memory_proportion):
-        graph = ipusim.Graph(tiles=4, spread=True, memory_proportion=memory_proportion)
+    # A tile can hold each group whole with no temporary memory, so only a split makes slices of those.
+    tight_options = {"splits": {"*": {"groups_slices": 2}}} if name == "batched matmul" else {"memory_proportion": 0}
+
+    def run(**options):
+        graph = ipusim.Graph(tiles=4, **options)
         x, w = (graph.input(name, shape, "float64") for name, shape in zip("xw", shapes, strict=True))
         y = ops.atan(function(x, w))
         for number, tensor in enumerate([y, *ops.gradients(y, [x, w])]):
@@ -28,7 +31,7 @@ def test_slices_give_the_same_values_and_gradients(name):
         random = np.random.default_rng(0)
         return run_by_the_rules(graph, {"x": random.standard_normal(x.shape), "w": random.standard_normal(w.shape)})
 
-    (whole, roomy), (sliced, tight) = run(0.6), run(0)
+    (whole, roomy), (sliced, tight) = run(), run(**tight_options)
 
     for name, value in whole.items():
         np.testing.assert_allclose(sliced[name], value, atol=1e-12)
