@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ipusim.dtypes import Array, Shape
+from ipusim.eager.emission import emitted
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
 from ipusim.frontend.batch import Batch
@@ -28,7 +29,7 @@ from ipusim.scheduler.costs.timeline import timed
 from ipusim.scheduler.schedule import Schedule
 from ipusim.sessions.crowding import real_rooms
 from ipusim.sessions.remedies import fewest_chips, find_remedies
-from ipusim.sessions.sources import Rooms, Source
+from ipusim.sessions.sources import Source
 from ipusim.support.host_memory import host_memory
 from ipusim.support.progress import Progress
 
@@ -145,19 +146,20 @@ class Compiler:
 
     def _variant(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], **changes: Any) -> Compiled:
         """Plans again, with less memory for the products that overflow a tile, if only products do."""
-        first = last = self._planned(shapes, feeds, {}, changes)
+        graph = self._source.graph(shapes, feeds, self._progress, **changes)
+        check_products(graph)
+        first = last = self._scheduled(shapes, graph)
         rooms: dict[Origin, int] = {}
-        for _ in range(_REPLANS if first.graph.emitted else 0):
-            if last.profile.memory.fits or not (rooms := real_rooms(last.priced, last.profile, rooms)):
+        for _ in range(_REPLANS):
+            if last.profile.memory.fits or not graph.emitted:
                 break
-            last = self._planned(shapes, feeds, rooms, changes)
+            if not (rooms := real_rooms(last.priced, last.profile, rooms)):
+                break
+            last = self._scheduled(shapes, emitted(graph.emitted, graph.options, self._progress, rooms))
         return last if last.profile.memory.fits else first
 
-    def _planned(
-        self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], rooms: Rooms, changes: Mapping[str, Any]
-    ) -> Compiled:
-        source, graph = self._source, self._source.graph(shapes, feeds, self._progress, rooms, **changes)
-        check_products(graph)
+    def _scheduled(self, shapes: Mapping[str, Shape], graph: Graph) -> Compiled:
+        source = self._source
         schedule = build_schedule(graph.tile_graph(), graph.options, self._progress)
         symbols = (zip(source.inputs[name].shape or (), shape, strict=False) for name, shape in shapes.items())
         dims = {symbol: size for pairs in symbols for symbol, size in pairs if isinstance(symbol, str)}

@@ -22,7 +22,7 @@ from ipusim.frontend.inputs import Input
 from ipusim.frontend.onnx.load import Model, load_model
 from ipusim.frontend.onnx.model import OnnxModel
 from ipusim.ir.builder import Builder
-from ipusim.ir.operators import Backward, OperatorGraph, Origin
+from ipusim.ir.operators import Backward, OperatorGraph
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import View
 from ipusim.ops.autodiff.backward import gradients_from
@@ -33,7 +33,6 @@ from ipusim.passes import run_passes
 from ipusim.support.progress import Progress
 from ipusim.support.user_code import function_in
 
-Rooms = Mapping[Origin, int] | None
 Build = Callable[[Graph], object]
 ModelLike = str | os.PathLike[str] | onnx.ModelProto | Graph | Build
 
@@ -51,14 +50,9 @@ class Source(Protocol):
     onnx_model: Model | None
 
     def graph(
-        self,
-        shapes: Mapping[str, Shape],
-        feeds: Mapping[str, Array],
-        progress: Progress,
-        rooms: Rooms = None,
-        **changes: Any,
+        self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
     ) -> Graph:
-        """`changes` are options that replace the source's own, and `rooms` are as `emitted` takes them."""
+        """`changes` are options that replace the source's own."""
 
 
 def open_source(model: ModelLike, given: Mapping[str, Any], gradients: Sequence[str] = ()) -> Source:
@@ -134,12 +128,7 @@ class OnnxSource:
         return source
 
     def graph(
-        self,
-        shapes: Mapping[str, Shape],
-        feeds: Mapping[str, Array],
-        progress: Progress,
-        rooms: Rooms = None,
-        **changes: Any,
+        self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
     ) -> Graph:
         options = all_options({**self.options, **changes})
         lowered = self._lowered(options, shapes, feeds, progress)
@@ -147,7 +136,7 @@ class OnnxSource:
         if deployment.ipus == "auto":
             options["ipus"] = deployment.likely_chips(operators.resident_bytes / target_of(options).memory_bytes)
             operators = operators if options["ipus"] == deployment.chips else run_passes(lowered, options)
-        return emitted(operators, options, progress, rooms)
+        return emitted(operators, options, progress)
 
     def _lowered(
         self, options: Options, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress
@@ -195,12 +184,7 @@ class _GraphSource:
         self.onnx_model: Model | None = None
 
     def graph(
-        self,
-        shapes: Mapping[str, Shape],
-        feeds: Mapping[str, Array],
-        progress: Progress,
-        rooms: Rooms = None,
-        **changes: Any,
+        self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
     ) -> Graph:
         if not changes:
             return self._graph

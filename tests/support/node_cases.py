@@ -59,7 +59,7 @@ def _list_failures(pattern="", *flags):
     passed = []
     for case in chosen:
         try:
-            check_case(case, spread="--spread" in flags)
+            check_case(case, spread="--spread" in flags, idioms="--no-idioms" not in flags)
             passed.append(case)
         except Exception as error:  # noqa: BLE001
             verdict = "refused" if isinstance(error, ipusim.Error) else f"WRONG {type(error).__name__}"
