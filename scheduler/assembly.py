@@ -44,7 +44,7 @@ def assemble(
         raise Error(f"{variable.name} is read but never written; give it an initial value, or make it an input")
     temporary |= {copy: temporary[flag] for copy, flag in placement.originals.items() if flag in temporary}
     if placement.micro_batches > 1:
-        split = {inputs[name] for name in placement.split_inputs & inputs.keys()}
+        split = {inputs[name] for name in placement.split_inputs.keys() & inputs.keys()}
         temporary, in_flight = pipelined(tasks, temporary, shared | set(graph.totals), split)
         placement = replace(placement, in_flight=in_flight)
 

@@ -88,8 +88,6 @@ def _deployed(
     sums = list(all_reduce(graph, deployment, totals, homes)) if deployment.replicas > 1 else []
     linker = Linker(graph, deployment.chips, [*body, *sums, *rest], homes)
     tasks = linker.linked()
-    once = {*totals, *(variable for task in rest for variable in task.writes)}
-    joined = (name for name, view in graph.outputs.items() if view.shape and once.isdisjoint(view.variables))
     placement = Placement(
         chips=deployment.chips,
         replicas=deployment.replicas,
@@ -97,6 +95,6 @@ def _deployed(
         homes=homes,
         originals=linker.originals,
         split_inputs=graph.split_inputs,
-        joined_outputs=frozenset(joined if deployment.parts > 1 else ()),
+        joined_outputs=graph.joined_outputs,
     )
     return assemble(graph, options, tasks, placement, progress)

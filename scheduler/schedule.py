@@ -13,6 +13,7 @@ from ipusim.kernels.elementwise import Map
 from ipusim.kernels.rounding import Rounding
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
+from ipusim.layout.cuts import Cut
 from ipusim.layout.views import Variable, View
 from ipusim.targets import Target
 
@@ -30,9 +31,9 @@ class Placement:
     originals: Mapping[Variable, Variable] = field(default_factory=dict)
     #: The variables of which each micro-batch has its own.
     in_flight: frozenset[Variable] = frozenset()
-    #: The inputs that are cut into parts along their first axis, and the outputs that are joined from such parts.
-    split_inputs: frozenset[str] = frozenset()
-    joined_outputs: frozenset[str] = frozenset()
+    #: The inputs that are cut into parts and the outputs that are joined from such parts.
+    split_inputs: Mapping[str, Cut] = field(default_factory=dict)
+    joined_outputs: Mapping[str, Cut] = field(default_factory=dict)
 
     def home(self, variable: Variable) -> int:
         return self.homes.get(variable, 0)

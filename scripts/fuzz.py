@@ -1,6 +1,7 @@
 """Runs random graphs, or damaged files, through ipusim, and prints a line of JSON for each seed.
 
 python scripts/fuzz.py graphs 0 20000 > graphs.jsonl
+python scripts/fuzz.py batches 0 5000 > batches.jsonl     with micro-batches, replicas, pins and threads
 python scripts/fuzz.py profile 0 1000 > profiles.jsonl
 python scripts/fuzz.py count graphs.jsonl profiles.jsonl
 python scripts/fuzz.py graphs 17                          one seed, with its model and its traceback
@@ -18,15 +19,19 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:1] = [str(ROOT), str(ROOT / "tests")]  # In its own folder, this script would hide tests/fuzz.
 
+from fuzz.batches import check_in_parts, make_batch_trial  # noqa: E402
 from fuzz.damaged import KINDS, Hang, try_file  # noqa: E402
 from fuzz.graphs import check_trial, make_trial  # noqa: E402
 
+GRAPHS = {"graphs": (make_trial, check_trial), "batches": (make_batch_trial, check_in_parts)}
+
 
 def attempt(kind, seed, folder, line):
-    if kind == "graphs":
-        trial = make_trial(seed)
+    if kind in GRAPHS:
+        make, check = GRAPHS[kind]
+        trial = make(seed)
         line["operators"] = [node.op_type for step in trial.g.steps for node in step.nodes]
-        line["notes"] = check_trial(trial)
+        line["notes"] = check(trial)
     else:
         line["notes"] = [f"{kind}: {try_file(kind, seed, folder)}"]
 
@@ -47,7 +52,7 @@ def run(kind, seeds):
 
 def show(kind, seed):
     folder, line = Path(tempfile.mkdtemp()), {}
-    print(make_trial(seed) if kind == "graphs" else f"The files are in {folder}")
+    print(GRAPHS[kind][0](seed) if kind in GRAPHS else f"The files are in {folder}")
     attempt(kind, seed, folder, line)
     print(line)
 
@@ -66,7 +71,7 @@ def count(paths):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kind", choices=["graphs", *KINDS, "count"])
+    parser.add_argument("kind", choices=[*GRAPHS, *KINDS, "count"])
     parser.add_argument("arguments", nargs="+", metavar="SEED|FILE")
     options = parser.parse_args()
     if options.kind == "count":

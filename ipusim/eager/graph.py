@@ -70,7 +70,8 @@ class Graph(Builder):
             inputs={name: each.variable for name, each in self.inputs.items()},
             outputs=dict(self.outputs),
             resident=frozenset(self.loaders),
-            split_inputs=frozenset(name for name, each in self.inputs.items() if each.is_split),
+            split_inputs={name: each.cut for name, each in self.inputs.items() if each.cut},
+            joined_outputs=dict(self.cuts),
             totals=tuple(self.totals),
             numbers=self._numbers,
         )

@@ -4,7 +4,7 @@ import math
 import numbers
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,6 +25,8 @@ class Input:
     dtype: DType
     shape: tuple[int | str, ...] | None
     optional: bool = False
+    #: Why `shape` is not the one that the model declares, for messages.
+    remark: str = field(default="", compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{'any shape' if self.shape is None else ', '.join(map(str, self.shape))}]"
@@ -86,7 +88,8 @@ def bound_shapes(
             continue
         pairs = list(zip(declared, array.shape, strict=False))
         if len(declared) != array.ndim or any(isinstance(want, int) and want != size for want, size in pairs):
-            raise Error(f"the input {name} has the shape {list(array.shape)}, but the model takes {inputs[name]}")
+            takes = f"{inputs[name]}{inputs[name].remark}"
+            raise Error(f"the input {name} has the shape {list(array.shape)}, but the model takes {takes}")
         for want, size in pairs:
             if isinstance(want, str) and sizes.setdefault(want, (size, f"in {name}"))[0] != size:
                 raise Error(

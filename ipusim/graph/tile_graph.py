@@ -12,6 +12,7 @@ from ipusim.graph.instructions import Loop, Nest
 from ipusim.graph.mappings import Mappings
 from ipusim.ir.operators import Origin
 from ipusim.kernels.vertices import Vertices
+from ipusim.layout.cuts import Cut
 from ipusim.layout.views import Variable, View
 from ipusim.targets.target import Target
 
@@ -97,9 +98,10 @@ class TileGraph:
     outputs: Mapping[str, View]
     #: The variables that are loaded once and stay on the tiles.
     resident: frozenset[Variable]
-    #: Where a batch runs in parts, the graph is for one. These inputs are cut along their first axis, and these
+    #: Where a batch runs in parts, the graph is for one. These inputs are cut and these outputs joined, and these
     #: variables add up a term from each part.
-    split_inputs: frozenset[str]
+    split_inputs: Mapping[str, Cut]
+    joined_outputs: Mapping[str, Cut]
     totals: tuple[Variable, ...]
     #: Numbers for further variables.
     numbers: Iterator[int]

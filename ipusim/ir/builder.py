@@ -19,6 +19,7 @@ from ipusim.ir.tensor import Axes, Tensor, integers
 from ipusim.kernels.access import read_view
 from ipusim.kernels.expr import literal
 from ipusim.layout.boxes import Boxes
+from ipusim.layout.cuts import Cut
 from ipusim.layout.views import Fill, Variable, View, check_size
 from ipusim.options import Options
 
@@ -47,6 +48,7 @@ class Builder:
         self.constants: MutableMapping[Variable, Loader] = dict(start.constants)
         self.known: MutableMapping[Variable, Array] = dict(start.known)
         self.state, self.totals, self.deciding = dict(start.state), list(start.totals), dict(start.deciding)
+        self.cuts = dict(start.cuts)
         #: The op that gives each value, with a number that is higher for later ops.
         self.producers: MutableMapping[Variable, tuple[int, Op]] = {}
         #: The variables that are written in place, so that no op stands for their value.
@@ -67,6 +69,7 @@ class Builder:
             constants=dict(self.constants),
             state=dict(self.state),
             known=dict(self.known),
+            cuts=dict(self.cuts),
             totals=tuple(self.totals),
             names=dict(self.names),
             deciding=dict(self.deciding),
@@ -128,19 +131,17 @@ class Builder:
         self.inputs[name] = HostInput(self._variable(shape, dtype, name, wide=wide), default)
         return Tensor(self, View.of(self.inputs[name].variable))
 
-    def batch_input(self, name: str, shape: Axes, dtype: DTypeLike, *, default: float | None = None) -> Tensor:
-        """As `input`, for one part of an input whose first axis is the batch."""
+    def batch_input(
+        self, name: str, shape: Axes, dtype: DTypeLike, cut: Cut | None, *, default: float | None = None
+    ) -> Tensor:
+        """As `input`, for one part of an input that is cut so."""
         tensor = self.input(name, shape, dtype, default=default)
-        if self.deployment.parts > 1:
-            if not tensor.ndim:
-                raise Error(f"{name} has no batch axis to share out among micro-batches or replicas")
-            self.inputs[name] = self.inputs[name]._replace(is_split=True)
+        self.inputs[name] = self.inputs[name]._replace(cut=cut)
         return tensor
 
     def whole_shape(self, name: str) -> Shape:
         """The shape in which the host gives an input."""
-        shape = self.inputs[name].variable.shape
-        return (shape[0] * self.deployment.parts, *shape[1:]) if self.inputs[name].is_split else shape
+        return (self.inputs[name].cut or self.inputs[name].variable).shape
 
     def output(self, name: str, tensor: Tensor) -> None:
         """Has the host read a tensor after each run."""

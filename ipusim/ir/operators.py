@@ -8,10 +8,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 from ipusim.dtypes import Array, DType, Shape
+from ipusim.layout.cuts import Cut
 from ipusim.layout.views import Variable, View
 from ipusim.support.patterns import matches
 
 Loader = Callable[[], Array]
+#: An axis of an op's results, and the axis of each input that runs along it. None is for one that is read whole.
+Lane = tuple[int, tuple[int | None, ...]]
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Primitive:
     is_pure: ClassVar[bool] = True
     #: Whether users can choose how it is split over tiles.
     has_plans: ClassVar[bool] = False
+    #: Whether each element of its result follows from the same element of each input, and from no other.
+    is_elementwise: ClassVar[bool] = False
     #: Why a shape cannot depend on its results, if it cannot.
     why_not_static: ClassVar[str] = ""
 
@@ -93,6 +98,10 @@ class Primitive:
     def results(self, *inputs: Any, **keywords: Any) -> Result | tuple[Result, ...]:
         """Takes the input tensors, and checks them."""
         raise NotImplementedError
+
+    def lanes(self, *inputs: Any) -> Iterable[Lane]:
+        """Takes the input tensors. For an op that is not elementwise, the axes along which it works independently."""
+        return ()
 
     def gradient(self, *arguments: Any, **keywords: Any) -> Any:
         """Takes the result's gradient, the result, and then the inputs. Returns `Gradients`.
@@ -164,12 +173,12 @@ def outside_reads(bodies: Iterable[Iterable[Op]]) -> list[Variable]:
 class HostInput(NamedTuple):
     """What the host writes before each run: `default` throughout, if it is not fed.
 
-    Where a batch runs in parts, the graph is for one, and an input that `is_split` is cut along its first axis.
+    Where a batch runs in parts, the graph is for one, and an input that holds the batch has a `cut`.
     """
 
     variable: Variable
     default: float | None = None
-    is_split: bool = False
+    cut: Cut | None = None
 
 
 class Backward(NamedTuple):
@@ -193,6 +202,11 @@ class OperatorGraph:
     known: Mapping[Variable, Array] = field(default_factory=dict)
     #: The variables that add up a term from each part of the batch.
     totals: tuple[Variable, ...] = ()
+    #: The outputs that are joined from the parts', and the samples in all parts together.
+    cuts: Mapping[str, Cut] = field(default_factory=dict)
+    samples: int = 0
+    #: Remarks for the profile.
+    notes: tuple[str, ...] = ()
     #: The model's own names for its values.
     names: Mapping[str, View] = field(default_factory=dict)
     #: The values of the inputs that a shape depends on.

@@ -51,7 +51,7 @@ def diagnose(graph: Graph, feeds: Mapping[str, Array], progress: Progress) -> Nu
                 if name not in feeds:
                     values = np.full(variable.shape, graph.inputs[name].default, variable.dtype)
                 else:
-                    values = np.split(feeds[name], parts)[part] if graph.inputs[name].is_split else feeds[name]
+                    values = cut.split(feeds[name], parts)[part] if (cut := graph.inputs[name].cut) else feeds[name]
                 watch.feed(name, variable, values.reshape(-1))
             run_program(schedule, watch, lambda _, done, total: progress("Comparing with float32", done, total))
             watch.release(schedule.lifetimes)

@@ -13,7 +13,7 @@ import numpy as np
 from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, compute_type, device_bytes
 from ipusim.eager.graph import Graph
 from ipusim.graph.mappings import bytes_by_tile
-from ipusim.ir.operators import Primitive
+from ipusim.ir.operators import Lane, Primitive
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
 from ipusim.kernels.elementwise import Map
@@ -53,6 +53,10 @@ class Multiplying(Primitive):
 
     def axes(self, a: Tensor, b: Tensor) -> tuple[Axis, ...]:
         raise NotImplementedError
+
+    def lanes(self, a: Tensor, b: Tensor) -> list[Lane]:
+        axes = (axis for axis in self.axes(a, b) if axis.window == Sliding())
+        return [(axis.result, (axis.first, axis.second)) for axis in axes if axis.result is not None]
 
     def tile_cycles(self, target: Target, types: tuple[DType, DType], lengths: Ints) -> Cycles:
         """For each of many blocks, given their lengths along each axis and the types of operands and partials."""

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from ipusim.batching.inputs import Batch
 from ipusim.dtypes import Array, Shape
 from ipusim.eager.emission import emitted
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
-from ipusim.frontend.batch import Batch
 from ipusim.frontend.inputs import bound_shapes, checked_dims, gives_same_shapes, random_feeds
-from ipusim.ir.operators import Loader, Origin
+from ipusim.ir.operators import Loader, OperatorGraph, Origin
 from ipusim.layout.memo import compiling
 from ipusim.layout.views import Variable
 from ipusim.options import changed_options
@@ -164,11 +164,13 @@ class Compiler:
         symbols = (zip(source.inputs[name].shape or (), shape, strict=False) for name, shape in shapes.items())
         dims = {symbol: size for pairs in symbols for symbol, size in pairs if isinstance(symbol, str)}
         settings = dims | changed_options(graph.options, is_tile_graph=not source.onnx_model)
+        operators, profile = graph.emitted or OperatorGraph(), price(schedule)
         profile = replace(
-            price(schedule),
+            profile,
+            notes=(*profile.notes, *operators.notes),
             model=source.onnx_model.name if source.onnx_model else "",
             settings=tuple((name, getattr(value, "__name__", str(value))) for name, value in settings.items()),
-            samples=Batch(source.inputs).samples(shapes) if source.onnx_model else 0,
+            samples=operators.samples,
         )
         return Compiled(shapes, graph, schedule, profile)
 

@@ -12,13 +12,15 @@ from typing import Any, Protocol, Self
 
 import onnx
 
+from ipusim.batching.inputs import RECURRENT, Batch
+from ipusim.batching.parts import Job, fixed_batch, lower_for_a_part
 from ipusim.deployment import Deployment
 from ipusim.dtypes import Array, Shape, is_float
 from ipusim.eager.emission import emitted
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
 from ipusim.examples import load_example
-from ipusim.frontend.inputs import Input
+from ipusim.frontend.inputs import Input, bound_shapes
 from ipusim.frontend.onnx.load import Model, load_model
 from ipusim.frontend.onnx.model import OnnxModel
 from ipusim.ir.builder import Builder
@@ -27,10 +29,10 @@ from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import View
 from ipusim.ops.autodiff.backward import gradients_from
 from ipusim.ops.primitives.assign import total_over_parts
-from ipusim.ops.primitives.map import cast
+from ipusim.ops.primitives.map import cast, map
 from ipusim.options import Options, all_options, target_of
 from ipusim.passes import run_passes
-from ipusim.support.progress import Progress
+from ipusim.support.progress import Progress, silent
 from ipusim.support.user_code import function_in
 
 Build = Callable[[Graph], object]
@@ -84,14 +86,18 @@ def _add_gradients(graph: Builder, tensors: Mapping[str, Tensor], names: Sequenc
             raise Error(f"there is no input or weight called {name} to take the gradient for")
         if not is_float(tensors[name].dtype):
             raise Error(f"{name} is {tensors[name].dtype}, and only floats have gradients")
-    seeds = [
-        (Tensor(graph, y), graph.batch_input(f"{name}.grad", y.shape, y.dtype, default=1))
-        for name, y in graph.outputs.items()
-        if is_float(y.dtype)
-    ]
+    parts, seeds = graph.deployment.parts, []
+    for name, y in graph.outputs.items():
+        if is_float(y.dtype):
+            seed = graph.batch_input(f"{name}.grad", y.shape, y.dtype, graph.cuts.get(name), default=1)
+            if parts > 1 and name not in graph.cuts:  # Each part computes all of it, and the parts' gradients add up.
+                with graph.scope(f"{name}.grad", "GradSum"):
+                    seed = map(lambda seed: seed / parts, seed)
+            seeds.append((Tensor(graph, y), seed))
     found = dict(zip(names, gradients_from(seeds, [tensors[name] for name in names]), strict=True))
-    split = {name for name, each in graph.inputs.items() if each.is_split}
-    shared = [name for name in names if graph.deployment.parts > 1 and name not in split]
+    cuts = {name: cut for name in names if name in graph.inputs and (cut := graph.inputs[name].cut)}
+    graph.cuts |= {f"{name}.grad": cut for name, cut in cuts.items()}
+    shared = [name for name in names if parts > 1 and name not in cuts]
     for name in shared:
         with graph.scope(f"{name}.accumulate", "Accumulate"):
             found[name] = total_over_parts(found[name])
@@ -107,9 +113,8 @@ class OnnxSource:
         self.model, self.options, self.default_dims, self._gradients = model, options, dims, gradients
         seeds = model.float_outputs.items() if gradients else ()
         seed_inputs = {f"{name}.grad": Input(dtype, None, optional=True) for name, dtype in seeds}
-        self.inputs: Mapping[str, Input] = (
-            model.batch.whole_inputs(model.inputs, Deployment.of(options).parts) | seed_inputs
-        )
+        self._batch, parts = _batch_of(model, options), Deployment.of(options).parts
+        self.inputs: Mapping[str, Input] = self._batch.whole_inputs(model.inputs, parts) | seed_inputs
         self.onnx_model: Model | None = model.model
         self._shown: list[str] = []
 
@@ -141,16 +146,26 @@ class OnnxSource:
     def _lowered(
         self, options: Options, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress
     ) -> OperatorGraph:
-        graph, builder = self.model.lower(options, shapes, feeds, progress, self._gradients)
-        self.model.check_joinable(graph, options, shapes, feeds)
-        outputs = {name: graph.names[name] for name in self.model.outputs}
-        return replace(graph, outputs=outputs, backward=Backward(builder, self._backward) if self._gradients else None)
+        job = Job(self.model, options, shapes, feeds, progress, self.model.outputs, self._gradients)
+        graph, builder = lower_for_a_part(job, self._batch)
+        return replace(graph, backward=Backward(builder, self._backward) if self._gradients else None)
 
     def _backward(self, graph: Builder) -> None:
         shown = {name: graph.outputs.pop(name) for name in self._shown}
         leaves = (name for name in (*self.model.inputs, *self.model.initializers) if name in graph.names)
         _add_gradients(graph, {name: Tensor(graph, graph.names[name]) for name in leaves}, self._gradients)
         graph.outputs |= shown
+
+
+def _batch_of(model: OnnxModel, options: Options) -> Batch:
+    """A fixed first axis of a recurrent model may be its time. That is tried out, with any other sizes."""
+    batch, parts = Batch(model.inputs), Deployment.of(options).parts
+    inputs = batch.whole_inputs(model.inputs, parts)
+    is_recurrent = any(origin.type in RECURRENT for origin in model.origins.values())
+    if parts == 1 or not batch.is_fixed or not is_recurrent or any(spec.shape is None for spec in inputs.values()):
+        return batch
+    dims = {size: parts for spec in inputs.values() for size in spec.shape or () if isinstance(size, str)}
+    return fixed_batch(Job(model, options, bound_shapes(inputs, {}, dims, {}), {}, silent, model.outputs), batch)
 
 
 def _hint(name: str, known: Iterable[str], proto: onnx.GraphProto) -> str:

@@ -1,5 +1,6 @@
 """The losses. Each is a mean of terms, and gives its own gradient, which is rounded only after it has been scaled."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from ipusim.errors import Error
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
+from ipusim.layout.cuts import Cut
 from ipusim.ops.onnx.indexing import gather_elements
 from ipusim.ops.primitives.check import checked
 from ipusim.ops.primitives.tables import iota
@@ -27,14 +29,20 @@ class Terms:
     gradient: Callable[[Tensor], Tensor]
 
 
-def _cross_entropy(logits: Tensor) -> Terms:
+#: Takes the output and, if the batch runs in parts, how that is cut.
+Loss = Callable[[Tensor, Cut | None], Terms]
+
+
+def _cross_entropy(logits: Tensor, cut: Cut | None) -> Terms:
     if not logits.ndim or logits.shape[-1] < 2:
         raise Error(
             f"cross-entropy needs two or more classes along the last axis, but the output is {list(logits.shape)}; "
             "for one logit, the loss is binary_cross_entropy"
         )
     graph, classes = logits.graph, logits.shape[-1]
-    labels = graph.batch_input(LABELS, logits.shape[:-1], INT64)[..., None]
+    if cut and (cut.shape[-1] != classes or math.prod(logits.shape[:-1]) % cut.rounds):
+        raise Error("cross-entropy would mix the samples: the output's last axis has the batch, and not the classes")
+    labels = graph.batch_input(LABELS, logits.shape[:-1], INT64, cut and Cut(cut.shape[:-1], cut.rounds))[..., None]
     counts = ops.map(lambda label: label != IGNORED_LABEL, labels)
     chosen = ops.map(lambda label, counts: expr.where(counts, label, 0), labels, counts)
     chosen = checked(chosen, "a label", 0, classes - 1)
@@ -56,9 +64,9 @@ def _cross_entropy(logits: Tensor) -> Terms:
     return Terms(values, count, lambda factor: ops.map(slope, powers, total, places, labels, factor))
 
 
-def _elementwise(value: Callable[[Expr, Expr], Expr], slope: Callable[[Expr, Expr], Expr]) -> Callable[[Tensor], Terms]:
-    def terms(y: Tensor) -> Terms:
-        labels = y.graph.batch_input(LABELS, y.shape, y.dtype)
+def _elementwise(value: Callable[[Expr, Expr], Expr], slope: Callable[[Expr, Expr], Expr]) -> Loss:
+    def terms(y: Tensor, cut: Cut | None) -> Terms:
+        labels = y.graph.batch_input(LABELS, y.shape, y.dtype, cut)
 
         def gradient(factor: Tensor) -> Tensor:
             return ops.map(lambda x, label, factor: expr.cast(slope(x, label) * factor, y.dtype), y, labels, factor)
@@ -68,14 +76,14 @@ def _elementwise(value: Callable[[Expr, Expr], Expr], slope: Callable[[Expr, Exp
     return terms
 
 
-def _output(y: Tensor) -> Terms:
+def _output(y: Tensor, _cut: Cut | None) -> Terms:
     def gradient(factor: Tensor) -> Tensor:
         return ops.map(lambda factor: expr.cast(factor, y.dtype), factor).broadcast_to(y.shape)
 
     return Terms(y, y.graph.full((), y.size), gradient)
 
 
-LOSSES: dict[str, Callable[[Tensor], Terms]] = {
+LOSSES: dict[str, Loss] = {
     "cross_entropy": _cross_entropy,
     "binary_cross_entropy": _elementwise(
         lambda x, label: expr.maximum(x, 0) - x * label + expr.log1p(expr.exp(-abs(x))),

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ipusim import ops
+from ipusim.batching.empty_parts import spare_empty_parts
+from ipusim.batching.parts import Job, lower_for_a_part
 from ipusim.dtypes import BOOL, FLOAT32, Array, Shape, is_float
 from ipusim.errors import Error
 from ipusim.ir.builder import Builder
@@ -69,9 +71,11 @@ class TrainingSource(OnnxSource):
     def _lowered(
         self, options: Options, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress
     ) -> OperatorGraph:
-        graph, builder = self.model.lower(options, shapes, feeds, progress, self.changing)
-        outputs = {name: graph.names[name] for name in self.model.outputs}
-        return replace(graph, outputs=outputs, backward=Backward(builder, self._backward))
+        is_own = self._method.loss == "output"
+        job = Job(self.model, options, shapes, feeds, progress, [self._method.output], self.changing, is_own)
+        graph, builder = lower_for_a_part(job, self._batch)
+        graph = replace(graph, backward=Backward(builder, self._backward))
+        return spare_empty_parts(graph, options) if is_own and job.parts > 1 else graph
 
     def _backward(self, graph: Builder) -> None:
         method, tensors = self._method, dict(zip(graph.names, graph.tensors(graph.names.values()), strict=True))
@@ -111,7 +115,7 @@ def _backward(
     if not is_float(y.dtype) or not y.size:
         raise Error(f"the loss needs some floats, but the output {method.output} is {y.dtype}{list(y.shape)}")
     with graph.attributed(row):
-        terms = LOSSES[method.loss](y)
+        terms = LOSSES[method.loss](y, graph.cuts.pop(method.output, None))
         total = ops.reduce(terms.values, "sum", wide=True)
     with graph.scope("loss.grad", "LossGrad"):
         seed = terms.gradient(_wide(graph, "loss factor", lambda s, n: s / expr.maximum(n, 1), scale, terms.count))

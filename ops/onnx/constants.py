@@ -30,7 +30,7 @@ def _constant_of_shape(node: Node, shape: Tensor) -> Tensor:
     fill = node.get("value") or graph.constant(0.0)
     value = node.value(fill.reshape(()))
     sizes = tuple(node.required_ints("shape", shape))
-    return table(graph, sizes, fill.dtype, lambda: np.full(sizes, value))
+    return table(graph, sizes, fill.dtype, lambda: np.broadcast_to(value, sizes))
 
 
 @operator("Range")

@@ -58,9 +58,16 @@ def _if(node: Node, condition: Tensor) -> list[Value]:
     def chosen() -> list[Value]:
         return bodies[0 if node.value(condition) else 1]()
 
-    return (
-        chosen() if node.graph.is_constant(condition) else _either(lambda: [*select(condition, *bodies)], chosen, node)
-    )
+    def selected() -> list[Value]:
+        _check_keeps_step(node)
+        return [*select(condition, *bodies)]
+
+    return chosen() if node.graph.is_constant(condition) else _either(selected, chosen, node)
+
+
+def _check_keeps_step(node: Node) -> None:
+    if node.graph.deployment.parts > 1:
+        raise NotStaticError("what it runs depends on the data, so micro-batches and replicas could not keep in step")
 
 
 @operator("Loop")
@@ -106,7 +113,9 @@ def _rolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, ini
         count = None  # exporters write a huge count for a while loop
     conditions = [] if is_counted and count is not None else [goes_on]
     trips = 1 if count is None else count
-    if not conditions:
+    if conditions:
+        _check_keeps_step(node)
+    else:
         check_trips(node.expansion.trips * trips * counted_trips(body))
     graph.append(graph.op(Loop(trips, len(state)), conditions, state, start, body))
     return list(state)

@@ -32,6 +32,7 @@ class Assign(Primitive):
     label: str = field(repr=False)
 
     is_pure = False
+    is_elementwise = True
 
     def emit(self, graph: Graph, *tensors: Tensor) -> None:
         compute_set, inputs = graph.compute_set(self.label), iter(tensors[len(self.formulas) :])

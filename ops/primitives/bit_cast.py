@@ -15,6 +15,8 @@ from ipusim.ops.emitting.blocks import launch_beside
 class BitCast(Primitive):
     dtype: DType
 
+    is_elementwise = True
+
     def results(self, x: Tensor) -> Result:
         if self.dtype.itemsize != x.dtype.itemsize:
             raise Error(f"cannot read the bits of {x.dtype} as {self.dtype}: their widths differ")

@@ -16,6 +16,8 @@ class Check(Primitive):
     low: int
     high: int
 
+    is_elementwise = True
+
     def results(self, x: Tensor) -> Result:
         return Result(x.shape, INT64)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ipusim.eager.graph import Graph
-from ipusim.ir.operators import Primitive, Result
+from ipusim.ir.operators import Lane, Primitive, Result
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels import lines
 from ipusim.ops.emitting.lines import launch_lines
@@ -17,6 +17,9 @@ class Determinant(Primitive):
 
     def results(self, x: Tensor) -> Result:
         return Result(x.shape[:1], x.dtype)
+
+    def lanes(self, x: Tensor) -> list[Lane]:
+        return [(0, (0,))]
 
     def gradient(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         return [lambda: map(lambda cofactor, dy: cofactor * dy, *x.graph.apply(Cofactors(), x), dy[:, None, None])]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ipusim.dtypes import INT64, compute_type
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
-from ipusim.ir.operators import Primitive, Result
+from ipusim.ir.operators import Lane, Primitive, Result
 from ipusim.ir.tensor import Tensor, check_tensors, is_wide, normal_axis
 from ipusim.kernels import expr
 from ipusim.kernels import gather as kernels
@@ -35,6 +35,9 @@ class Lookup(Primitive):
         if outer * count * inner and not rows:
             raise Error("cannot index an axis of size 0")
         return Result((outer, count, inner), table.dtype)
+
+    def lanes(self, table: Tensor, indices: Tensor) -> list[Lane]:
+        return [(0, (0, None if indices.shape[0] == 1 else 0)), (1, (None, 1)), (2, (2, None))]
 
     def gradient(self, dy: Tensor, y: Tensor, table: Tensor, indices: Tensor) -> Gradients:
         nothing = y.graph.full(table.shape, 0, table.dtype)
@@ -82,6 +85,9 @@ class Scatter(Primitive):
         if updates.size and not table.shape[1]:
             raise Error("cannot index an axis of size 0")
         return Result(table.shape, compute_type(table.dtype) if self.wide else table.dtype, self.wide)
+
+    def lanes(self, table: Tensor, indices: Tensor, updates: Tensor) -> list[Lane]:
+        return [(0, (0, None if indices.shape[0] == 1 else 0, 0)), (2, (2, None, 2))]
 
     def gradient(self, dy: Tensor, y: Tensor, table: Tensor, indices: Tensor, updates: Tensor) -> Gradients:
         graph, operation = y.graph, self.operation

@@ -27,6 +27,8 @@ class Map(Primitive):
     shape: Shape = field(repr=False)
     wide: bool = field(repr=False)
 
+    is_elementwise = True
+
     def results(self, *inputs: Tensor) -> Result:
         return Result(self.shape, self.formula.dtype, self.wide)
 

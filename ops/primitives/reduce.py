@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from ipusim.dtypes import BOOL, Shape, compute_type
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
-from ipusim.ir.operators import Primitive, Result
+from ipusim.ir.operators import Lane, Primitive, Result
 from ipusim.ir.tensor import Axes, Tensor, is_wide, normal_axes
 from ipusim.kernels import expr
 from ipusim.kernels.formula import ExprFunction
@@ -26,6 +26,10 @@ class Reduce(Primitive):
         axes = self.axes
         shape = tuple(1 if n in axes else size for n, size in enumerate(x.shape) if self.keepdims or n not in axes)
         return Result(shape, compute_type(x.dtype) if self.wide else x.dtype, self.wide)
+
+    def lanes(self, x: Tensor) -> list[Lane]:
+        kept = (axis for axis in range(x.ndim) if axis not in self.axes)
+        return [(axis if self.keepdims else position, (axis,)) for position, axis in enumerate(kept)]
 
     def gradient(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         operation, axes = self.operation, self.axes

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ipusim.dtypes import BOOL, INT64, compute_type, is_float
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
-from ipusim.ir.operators import Primitive, Result
+from ipusim.ir.operators import Lane, Primitive, Result
 from ipusim.ir.precision import storage_of
 from ipusim.ir.tensor import Tensor, is_wide, normal_axis
 from ipusim.kernels import expr
@@ -42,6 +42,9 @@ class Scan(Primitive):
 
     def results(self, x: Tensor) -> Result:
         return Result(x.shape, compute_type(x.dtype) if self.wide else x.dtype, self.wide)
+
+    def lanes(self, x: Tensor) -> list[Lane]:
+        return [(0, (0,))]
 
     def gradient(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         operation = self.operation

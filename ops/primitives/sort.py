@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ipusim.dtypes import INT64, device_bytes, extremes, is_float
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
-from ipusim.ir.operators import Primitive, Result
+from ipusim.ir.operators import Lane, Primitive, Result
 from ipusim.ir.tensor import Tensor, concatenate, is_wide, normal_axis
 from ipusim.kernels import lines
 from ipusim.layout.mappings import ceil_div
@@ -38,6 +38,9 @@ class Sort(Primitive):
 
     def results(self, x: Tensor) -> tuple[Result, Result]:
         return Result((x.shape[0], self.keep), x.dtype), Result((x.shape[0], self.keep), INT64)
+
+    def lanes(self, x: Tensor) -> list[Lane]:
+        return [(0, (0,))]
 
     def gradient(self, incoming: Pair, results: Pair, x: Tensor) -> Gradients:
         nothing = x.graph.full((*x.shape, 1), 0, x.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 from ipusim.dtypes import Shape, compute_type
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
-from ipusim.ir.operators import Primitive, Result
+from ipusim.ir.operators import Lane, Primitive, Result
 from ipusim.ir.tensor import Axes, Tensor, integers, is_wide
 from ipusim.kernels import window as kernels
 from ipusim.kernels.reduce import identity
@@ -39,6 +39,9 @@ class Window(Primitive):
         shape = output_field(x.pad(self.padding).shape, self.sliding)
         return Result(shape, compute_type(x.dtype) if self.wide else x.dtype, self.wide or is_wide(x))
 
+    def lanes(self, x: Tensor) -> list[Lane]:
+        return [(axis, (axis,)) for axis in _untouched(self.sliding, self.padding)]
+
     def gradient(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         """Of elements that tie, the first takes all."""
         values, taps = dy, None if self.operation == "sum" else find_taps(x, y, self.sliding, self.padding)
@@ -66,6 +69,9 @@ class FindTaps(Primitive):
 
     def results(self, x: Tensor, extremes: Tensor) -> Result:
         return Result(extremes.shape, np.min_scalar_type(-count_taps(self.sliding) - 1))
+
+    def lanes(self, x: Tensor, extremes: Tensor) -> list[Lane]:
+        return [(axis, (axis, axis)) for axis in _untouched(self.sliding, self.padding)]
 
     def emit(self, graph: Graph, y: Tensor, x: Tensor, extremes: Tensor) -> None:
         real = tuple((before, before + size) for (before, _), size in zip(self.padding, x.shape, strict=True))
@@ -97,6 +103,10 @@ class Spread(Primitive):
         )
         kernel, inputs = kernels.Spread(self.sliding, bool(taps)), tuple(each.view for each in (values, *taps))
         graph.launch("spread windows", Vertices(kernel, shape, blocked(shape, block), inputs, (y.reshape(shape).view,)))
+
+
+def _untouched(sliding: tuple[Sliding, ...], padding: _Widths) -> list[int]:
+    return [axis for axis, window in enumerate(sliding) if window == Sliding() and not any(padding[axis])]
 
 
 def _launch(graph: Graph, name: str, kernel: Kernel, sliding: tuple[Sliding, ...], y: Tensor, *inputs: Tensor) -> None:

@@ -9,8 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from ipusim.dtypes import Array
 from ipusim.errors import Error
 from ipusim.graph.instructions import Branch, Instruction, Loop, Release, Run, While
@@ -18,7 +16,7 @@ from ipusim.kernels.generate import Generate
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.mappings import blocked
-from ipusim.layout.views import Variable, View, concatenate
+from ipusim.layout.views import Variable, View
 from ipusim.scheduler.chips.links import copy_vertices
 from ipusim.scheduler.chips.pipeline import Pipeline
 from ipusim.scheduler.chips.replicas import piece, sum_vertices
@@ -57,10 +55,11 @@ class Unrolled:
         if self.schedule is self._source:
             return dict(inputs)
         found: dict[str, Array] = {}
-        for name in self._source.inputs:
-            parts = self._parts(is_split := name in self._placement.split_inputs)
-            arrays = np.split(inputs[name], len(parts)) if is_split else [inputs[name]] * len(parts)
-            found |= {f"{number} {name}": array for number, array in enumerate(arrays)}
+        for name, variable in self._source.inputs.items():
+            cut = self._placement.split_inputs.get(name)
+            count = len(self._parts(cut is not None))
+            arrays = enumerate(cut.split(inputs[name], count) if cut else [inputs[name]] * count)
+            found |= {f"{number} {name}": array.reshape(variable.shape) for number, array in arrays}
         return found
 
     def source_trips(self, trips: Mapping[int, int]) -> Mapping[int, int]:
@@ -95,8 +94,8 @@ class Unrolled:
             for number, part in enumerate(self._parts(name in placement.split_inputs))
         }
         outputs = {
-            name: concatenate([self._view(view, *part) for part in self._parts(True)], 0)
-            if name in placement.joined_outputs
+            name: cut.join([self._view(view, *part) for part in self._parts(True)])
+            if (cut := placement.joined_outputs.get(name))
             else self._view(view, 0, 0)
             for name, view in source.outputs.items()
         }

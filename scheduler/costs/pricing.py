@@ -128,4 +128,4 @@ def _notes(schedule: Schedule, origins: Iterable[Origin]) -> Iterator[str]:
     if wide := sorted({v.storage.name for v in schedule.mappings if device_bytes(v.storage) < v.storage.itemsize}):
         yield f"The chip has no 64-bit types: {' and '.join(wide)} values are kept exact and charged as 32-bit."
     if (parts := schedule.placement.micro_batches * schedule.placement.replicas) > 1:
-        yield f"The batch runs in {parts:,} parts; an operator that mixes samples sees only those of its own."
+        yield f"The batch runs in {parts:,} parts."

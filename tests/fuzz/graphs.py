@@ -31,19 +31,25 @@ class Trial:
     gradients: list
     #: How many groups the tiles are also run in.
     groups: int
+    samples: int = 0
 
     def __str__(self):
         return f"{onnx.printer.to_text(self.model)}\n{self.options}, gradients={self.gradients}, groups={self.groups}"
 
 
-def make_trial(seed):
+def make_trial(seed, samples=None):
+    """With `samples`, the first input has one more axis, of that size."""
     source, newest = random.Random(seed), onnx.defs.onnx_opset_version()
     differentiates = source.random() < 0.09
     opset = source.choice([source.randint(7, newest), source.randint(17, newest)])
     g = Builder(source, opset, [F64] if differentiates else [FLOATS[0], *FLOATS[: 3 + (opset >= 13)]])
     g.is_half = not differentiates and g.chance(0.1)
     dtype = g.choose(*g.floats) if differentiates or g.chance(0.75) else g.choose(*INTEGERS, np.dtype(bool))
-    g.values.append(g.data(g.shape(g.choose(0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5)), dtype, 0.95, wild=0.1))
+    shape = g.shape(g.choose(0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5), 150 if samples else 1500)
+    if samples:
+        axis = g.choose(0, 0, 0, 1)
+        shape = (*shape[:axis], samples, *shape[axis:4]) if all(shape) else (samples, 0, 3)
+    g.values.append(g.data(shape, dtype, 1 if samples else 0.95, wild=0.1))
     grow(g, g.choose(1, 1, 2, 2, 2, 3, 3, 4, 6))
 
     read = {name for step in g.steps for node in step.nodes for name in node_inputs(node)}
@@ -63,7 +69,7 @@ def make_trial(seed):
     options |= {"ipus": g.choose(2, 2, 3, 4) if g.chance(0.25) else 1, "recompute": bool(gradients) and g.chance()}
     tiles *= options["ipus"]
     groups = min(tiles, g.choose(2, 3, min(tiles, 6))) if g.chance(0.25) else 1
-    return Trial(seed, g, model, options, gradients, groups)
+    return Trial(seed, g, model, options, gradients, groups, samples or 0)
 
 
 def check_trial(trial):

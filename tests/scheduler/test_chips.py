@@ -245,18 +245,6 @@ def test_small_forms_of_the_large_examples_match_onnxruntime_in_a_pipeline(model
         ("(float[n] x) => (float[n] y) { y = Exp(x) }", {"ipus": 2, "pins": {"y": 2}}, "chip of y must be .* 0 to 1"),
         ("(float[n] x) => (float[n] y) { y = Exp(x) }", {"ipus": 2, "pins": {"z*": 1}}, "no node .* matches the pin"),
         ("(float[n] x) => (float[n] y) { y = Exp(x) }", {"replicas": 3}, "batch of 4, which is no multiple of the 3"),
-        ("(float[n] x) => (float[1] y) { y = ReduceSum(x) }", {"replicas": 4}, "y does not have the batch"),
-        ("(float[n, 3] x) => (float[] y) { y = Transpose(x) }", {"replicas": 4}, "y does not have the batch"),
-        ("(float[n] x, float[n_2] z) => (float[n] y) { y = Add(x, z) }", {"replicas": 2}, "does not say that both"),
-        ("(float[n, n] x) => (float[n, n] y) { y = MatMul(x, x) }", {"micro_batches": 2}, "is no batch"),
-        ("(float[2, n_batch] x, float[n] z) => (float[n] y) { y = Exp(z) }", {"replicas": 2}, "x has it elsewhere"),
-        (
-            """(float[n] x, bool c) => (float[n] y) {
-                y = If(c) <then_branch = t () => (a) { a = Exp(x) }, else_branch = e () => (b) { b = Neg(x) }>
-            }""",
-            {"replicas": 2},
-            "depends on the data",
-        ),
     ],
 )
 def test_what_cannot_be_spread_is_refused_with_the_cause(text, options, message):

@@ -1,8 +1,8 @@
 """An ONNX model as a source of operator graphs."""
 
-import functools
+import math
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import onnx
@@ -10,20 +10,21 @@ import onnx
 from ipusim.deployment import Deployment
 from ipusim.dtypes import Array, DType, Shape, is_float
 from ipusim.errors import Error
-from ipusim.frontend.batch import Batch
 from ipusim.frontend.inputs import Input, gives_same_shapes
 from ipusim.frontend.onnx.coverage import check_supported
 from ipusim.frontend.onnx.load import Model
 from ipusim.frontend.onnx.lower import Lowering, initializers_of
-from ipusim.frontend.onnx.order import node_inputs, sorted_nodes
-from ipusim.ir.operators import OperatorGraph, all_ops
+from ipusim.frontend.onnx.order import node_inputs, node_label, sorted_nodes
+from ipusim.ir.operators import OperatorGraph, Origin, all_ops
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import View
 from ipusim.ops.registry import onnx_type
 from ipusim.options import Options
-from ipusim.support.progress import Progress, silent, track
+from ipusim.support.progress import Progress, track
 from ipusim.tracing.opaque import Opaque
 from ipusim.tracing.tracer import Tracer
+
+_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 class Lowered(NamedTuple):
@@ -43,10 +44,14 @@ class OnnxModel:
         check_supported(model.proto, self._nodes)
         self.initializers = initializers_of(proto)
         self.inputs = {value.name: _input(value, optional=value.name in self.initializers) for value in proto.input}
-        self.batch = Batch(self.inputs)
         self.outputs = list(dict.fromkeys(output.name for output in proto.output))
         #: The last two, each with what it was lowered for. Most options change nothing here, so a what-if reuses it.
         self._lowered: deque[tuple[object, Lowered]] = deque(maxlen=2)
+
+    @property
+    def origins(self) -> dict[str, Origin]:
+        """The node that gives each value of the main graph."""
+        return {name: Origin(node_label(node), node.op_type, 0) for node in self._nodes for name in node.output if name}
 
     @property
     def float_outputs(self) -> dict[str, DType]:
@@ -61,19 +66,21 @@ class OnnxModel:
         shapes: Mapping[str, Shape],
         feeds: Mapping[str, Array],
         progress: Progress,
-        differentiated: Collection[str] = (),
+        differentiated: Collection[str],
+        part_shapes: Mapping[str, Shape],
     ) -> Lowered:
         """`shapes` says which inputs are fed. `feeds` is read only where a shape depends on an input's value.
 
-        Weights that are `differentiated` are no constants, so nothing that follows from them is folded.
+        Weights that are `differentiated` are no constants, so nothing that follows from them is folded. For a part of
+        the batch, `part_shapes` are those that the values which hold it must have.
         """
-        key = dict(shapes), Deployment.of(options).parts, set(differentiated), list(self.outputs)
+        key = dict(shapes), Deployment.of(options).parts > 1, dict(part_shapes), set(differentiated), list(self.outputs)
         for earlier, lowered in self._lowered:
             if earlier == key and gives_same_shapes(lowered.graph.deciding, feeds):
                 return lowered
         # Cutting weights over chips is left to its pass.
         builder = Tracer({**options, "ipus": 1, "pins": {}})
-        self._lower(builder, shapes, feeds, progress, differentiated)
+        self._lower(builder, shapes, feeds, progress, differentiated, part_shapes)
         lowered = Lowered(builder.finished(), builder)
         # An opaque op may have looked at the target.
         if not any(isinstance(op.primitive, Opaque) for op in all_ops(lowered.graph.ops)):
@@ -87,9 +94,9 @@ class OnnxModel:
         feeds: Mapping[str, Array],
         progress: Progress,
         differentiated: Collection[str],
+        part_shapes: Mapping[str, Shape],
     ) -> None:
-        parts = self.batch.part_shapes(shapes, graph.deployment.parts)
-        graph.feeds = {name: feeds[name] for name in feeds.keys() - parts.keys()}
+        graph.feeds = {name: feeds[name] for name in feeds.keys() - part_shapes.keys()}
         lowering = Lowering(self.model, graph, is_differentiated=bool(differentiated))
         values = lowering.main.values
         read = {*self.outputs, *differentiated, *(name for node in self._nodes for name in node_inputs(node))}
@@ -105,12 +112,10 @@ class OnnxModel:
             else:
                 later.append(node)
         for name, spec in self.inputs.items():
-            if name in parts:
-                values[name] = graph.batch_input(name, parts[name], spec.dtype)
-            elif name in shapes:
+            if name in shapes:
                 values[name] = graph.input(name, shapes[name], spec.dtype)
         for node in track(later, "Lowering operators", progress):
-            lowering.node(node, lowering.main)
+            _lower_node(lowering, node, part_shapes)
         graph.feeds, graph.names = {}, {name: x.view for name, x in values.items() if isinstance(x, Tensor)}
         self._check_outputs(graph.names)
 
@@ -124,23 +129,39 @@ class OnnxModel:
                     f"the output {output.name} is declared as {onnx_type(declared)}, but its node gives {found}"
                 )
 
-    def check_joinable(
-        self, graph: OperatorGraph, options: Options, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]
-    ) -> None:
-        """Where the batch runs in parts, each output must be the parts' outputs one after another."""
-        split = {name: each.variable for name, each in graph.inputs.items() if each.is_split}
-        if not split:
+    def stale_shapes(self, shapes: Mapping[str, Shape]) -> Iterator[str]:
+        """Notes on the outputs whose shapes are not the declared ones. `shapes` has those of inputs and outputs."""
+        declared = (zip(spec.shape or (), shapes.get(name, ()), strict=False) for name, spec in self.inputs.items())
+        sizes: dict[int | str, int] = {
+            symbol: size for pairs in declared for symbol, size in pairs if isinstance(symbol, str)
+        }
+        for output in self.model.proto.graph.output:
+            if output.name in shapes and (shape := _declared_shape(output)) is not None:
+                found = shapes[output.name]
+                pairs = ((sizes.get(each, each), size) for each, size in zip(shape, found, strict=False))
+                if len(shape) != len(found) or any(isinstance(said, int) and said != size for said, size in pairs):
+                    text = ", ".join(f"{each}={sizes[each]}" if each in sizes else str(each) for each in shape)
+                    yield f"The output {output.name} has the shape {list(found)}, but the model declares [{text}]."
+
+
+def _lower_node(lowering: Lowering, node: onnx.NodeProto, part_shapes: Mapping[str, Shape]) -> None:
+    """A reshape follows the whole batch's, since it may name the batch's size, or squeeze a part of one sample away."""
+    values = lowering.main.values
+    if node.op_type in _RESHAPES and not node.domain and node.output[0] in part_shapes:
+        x, shape = values[node.input[0]], part_shapes[node.output[0]]
+        if isinstance(x, Tensor) and x.size == math.prod(shape):
+            values[node.output[0]] = x.reshape(shape)
             return
-        declared = {output.name: output for output in self.model.proto.graph.output}
-        part = min(variable.shape[0] for variable in split.values())
+    lowering.node(node, lowering.main)
+    for name in part_shapes.keys() & set(node.output):
+        x, shape = values[name], part_shapes[name]
+        if not isinstance(x, Tensor) or _squeezed(x.shape) != _squeezed(shape):
+            raise Error(f"{node.op_type} node {node_label(node)} does not give the shape {list(shape)}")
+        values[name] = x.reshape(shape)
 
-        def doubled_shape(name: str) -> Shape:
-            doubled = {**shapes, **{each: (2 * shapes[each][0], *shapes[each][1:]) for each in split}}
-            return self.lower(options, doubled, feeds, silent).graph.names[name].shape
 
-        for name in self.outputs:
-            shape = graph.names[name].shape
-            self.batch.check_output(name, shape, declared.get(name), part, functools.partial(doubled_shape, name))
+def _squeezed(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _input(value: onnx.ValueInfoProto, *, optional: bool) -> Input:
@@ -150,13 +171,16 @@ def _input(value: onnx.ValueInfoProto, *, optional: bool) -> Input:
         dtype = onnx_type(value.type.tensor_type.elem_type)
     except Error as error:
         raise Error(f"the input {value.name}: {error}") from error
+    return Input(dtype, _declared_shape(value), optional)
+
+
+def _declared_shape(value: onnx.ValueInfoProto) -> tuple[int | str, ...] | None:
+    """A dimension with neither size nor name gets a name, so that it can be bound."""
     if not value.type.tensor_type.HasField("shape"):
-        return Input(dtype, None, optional)
-    # A dimension with neither size nor name gets a name, so that it can be bound.
-    shape = tuple(
+        return None
+    return tuple(
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
         else dim.dim_param.strip("?") or f"{value.name}:{axis}"
         for axis, dim in enumerate(value.type.tensor_type.shape.dim)
     )
-    return Input(dtype, shape, optional)
