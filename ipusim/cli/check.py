@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from ipusim.cli.oracles import Arrays, float64_outputs, onnxruntime_outputs
+from ipusim.cli.oracles import Arrays, Cuts, float64_outputs, onnxruntime_outputs
 from ipusim.dtypes import Array, is_float
 from ipusim.errors import Error
 from ipusim.frontend.onnx.float64 import all_nodes
@@ -71,7 +71,9 @@ class _Opinion(NamedTuple):
     remark: str
 
 
-def check_outputs(model: Model | None, inputs: Arrays, outputs: Arrays, tolerance: Tolerance) -> Verdict:
+def check_outputs(
+    model: Model | None, inputs: Arrays, outputs: Arrays, tolerance: Tolerance, cuts: Cuts | None = None
+) -> Verdict:
     """Only a difference is a failure: ipusim runs models that onnxruntime cannot."""
     if model is None:
         return Verdict(False, "Check skipped: onnxruntime cannot run a tile graph.")
@@ -80,7 +82,7 @@ def check_outputs(model: Model | None, inputs: Arrays, outputs: Arrays, toleranc
     inputs = {name: array for name, array in inputs.items() if name in fed}
     outputs = {name: array for name, array in outputs.items() if name in computed}
     try:
-        expected = onnxruntime_outputs(model, inputs, list(outputs))
+        expected = onnxruntime_outputs(model, inputs, list(outputs), cuts or {})
     except ImportError:
         return Verdict(False, "Check skipped: onnxruntime is not installed; `pip install onnxruntime` adds it.")
     except Exception as error:  # noqa: BLE001  (its exceptions have no base class of their own)
@@ -89,7 +91,9 @@ def check_outputs(model: Model | None, inputs: Arrays, outputs: Arrays, toleranc
     shares = max(_SHARES[name] for name in {tolerance.precision, *_half_types(model)})
     compared = {name: _compare(outputs[name], expected[name], shares, tolerance) for name in outputs}
     if differing := {name: outputs[name] for name, each in compared.items() if each.fault}:
-        opinions = _second_opinions(model, inputs, differing, expected, shares) if tolerance.is_default else {}
+        opinions = (
+            _second_opinions(model, inputs, differing, expected, shares, cuts or {}) if tolerance.is_default else {}
+        )
         return _verdict({name: compared[name].fault for name in differing}, opinions, len(outputs))
     largest = max(each.largest_error for each in compared.values())
     closeness = f"to within {largest:.2g} of the largest value" if largest else "exactly"
@@ -112,13 +116,13 @@ def _verdict(faults: Mapping[str, str | None], opinions: Mapping[str, _Opinion],
 
 
 def _second_opinions(
-    model: Model, inputs: Arrays, outputs: Arrays, expected: Arrays, shares: _Shares
+    model: Model, inputs: Arrays, outputs: Arrays, expected: Arrays, shares: _Shares, cuts: Cuts
 ) -> dict[str, _Opinion]:
     """onnxruntime rounds too, so outputs that differ from its own are held against the model in float64."""
     if not outputs or _draws_random_numbers(model):
         return {}
     try:
-        true = float64_outputs(model, inputs, list(outputs))
+        true = float64_outputs(model, inputs, list(outputs), cuts)
     except Exception as error:  # noqa: BLE001  (the reference fails in any way)
         return dict.fromkeys(outputs, _Opinion(False, f"The model does not run in float64: {_cause(error, 120)}"))
     return {

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,13 @@ from ipusim.dtypes import Array
 from ipusim.frontend.onnx.external import external_tensors, location_of
 from ipusim.frontend.onnx.float64 import in_float64, widened
 from ipusim.frontend.onnx.load import Model
+from ipusim.layout.cuts import Cut
 
 Arrays = Mapping[str, Array]
+Cuts = Mapping[str, Cut]
 
 
-def onnxruntime_outputs(model: Model, inputs: Arrays, names: list[str]) -> dict[str, Array]:
+def onnxruntime_outputs(model: Model, inputs: Arrays, names: list[str], cuts: Cuts) -> dict[str, Array]:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read when onnxruntime is imported.
     import onnxruntime
 
@@ -30,17 +32,17 @@ def onnxruntime_outputs(model: Model, inputs: Arrays, names: list[str]) -> dict[
     session = onnxruntime.InferenceSession(
         proto.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
     )
-    return dict(zip(names, _in_parts(partial(session.run, names), model, inputs), strict=True))
+    return dict(zip(names, _in_parts(partial(session.run, names), model, inputs, map(cuts.get, names)), strict=True))
 
 
-def float64_outputs(model: Model, inputs: Arrays, names: list[str]) -> dict[str, Array]:
+def float64_outputs(model: Model, inputs: Arrays, names: list[str], cuts: Cuts) -> dict[str, Array]:
     """Slow, but unlike onnxruntime the reference has float64 for all its operators."""
     from onnx.reference import ReferenceEvaluator
 
     evaluator = ReferenceEvaluator(in_float64(model))
     wide = {name: widened(array) for name, array in inputs.items()}
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        outputs = _in_parts(partial(evaluator.run, names), model, wide)
+        outputs = _in_parts(partial(evaluator.run, names), model, wide, map(cuts.get, names))
     return dict(zip(names, map(np.asarray, outputs), strict=True))
 
 
@@ -59,7 +61,9 @@ def _without_links(model: Model) -> tuple[onnx.ModelProto, str | None]:
     return proto, folder
 
 
-def _in_parts(run: Callable[[dict[str, Array]], Any], model: Model, inputs: Arrays) -> list[Array]:
+def _in_parts(
+    run: Callable[[dict[str, Array]], Any], model: Model, inputs: Arrays, cuts: Iterable[Cut | None]
+) -> list[Array]:
     """With micro-batches or replicas, a model whose batch is fixed is given one such batch for each."""
     shapes = {each.name: each.type.tensor_type.shape.dim for each in model.proto.graph.input if each.name in inputs}
     split = {
@@ -70,4 +74,5 @@ def _in_parts(run: Callable[[dict[str, Array]], Any], model: Model, inputs: Arra
     if not split:
         return list(run(dict(inputs)))
     parts = (dict(inputs) | dict(zip(split, part, strict=True)) for part in zip(*split.values(), strict=True))
-    return [np.concatenate(results) for results in zip(*map(run, parts), strict=True)]
+    outputs = zip(zip(*map(run, parts), strict=True), cuts, strict=True)
+    return [cut.join_arrays(results) if cut else results[0] for results, cut in outputs]

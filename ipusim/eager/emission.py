@@ -38,6 +38,7 @@ class Emitter(Graph):
                 self._rooms[key] = min(rooms[op.origin], self._rooms.get(key, rooms[op.origin]))
         self._templates: dict[Hashable, Template] = {}
         code, kinds = self.target.code, len({op.primitive for op in self._structures})
+        # Before anything is emitted, each distinct op is taken to have two steps, as a product and its sum have.
         steps = 2 * len(self._left) / self.deployment.chips
         self._code_bytes = (
             code.base_bytes + kinds * code.kernel_bytes + steps * (code.vertex_bytes + code.exchange_bytes)
@@ -92,14 +93,14 @@ class Emitter(Graph):
             key, variables = Structure.of(op)
         if not self._can_repeat(op, variables):
             return self.emit(op)
-        key = key, tuple(map(self.mappings.fixed, variables))
-        if (template := self._templates.get(key)) and template.suits(self.room):
+        with_layouts = key, tuple(map(self.mappings.fixed, variables))
+        if (template := self._templates.get(with_layouts)) and template.suits(self.room):
             return template.emit(self, op, variables)
         with self.record() as program:
             found = self.emit(op)
         self.add(program)
         if not is_last and self._can_repeat(op, variables):
-            self._templates[key] = Template.of(self, op, variables, program.programs, found)
+            self._templates[with_layouts] = Template.of(self, op, variables, program.programs, found)
         return found
 
     def _can_repeat(self, op: Op, variables: Iterable[Variable]) -> bool:

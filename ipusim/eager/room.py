@@ -65,7 +65,8 @@ class Occupancy:
         for variable in dict.fromkeys((*op.reads, *op.writes)):
             copies, size_bytes = self._live.get(variable) or (self._copies(variable, op), 0.0)
             is_needed = self.is_read_after(variable, op)
-            if not is_needed or isinstance(size_bytes, float):
+            had_no_mapping = isinstance(size_bytes, float)
+            if not is_needed or had_no_mapping:
                 self._held -= size_bytes
                 self._live.pop(variable, None)
                 if is_needed:

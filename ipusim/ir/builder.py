@@ -253,6 +253,9 @@ class Builder:
         """Calls a function that a user may have written."""
         return function(*arguments)
 
+    def require_tiles(self) -> None:
+        """Makes the user's function that is being called one opaque op."""
+
     def _note(self, op: Op) -> None:
         if op.overwrites:
             self.overwritten.update(op.writes)

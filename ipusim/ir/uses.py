@@ -11,7 +11,7 @@ class Uses:
     """An op with a body of its own, such as a softmax, stands for the ops in that body."""
 
     def __init__(self, graph: OperatorGraph) -> None:
-        self._graph = graph
+        self.graph = graph
         #: Each op with its position, those in branches and loops too.
         self.ops: dict[Op, int] = {}
         self._producers: dict[Variable, Op] = {}
@@ -67,4 +67,4 @@ class Uses:
         return found
 
     def is_weight(self, view: View) -> bool:
-        return all(variable in self._graph.constants or variable in self._graph.state for variable in view.variables)
+        return all(variable in self.graph.constants or variable in self.graph.state for variable in view.variables)

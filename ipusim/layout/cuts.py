@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ipusim.dtypes import Array, Shape
 from ipusim.layout.views import View, concatenate
 
@@ -22,3 +24,7 @@ class Cut(NamedTuple):
     def join(self, parts: Sequence[View]) -> View:
         runs = [part.reshape((self.rounds, part.size // self.rounds)) for part in parts]
         return concatenate(runs, 1).reshape(self.shape)
+
+    def join_arrays(self, parts: Sequence[Array]) -> Array:
+        runs = [part.reshape(self.rounds, part.size // self.rounds) for part in parts]
+        return np.concatenate(runs, 1).reshape(self.shape)

@@ -19,7 +19,7 @@ class Plan:
     tiles: int
     #: Whether it keeps within the memory proportion, and within what is free at its step.
     fits: bool
-    #: Whether it is the one that runs.
+    #: Whether it is the one that runs or, for a `planner`, the one that would.
     is_chosen: bool = False
 
 
@@ -32,4 +32,5 @@ class Listing:
         self.plans: dict[str, list[Plan]] = {}
 
     def __call__(self, name: str, plans: list[Plan]) -> Plan:
-        return self.planner(name, plans) if self.planner else plans[0]
+        """So that it passes for a planner."""
+        return plans[0]

@@ -153,7 +153,7 @@ class Estimates(NamedTuple):
     #: The same for the weights.
     weights_bytes: Cycles
     #: Whether the cycles count on tiles owning what they need, which only a trial can show.
-    is_hopeful: Array
+    counts_on_layout: Array
 
 
 def length_for(size: int, parts: int, grain: int) -> int:
@@ -182,16 +182,17 @@ def estimates(
     lengths, parts = grids(sizes, target.tiles, choices)
     count, sliced = product.sizes[slicing.axis] / sizes[slicing.axis], product.axes[slicing.axis]
     received_bytes, sent_bytes, lasting_bytes, weights_bytes = np.zeros((4, lengths.shape[1]))
-    is_hopeful = np.zeros(lengths.shape[1], bool)
+    counts_on_layout = np.zeros(lengths.shape[1], bool)
     for side, operand in enumerate(product.operands):
-        share = count if (sliced.first, sliced.second)[side] is not None else 1
-        received, sent, owned, is_local = _traffic(product, side, lengths, parts, share)
-        is_hopeful |= is_local
+        own_slices = count if (sliced.first, sliced.second)[side] is not None else 1
+        received, sent, owned, is_local = _traffic(product, side, lengths, parts, own_slices)
+        counts_on_layout |= is_local
         received_bytes += received
         sent_bytes += sent
         if operand.owned_bytes is None:
-            pile = weights_bytes if operand.is_weight else lasting_bytes
-            pile += share * (owned - owned.min(initial=np.inf))
+            uneven_bytes = own_slices * (owned - owned.min(initial=np.inf))
+            weights_bytes += uneven_bytes * operand.is_weight
+            lasting_bytes += uneven_bytes * (not operand.is_weight)
 
     is_summed = np.array([axis.result is None for axis in product.axes])
     outputs, summed_parts = lengths[~is_summed].prod(axis=0) * product.result.taps, parts[is_summed].prod(axis=0)
@@ -211,7 +212,7 @@ def estimates(
         cycles += (slicing.slices - 1) * _map_cycles(target, share, 2, product.partials, product.partials)
         temporary_bytes += 2 * share * partial_bytes
     lasting_bytes += share * product.result.element_bytes * (1 if accumulates else count)
-    return Estimates(lengths, parts, cycles, temporary_bytes, lasting_bytes, weights_bytes, is_hopeful)
+    return Estimates(lengths, parts, cycles, temporary_bytes, lasting_bytes, weights_bytes, counts_on_layout)
 
 
 def _traffic(product: Product, side: int, lengths: Ints, parts: Ints, slices: float) -> tuple[Array, ...]:

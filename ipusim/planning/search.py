@@ -31,6 +31,7 @@ _LEAST_SHARE_OF_TILES = 0.8
 # Slices are not looked at for less than this gain.
 _WORTHWHILE = 1.02
 _MAX_TRIALS = 4
+_MAX_RETRIES = 3
 _LISTED = 10
 MAX_SLICES = 1024
 
@@ -40,6 +41,17 @@ class Candidate(NamedTuple):
     #: By the formula.
     cycles: float
     temporary_bytes: float
+    total_bytes: float
+
+
+class Figures(NamedTuple):
+    """By the formula, for the grids of every slicing one after another."""
+
+    cycles: Array
+    temporary_bytes: Array
+    total_bytes: Array
+    tiles: Array
+    counts_on_layout: Array
 
 
 class Search:
@@ -53,47 +65,62 @@ class Search:
         self._grain = self._limits.grain(product.dtype)
         self._share_bytes = graph.options["memory_proportion"] * capacity_bytes
         # Where not even the result has room, starving the planner would only distort the cycles.
-        self._is_hopeless = self._room.free_bytes <= y.size * product.result.element_bytes / graph.target.tiles
-        self._free_bytes = np.inf if self._is_hopeless else self._room.free_bytes
-        self._forced, slicing = forced_parts(product, split, graph.target.tiles)
+        self._is_full = self._room.free_bytes <= y.size * product.result.element_bytes / graph.target.tiles
+        self._free_bytes = np.inf if self._is_full else self._room.free_bytes
+        #: What trials have shown the formula to leave out, such as a transposed copy of an operand.
+        self._unseen_bytes = 0.0
+        self._forced, self._slicing = forced_parts(product, split, graph.target.tiles, self._grain)
         self._estimates: dict[Slicing, Estimates] = {}
         self._costs: dict[Choice, Cost] = {}
         self._is_cramped = False
-        if slicing:
-            self._add_slices(slicing)
-        else:
-            self._add_all()
+        self._add_estimates()
 
     def best(self) -> Choice:
         candidates = self._shortlist()
         if len(candidates) == 1:
             return candidates[0].choice
-        best: tuple[tuple[float, float], Choice] | None = None
+        best = self._best_on_trial(candidates)
+        for _ in range(_MAX_RETRIES):
+            unseen_bytes = self._total_bytes(self._costs[best.choice], self._room) - best.total_bytes
+            if best.total_bytes + unseen_bytes <= self._free_bytes or unseen_bytes <= self._unseen_bytes:
+                break
+            self._unseen_bytes = unseen_bytes
+            self._add_estimates()
+            best = min(best, self._best_on_trial(self._shortlist()), key=self._rank)
+        return best.choice
+
+    def _best_on_trial(self, candidates: list[Candidate]) -> Candidate:
+        """Once one fits, the next is tried only if the formula promises that it is quicker."""
+        best = None
         for each in candidates:
-            if best and not best[0][0]:
-                cost = self._costs[best[1]]
+            if best and not self._excess_bytes(best):
+                cost = self._costs[best.choice]
                 if each.cycles * (1 + self._room.tolerance) >= cost.cycles - cost.rearranging_cycles:
                     break
-            cost = self._costs[each.choice] = trial(
-                self._graph, self._product, each.choice, *self._tensors, exact=False
-            )
-            rank = self._excess_bytes(cost, each), cost.cycles + CYCLES_PER_BYTE * cost.temporary_bytes
-            best = min(best, (rank, each.choice)) if best else (rank, each.choice)
+            if each.choice not in self._costs:
+                self._costs[each.choice] = trial(self._graph, self._product, each.choice, *self._tensors, exact=False)
+            best = min(best or each, each, key=self._rank)
         assert best
-        return best[1]
+        return best
+
+    def _rank(self, candidate: Candidate) -> tuple[float, float, Choice]:
+        cost = self._costs[candidate.choice]
+        return self._excess_bytes(candidate), cost.cycles + CYCLES_PER_BYTE * cost.temporary_bytes, candidate.choice
 
     def suits(self, choice: Choice, other: Room) -> bool:
         """Whether this search would make the same choice in another room, or one as good."""
-        if is_close(other.free_bytes, self._room.free_bytes) or (self._is_hopeless and other.free_bytes <= 0):
+        if is_close(other.free_bytes, self._room.free_bytes) or (self._is_full and other.free_bytes <= 0):
             return True
         cost = self._costs.get(choice)
         return not self._is_cramped and (cost is None or self._total_bytes(cost, other) <= other.free_bytes)
 
     def plans(self, best: Choice) -> dict[Choice, Plan]:
         """The best, the next few, and some that trade cycles for less memory. All are priced exactly."""
-        cycles, _, total_bytes, *_ = self._figures()
-        order = np.argsort(cycles, kind="stable")
-        smaller = order[np.flatnonzero(np.diff(np.minimum.accumulate(np.log2(total_bytes[order] + 1) // 0.25))) + 1]
+        figures = self._figures()
+        order = np.argsort(figures.cycles, kind="stable")
+        # Going from quick to slow, those that need a fifth less memory than any before; and of them an even few.
+        least_so_far = np.minimum.accumulate(np.floor(4 * np.log2(figures.total_bytes[order] + 1)))
+        smaller = order[np.flatnonzero(np.diff(least_so_far)) + 1]
         smaller = smaller[np.unique(np.linspace(0, len(smaller) - 1, min(_LISTED, len(smaller))).astype(np.int64))]
         others = (self._candidate(position).choice for position in (*order[:_LISTED], *smaller))
         return {choice: self._plan(choice) for choice in dict.fromkeys((best, *self._costs, *others))}
@@ -116,7 +143,11 @@ class Search:
         self._estimates[slicing] = found
         return found
 
-    def _add_all(self) -> None:
+    def _add_estimates(self) -> None:
+        """Slices are added only as far as memory calls for them."""
+        if self._slicing:
+            self._add_slices(self._slicing)
+            return
         whole = self._add_slices(Slicing())
         quickest, best = whole.cycles.min(), self._quickest_that_fits(whole)
         self._is_cramped = best > quickest
@@ -139,57 +170,55 @@ class Search:
         return of.temporary_bytes + of.lasting_bytes + of.weights_bytes * room.repeats
 
     def _quickest_that_fits(self, found: Estimates) -> float:
-        fits = (found.temporary_bytes <= self._share_bytes) & (self._total_bytes(found, self._room) <= self._free_bytes)
-        return float(found.cycles.min(where=fits, initial=np.inf))
+        has_room = self._total_bytes(found, self._room) + self._unseen_bytes <= self._free_bytes
+        return float(found.cycles.min(where=has_room & (found.temporary_bytes <= self._share_bytes), initial=np.inf))
 
-    def _excess_bytes(self, cost: Cost, candidate: Candidate) -> float:
-        """By how much a trial is over what is free, or over the proportion where the formula kept within that."""
+    def _excess_bytes(self, candidate: Candidate) -> float:
+        """By how much its trial is over what is free, or over the proportion where the formula kept within that."""
+        cost = self._costs[candidate.choice]
         over_share = cost.temporary_bytes - self._share_bytes if candidate.temporary_bytes <= self._share_bytes else 0
         return float(max(self._total_bytes(cost, self._room) - self._free_bytes, over_share, 0))
 
-    def _figures(self) -> Array:
-        """Cycles, temporary bytes, all bytes, tiles and hope, for the grids of every slicing one after another."""
+    def _figures(self) -> Figures:
         rows = [
-            (
+            Figures(
                 each.cycles,
                 each.temporary_bytes,
                 self._total_bytes(each, self._room),
                 each.parts.prod(axis=0),
-                each.is_hopeful,
+                each.counts_on_layout,
             )
             for each in self._estimates.values()
         ]
-        return np.concatenate(rows, axis=1)
+        return Figures(*map(np.concatenate, zip(*rows, strict=True)))
 
     def _shortlist(self) -> list[Candidate]:
         """The quickest that fit. If none does, those that come nearest."""
-        cycles, temporary_bytes, total_bytes, tiles, is_hopeful = self._figures()
-        has_room = total_bytes <= self._free_bytes
+        cycles, temporary_bytes, total_bytes, tiles, counts_on_layout = self._figures()
+        has_room = total_bytes + self._unseen_bytes <= self._free_bytes
         allowed = has_room & (temporary_bytes <= self._share_bytes)
         if not allowed.any():
             allowed = nearest(total_bytes, has_room if has_room.any() else ~has_room)
         if self._limits.spread:
             allowed &= tiles == tiles[allowed].max()
         ranks = np.where(allowed, cycles + CYCLES_PER_BYTE * temporary_bytes, np.inf)
-        surest = int((ranks + is_hopeful * ranks[allowed].max()).argmin())
-        return [self._candidate(each) for each in dict.fromkeys([*_lowest(ranks, _MAX_TRIALS), surest])]
+        # In case those are disappointed by how the operands really lie, the best that does not count on it joins them.
+        surest = _lowest(np.where(counts_on_layout, np.inf, ranks), 1)
+        return [self._candidate(each) for each in dict.fromkeys([*_lowest(ranks, _MAX_TRIALS), *surest])]
 
     def _candidate(self, position: int) -> Candidate:
         for slicing, found in self._estimates.items():
             if position < len(found.cycles):
-                block, length = (
-                    tuple(found.lengths[:, position].tolist()),
-                    slice_length(self._product, slicing, self._grain),
-                )
-                return Candidate(
-                    Choice(block, slicing, length), found.cycles[position], found.temporary_bytes[position]
-                )
+                length = slice_length(self._product, slicing, self._grain)
+                choice = Choice(tuple(found.lengths[:, position].tolist()), slicing, length)
+                total_bytes = self._total_bytes(found, self._room)[position]
+                return Candidate(choice, found.cycles[position], found.temporary_bytes[position], total_bytes)
             position -= len(found.cycles)
         raise IndexError(position)
 
 
 def forced_parts(
-    product: Product, split: Mapping[str, int], tiles: int
+    product: Product, split: Mapping[str, int], tiles: int, grain: int
 ) -> tuple[tuple[int | None, ...], Slicing | None]:
     """The parts along each axis that a user's split names, and its slicing unless it leaves that open."""
     names = [axis.name for axis in product.axes]
@@ -204,7 +233,9 @@ def forced_parts(
     if (needed := math.prod(parts or 1 for parts in forced)) > tiles:
         raise Error(f"its split needs {needed:,} tiles, but there are {tiles:,}")
     for position, (axis, parts) in enumerate(zip(product.axes, forced, strict=True)):
-        if (count := (parts or 1) * slices.get(position, 1)) > axis.size:
+        count = slices.get(position, 1)
+        if count > axis.size or (parts or 1) > slice_length(product, Slicing(position, count), grain):
+            count *= parts or 1
             raise Error(f"its axis {axis.name} is {axis.size:,} long, so it cannot be cut into {count:,} parts")
     if slices:
         if (count := max(slices.values())) > MAX_SLICES:
@@ -218,18 +249,24 @@ def emit_product(graph: Graph, primitive: Multiplying, y: Tensor, a: Tensor, b: 
     """Plans a product whose operands have elements, and appends its compute sets."""
     product, origin, planner = Product.of(graph, primitive, y, a, b), graph.origin(), graph.options["planner"]
     search = Search(graph, product, y, a, b, forced_split(graph.options, origin))
-    choice, is_first = search.best(), origin.product not in graph.products
+    choice = search.best()
+    listing: Listing | None = None
+    if isinstance(planner, Listing):
+        is_listed = origin.product not in graph.products and origin.has_product(planner.node)
+        listing = planner if is_listed else None
+        planner = planner.planner
     graph.products[origin.product] = origin
-    is_listed = is_first and isinstance(planner, Listing) and origin.has_product(planner.node)
-    if planner and (is_listed or not isinstance(planner, Listing) or planner.planner):
+    if planner or listing:
         plans = search.plans(choice)
         ranked = sorted(plans, key=lambda each: (each != choice, not plans[each].fits, plans[each].cycles))
-        picked = planner(origin.product, [plans[each] for each in ranked])
-        if not isinstance(picked, Plan) or picked not in plans.values():
+        offered = [replace(plans[each], is_chosen=each == choice) for each in ranked]
+        picked = planner(origin.product, list(offered)) if planner else offered[0]
+        if not isinstance(picked, Plan) or picked not in offered:
             raise Error(f"the planner must return one of the plans that it is given, not {picked!r:.80}")
-        choice = next(each for each in plans if plans[each] == picked)
-        if isinstance(planner, Listing) and is_listed:
-            planner.plans[origin.product] = [replace(plans[each], is_chosen=each == choice) for each in ranked]
+        choice = ranked[offered.index(picked)]
+        if listing:
+            listing.plans[origin.product] = [replace(plans[each], is_chosen=each == choice) for each in ranked]
+    # A later op that repeats this one asks whether the choice holds for its own room.
     graph.room.suits = partial(search.suits, choice)
     return run(graph, product, choice, y, a, b)
 

@@ -10,6 +10,7 @@ from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.inputs import Input, bound_shapes, checked_feeds
 from ipusim.frontend.onnx.load import Model
 from ipusim.ir.printer import graph_lines
+from ipusim.layout.cuts import Cut
 from ipusim.layout.memo import compiling
 from ipusim.numerics.diagnosis import diagnose
 from ipusim.numerics.findings import Numerics
@@ -147,6 +148,11 @@ class Session(BaseSession):
             if not plain.profile.memory.fits:
                 raise DoesNotFitError(why_not(plain.profile, self._plain.remedies(plain)))
         return compiled
+
+
+def output_cuts(session: BaseSession, inputs: Mapping[str, ArrayLike]) -> Mapping[str, Cut]:
+    """How the outputs are joined from those of the micro-batches and replicas."""
+    return session._runner.compile(checked_feeds(session.inputs, inputs, complete=False)).graph.cuts
 
 
 def _names(names: Iterable[str]) -> list[str]:

@@ -11,7 +11,7 @@ from ipusim.ir.builder import Builder
 from ipusim.ir.operators import Loader, OperatorGraph
 from ipusim.kernels.access import read_view
 from ipusim.layout.views import Variable, View
-from ipusim.options import Options, all_options
+from ipusim.options import Options, all_options, target_of
 from ipusim.runtime.engine import Engine
 from ipusim.runtime.footprint import check_footprint
 from ipusim.runtime.local import LocalBackend
@@ -20,9 +20,10 @@ from ipusim.targets.files import load_target
 
 
 @functools.cache
-def _scratch_options() -> Options:
+def _scratch_options(tiles: int) -> Options:
     """Full precision, and memory enough that no product is sliced."""
-    return all_options({"target": replace(load_target(tiles=1), tile_memory_bytes=1 << 60)}, is_tile_graph=True)
+    target = replace(load_target(overrides={"tiles": tiles}), tile_memory_bytes=1 << 60)
+    return all_options({"target": target}, is_tile_graph=True)
 
 
 def evaluate(graph: Builder, view: View, fed: Callable[[Variable], Array]) -> Array:
@@ -42,7 +43,9 @@ def evaluate(graph: Builder, view: View, fed: Callable[[Variable], Array]) -> Ar
     small = [variable for op in ops for variable in op.writes if graph.is_known(variable)]
     outputs = {str(number): each for number, each in enumerate([view, *map(View.of, small)])}
     operators = OperatorGraph(tuple(ops), outputs=outputs, constants=starts, next_number=graph.next_number())
-    scratch = emitted(operators, _scratch_options())
+    # A user's lowering, which is not pure, may name tiles.
+    tiles = 1 if all(op.primitive.is_pure for op in ops) else target_of(graph.options).tiles
+    scratch = emitted(operators, _scratch_options(tiles))
     schedule = build_schedule(scratch.tile_graph(), scratch.options)
     check_footprint(schedule, "an expression of constants")
     value, *others = Engine(schedule, scratch.loaders, LocalBackend()).run({}).values()

@@ -78,7 +78,8 @@ class OpaqueGradient(Primitive):
         wanted = {y: x for y, x in zip(outputs, inputs, strict=True) if graph.is_read(y)}
         stop = {variable for x in inputs for variable in x.view.variables}
         found = gradients_of_views(zip(rest[::2], rest[1::2], strict=True), list(wanted.values()), stop)
-        return tuple((dict(zip(outputs, outputs, strict=True)) | dict(zip(wanted, found, strict=True))).values())
+        gradients = dict(zip(wanted, found, strict=True))
+        return tuple(gradients.get(y, y) for y in outputs)
 
 
 def call_opaquely(

@@ -63,6 +63,9 @@ class Tracer(Builder):
         self.extend(ops)
         return results
 
+    def require_tiles(self) -> NoReturn:
+        raise _NeedsTiles
+
     def mapping_of(self, view: View) -> NoReturn:
         raise _NeedsTiles
 

@@ -166,8 +166,8 @@ def test_a_missing_onnxruntime_is_named(cli, monkeypatch):
 
 
 def test_a_fixed_batch_is_checked_part_by_part(cli, save_model):
-    save_model("g (float[2, 3] x, float[3] b) => (float[2, 3] y) { s = Add(x, b) y = Softmax<axis = 0>(s) }")
+    save_model("g (float[2, 3] x, float[3] b) => (float[3, 2] y) { s = Add(x, b) t = Transpose(s) y = Tanh(t) }")
     status, out, err = cli("run model.onnx --tiles 2 --ipus 2 --micro-batches 3 --pin y=1 --check")
     assert status == 0
-    assert "float32[6, 3]" in out
+    assert "float32[3, 6]" in out
     assert "Check passed" in err

@@ -82,7 +82,7 @@ def signal_at(monkeypatch):
     [
         ((ipusim.TrainingSession, "step", 3), [signal.SIGINT], 3),
         ((ipusim.TrainingSession, "step", 3), [signal.SIGTERM] * 2, 3),
-        ((LocalBackend, "superstep", 150), [signal.SIGTERM], 1),
+        ((LocalBackend, "superstep", None), [signal.SIGTERM], 1),
         ((ipusim.TrainingSession, "step", 5), [signal.SIGTERM], 5),
         ((ipusim.TrainingSession, "step", 3), [signal.SIGINT] * 2, 2),
     ],
@@ -91,7 +91,9 @@ def signal_at(monkeypatch):
 def test_a_signal_leaves_a_checkpoint_that_goes_on_with_the_same_bits(cli, signal_at, moment, numbers, kept):
     calm = cli(f"{TRAIN} --steps 5 --accumulate 2 --save calm.onnx")
     command = f"{TRAIN} --steps 5 --accumulate 2 --checkpoint state --checkpoint-every 2 --save out.onnx"
-    signal_at(*moment, *numbers)
+    owner, name, call = moment
+    # The first step makes no update, so a whole step's supersteps and one more reach into the second.
+    signal_at(owner, name, call or json.loads(calm.out)["supersteps"] + 1, *numbers)
     assert cli(command).status == 128 + numbers[0]
     resumed = cli(command)
     assert f"after step {kept} of 5" in resumed.err

@@ -132,7 +132,7 @@ X = np.ones((3, 4, 5), np.float32)
         (one_node("GroupNormalization", X, X[0, :, 0], X[0, :, 0], num_groups=3), "4 channels do not divide into 3"),
         (one_node("InstanceNormalization", X, X[0, 0], X[0, 0]), r"shape \(4,\), not \(5,\)"),
         (one_node("LpNormalization", X, p=3), "p is 3"),
-        (one_node("SoftmaxCrossEntropyLoss", X, LABELS + 1), "index 4 is outside"),
+        (one_node("SoftmaxCrossEntropyLoss", X, LABELS + 1), "a label is 4, which is outside"),
         (one_node("SoftmaxCrossEntropyLoss", X, LABELS[0]), r"labels of shape \(5,\)"),
         (one_node("NegativeLogLikelihoodLoss", X, LABELS, Constant(X[0, 0])), "4 classes"),
     ],

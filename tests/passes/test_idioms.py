@@ -184,6 +184,15 @@ NEAR_MISSES = {
         (),
     ),
     "a quotient that is rounded": ("c = Ceil(x) m = Mul(c, n41) d = Div(m, n41) y = Floor(d)", ()),
+    "a quotient that is rounded later": (
+        "c = Ceil(x) m = Mul(c, n41) d = Div(m, n41) t = ReduceMax<axes = [-1]>(d) y = Floor(t)",
+        (),
+    ),
+    "other work between two products": (
+        SCORES + "p = Softmax(s) l = LogSoftmax(s) w = Mul(p, l) y = MatMul(w, x)",
+        (),
+    ),
+    "a norm of the scores": (SCORES + "p = Softmax(s) l = LayerNormalization(s, g) y = MatMul(p, l)", ()),
     "a constant that is divided": ("c = Div(g, three) y = Mul(x, c)", ()),
     "a softmax between weights": ("w = Expand(g, shape) s = MatMul(x, w) p = Softmax(s) y = MatMul(p, w)", ()),
 }
@@ -223,7 +232,13 @@ def test_the_summary_names_what_was_joined_and_its_nodes_can_still_be_named():
     summary = ipusim.estimate(proto, tiles=4, splits={"s": {"rows": 2}, "y": {"columns": 4}}).summary()
     assert [(row["name"], row["type"], row["joined"]) for row in summary["ops"]] == [("y", "Attention", [*"scpy"])]
     assert "joined into 1 Attention" in summary["notes"][0]
-    assert {step.chips for step in ipusim.estimate(proto, tiles=4, ipus=2, pins={"p": 1}).steps} == {(1,)}
+    assert {step.chips for step in ipusim.estimate(proto, tiles=4, ipus=2, pins={"?": 1}).steps} == {(1,)}
     parted = ipusim.estimate(proto, tiles=4, ipus=2, pins={"s": 0, "p": 1})
     assert "Attention" not in joined(parted)
     assert {step.chips for step in parted.steps} == {(0,), (0, 1), (1,)}
+
+
+def test_a_pin_on_one_product_of_an_attention_does_not_move_the_other():
+    proto = model(SCORES + "p = Softmax(s) v = Tanh(x) y = MatMul(p, v)")
+    profile = ipusim.estimate(proto, tiles=4, ipus=2, pins={"s": 0, "v": 1})
+    assert {step.chips for step in profile.steps if profile.operators[step.operator].name == "y"} == {(1,)}

@@ -170,3 +170,33 @@ def test_a_large_table_is_spread_evenly():
 @pytest.mark.parametrize("partials", ["float16", "float32"])
 def test_llama_fits_seventeen_chips_with_either_partials(partials):
     assert ipusim.estimate("example:llama_7b", ipus=17, partials=partials).memory.fits
+
+
+def test_each_listed_plan_can_be_forced_when_memory_is_very_short():
+    proto = product("Conv<pads = [1, 1, 1, 1]>(x, w)", [2, 6, 13, 13], [10, 6, 3, 3])
+    options = {"tiles": 16, "memory_proportion": 0.002}
+    splits = [plan.split for plan in ipusim.plans(proto, "p", **options)]
+    for split in [*splits, {"field0": 5, "field0_slices": 3}]:
+        assert ipusim.estimate(proto, splits={"p": split}, **options).cycles.total
+
+
+def test_a_planner_that_takes_the_chosen_plan_changes_nothing():
+    def chosen(_, plans):
+        (plan,) = (plan for plan in plans if plan.is_chosen)
+        return plan
+
+    assert ipusim.estimate(CONV, tiles=9, planner=chosen).cycles == ipusim.estimate(CONV, tiles=9).cycles
+
+
+@pytest.mark.parametrize(
+    ("node", "x", "w", "tiles"),
+    [
+        ("MatMul(x, w)", [506, 503], [503, 168], 8),
+        ("Conv<pads = [1, 1, 1, 1]>(x, w)", [1, 64, 77, 77], [128, 64, 3, 3], 32),
+    ],
+)
+def test_the_transposed_copies_of_a_backward_product_count_against_its_room(node, x, w, tiles):
+    proto = product(node, x, w)
+    proto.graph.node[0].output[0] = "h"
+    proto.graph.node.add(op_type="Relu", input=["h"], output=["y"])
+    assert ipusim.estimate(proto, tiles=tiles, gradients=["w"]).memory.fits

@@ -54,3 +54,32 @@ def test_a_mapping_that_a_lowering_sets_is_kept():
     session = ipusim.Session(model_of("OnLastTile"), tiles=3, fuse=False)
     np.testing.assert_allclose(session.run({"x": X})["y"], -np.tanh(np.sin(X)) * np.sin(X), atol=1e-6)
     assert any(step.received_bytes[2] == X.nbytes for step in session.profile.steps)
+
+
+@ops.operator("Saving", domain="opaque")
+def saving(node, x):
+    square = ops.map(lambda x: x * x, x)
+
+    @ops.with_gradient(lambda dy, y, x: [ops.map(lambda dy, cube: dy * cube, dy, cubed_by_vertices(square))])
+    def unchanged(x):
+        return x
+
+    return unchanged(x)
+
+
+def test_a_rule_may_keep_a_tensor_of_its_lowering_and_add_vertices():
+    outputs = ipusim.Session(model_of("Saving"), tiles=2, gradients=["x"]).run({"x": X})
+    np.testing.assert_allclose(outputs["x.grad"], -(np.sin(X) ** 6) * np.cos(X), atol=1e-5)
+
+
+@ops.operator("OnSecondTile", domain="opaque")
+def on_second_tile(node, x):
+    x.graph.set_tile_mapping(x, 1)
+    return x
+
+
+def test_a_constant_with_a_mapping_may_decide_a_shape():
+    text = "g (float[4, 6] x) => (float[8, 3] y) { s = opaque.OnSecondTile(shape) y = Reshape(x, s) }"
+    model = text_model(text, shape=np.array([8, 3]))
+    model.opset_import.add(domain="opaque", version=1)
+    np.testing.assert_array_equal(ipusim.Session(model, tiles=4).run({"x": X})["y"], X.reshape(8, 3))

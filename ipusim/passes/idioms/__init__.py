@@ -45,8 +45,9 @@ def _builds(uses: Uses, pins: Mapping[str, int]) -> Iterator[tuple[Op, tuple[Ori
             if not (idiom := find(uses, op)) or not taken.isdisjoint(idiom.builds):
                 continue
             origins = [each.origin for each in idiom.members]
-            # Nodes that the user puts on different chips stay apart.
-            if len({origin.pin(pins) for origin in origins} - {None}) > 1:
+            # Nodes that the user puts on different chips stay apart, and no pin drags a product along.
+            chips = {origin.pin(pins) for origin in origins}
+            if len(chips if idiom.has_products else chips - {None}) > 1:
                 continue
             taken.update(idiom.members)
             row = replace(origins[-1], type=idiom.type, joined=tuple(dict.fromkeys(each.name for each in origins)))

@@ -8,6 +8,7 @@ from ipusim.ir.uses import Uses
 from ipusim.ops.composites.arithmetic import scale
 from ipusim.ops.composites.softmax import softmax
 from ipusim.ops.primitives.composite import Composite, is_call_of
+from ipusim.ops.primitives.map import Map
 from ipusim.ops.primitives.matmul import MatMul
 from ipusim.passes.idioms.matching import Build, Idiom, upstream
 from ipusim.passes.idioms.polynomials import Algebra, X
@@ -23,12 +24,15 @@ def find_attention(uses: Uses, last: Op) -> Idiom | None:
     if not scores or scores.origin == last.origin or any(map(uses.is_weight, scores.inputs)):
         return None
     members = [scores, *uses.between(scores.outputs, last)]
+    if not all(isinstance(op.primitive, Map | MatMul) or is_call_of(op, softmax) for op in members):
+        return None
     builds: dict[Op, Build] = {op: partial(_again, op) for op in members}
-    scaled = Algebra(uses, scores.outputs[0]).of(members[1].outputs[0])
+    scaling = members[1]  # The first op that reads the scores, which may be a multiplication by a constant.
+    scaled = Algebra(uses, scores.outputs[0]).of(scaling.outputs[0])
     factor = scaled.factor_of(X)
-    if scaled == X * factor and 0 < abs(factor) < 1 and uses.only_for(members[1].inputs[0], members[1]):
+    if scaled == X * factor and 0 < abs(factor) < 1 and uses.only_for(scaling.inputs[0], scaling):
         builds[scores] = partial(_scaled_product, scores, factor)
-        builds[members[1]] = lambda new: new.tensor(scores.outputs[0])
+        builds[scaling] = lambda new: new.tensor(scores.outputs[0])
     return Idiom("Attention", members, builds, has_products=True)
 
 

@@ -36,7 +36,7 @@ def _exponent_sign(op: Op) -> int:
     """1 for a square root, -1 for its reciprocal, and 0 for anything else."""
     if (function := function_of(op)) == "power":
         return {0.5: 1, -0.5: -1}.get(literal_of(op), 0)
-    return function == "sqrt"
+    return 1 if function == "sqrt" else 0
 
 
 def _radicand(root: Op, algebra: Algebra) -> tuple[Polynomial, float]:
