@@ -22,10 +22,12 @@ if TYPE_CHECKING:
     from ipusim.sessions.session import Session, estimate
     from ipusim.sweeps.running import sweep
     from ipusim.targets import Target, load_target
-    from ipusim.training.optimizers import SGD, Adam, AdamW
+    from ipusim.training.optimizers import LAMB, LARS, SGD, Adam, AdamW
     from ipusim.training.session import StepResult, TrainingSession
 
 __all__ = [
+    "LAMB",
+    "LARS",
     "SGD",
     "Adam",
     "AdamW",
@@ -80,7 +82,7 @@ _HOMES = {
     "plans": "sessions.plans",
     "sweep": "sweeps.running",
     **dict.fromkeys(("Target", "load_target"), "targets"),
-    **dict.fromkeys(("SGD", "Adam", "AdamW"), "training.optimizers"),
+    **dict.fromkeys(("SGD", "Adam", "AdamW", "LAMB", "LARS"), "training.optimizers"),
     **dict.fromkeys(("StepResult", "TrainingSession"), "training.session"),
 }
 

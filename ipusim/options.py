@@ -10,11 +10,11 @@ from functools import partial
 from typing import Annotated, Any, Literal, TypedDict, cast, get_type_hints
 
 from ipusim.errors import Error
-from ipusim.support.kinds import FUNCTION, PARTS, SHARE, SWITCH, Kind, by_node, choice, whole
+from ipusim.support.kinds import FUNCTION, PARTS, POSITIVE, SHARE, SWITCH, Kind, by_node, choice, whole
 from ipusim.targets import Target, load_target
 
-MAX_CHIPS = 256
-MAX_MICRO_BATCHES = 1024
+MAX_CHIPS = 1024
+MAX_MICRO_BATCHES = 16_384
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,13 @@ class Option:
     panel: str = ""
     #: What its flag and its key in a sweep are called, if not as its keyword is.
     singular: str = ""
+    is_for_training: bool = False
 
 
 _machine = partial(Option, panel="Simulated machine")
 _compiler = partial(Option, panel="Compiler")
 _chips = partial(Option, panel="Several chips")
+_training = partial(Option, panel="Training", is_for_training=True)
 
 _FLOATS = choice("float32", "float16")
 # These two are checked when the target is loaded.
@@ -97,6 +99,10 @@ class GraphOptions(TypedDict, total=False):
 
 
 class Options(GraphOptions, total=False):
+    optimizer_precision: Annotated[
+        str, _training(_FLOATS, "float32", "With float16: no master weights, and gradient sums and momentum in half.")
+    ]
+    clip_norm: Annotated[float | None, _training(POSITIVE, None, "Scale all gradients together down to this norm.")]
     target: Annotated[str | os.PathLike[str] | Target, _machine(_TARGET, "gc200", "The chip; see `ipusim targets`.")]
 
 
@@ -113,6 +119,12 @@ def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
         OPTIONS[name].kind.check(name, value)
     return given
+
+
+def check_not_for_training(given: Mapping[str, Any]) -> None:
+    for name, value in given.items():
+        if OPTIONS[name].is_for_training and value != OPTIONS[name].default:
+            raise Error(f"{name} is for training: `ipusim train`, or a TrainingSession")
 
 
 def all_options(given: Mapping[str, Any], *, is_tile_graph: bool = False) -> Options:

@@ -1,5 +1,7 @@
 """Builds a graph's schedule, pass by pass. It reads no values."""
 
+from dataclasses import replace
+
 from ipusim.deployment import Deployment
 from ipusim.errors import Error
 from ipusim.graph.tile_graph import Task, TileGraph
@@ -10,6 +12,7 @@ from ipusim.scheduler.chips.partition import Partitioner
 from ipusim.scheduler.chips.pipeline import staged
 from ipusim.scheduler.chips.placement import placed
 from ipusim.scheduler.chips.replicas import all_reduce
+from ipusim.scheduler.chips.totals import with_local_totals
 from ipusim.scheduler.chips.units import Units, between_pins
 from ipusim.scheduler.costs.memory import MemoryModel
 from ipusim.scheduler.passes.fusion import fused
@@ -71,11 +74,12 @@ def _deployed(
     parts, homes = placed(graph, deployment, tasks, units, chips)
     tasks, forward = [part for each in parts for part in each], sum(map(len, parts[: units.forward]))
     if deployment.recompute:
-        tasks = Recomputer(graph, deployment, tasks, forward, homes).tasks()
+        tasks, forward = Recomputer(graph, deployment, tasks, forward, homes).tasks()
     totals = [variable for variable in graph.totals if variable in homes]
     # Each part of the batch runs the program as far as the last term of a total; what follows runs once.
     end = max((n + 1 for n, task in enumerate(tasks) if not task.writes.keys().isdisjoint(totals)), default=len(tasks))
-    body, rest = tasks[:end], tasks[end:]
+    (body, merges, local_totals), rest = with_local_totals(graph, tasks[:end], homes), tasks[end:]
+    graph = replace(graph, totals=(*graph.totals, *local_totals))
     if deployment.parts > 1 and (steered := [task for task in body if task.flags]):
         raise Error(
             f"whether {steered[0].shares[-1][0].name} runs depends on the data, "
@@ -86,7 +90,7 @@ def _deployed(
         backward = {task for task in body[forward:] if task.shares[-1][0].number in unit_numbers}
         body = staged(body, backward, deployment.chips, graph.resident)
     sums = list(all_reduce(graph, deployment, totals, homes)) if deployment.replicas > 1 else []
-    linker = Linker(graph, deployment.chips, [*body, *sums, *rest], homes)
+    linker = Linker(graph, deployment.chips, [*body, *merges, *sums, *rest], homes)
     tasks = linker.linked()
     placement = Placement(
         chips=deployment.chips,

@@ -34,12 +34,17 @@ class MethodOptions:
     loss_of: Annotated[
         str | None, _method(metavar="NAME", help="The output that the loss is taken of.", show_default="the first")
     ] = None
-    optimizer: Annotated[str, _method(metavar="sgd|adam|adamw", help="How the weights are updated.")] = "adam"
-    learning_rate: Annotated[float, _method("--learning-rate", "--lr", metavar="X", help="The step size.")] = 1e-3
-    momentum: Annotated[float, _method(metavar="X", help="For sgd.")] = 0.0
+    optimizer: Annotated[str, _method(metavar="sgd|adam|adamw|lamb|lars", help="How the weights are updated.")] = "adam"
+    learning_rate: Annotated[
+        float | None,
+        _method("--learning-rate", "--lr", metavar="X", help="The step size.", show_default="0.001; 1 for lars"),
+    ] = None
+    momentum: Annotated[
+        float | None, _method(metavar="X", help="For sgd and lars.", show_default="0; 0.9 for lars")
+    ] = None
     nesterov: Annotated[bool, _method("--nesterov", help="For sgd: Nesterov's momentum.")] = False
     weight_decay: Annotated[
-        float | None, _method(metavar="X", help="Pull the weights towards 0.", show_default="0; 0.01 for adamw")
+        float | None, _method(metavar="X", help="Pull the weights towards 0.", show_default="the optimiser's own")
     ] = None
     accumulate: Annotated[int, _method(metavar="N", help="Update after every N batches.")] = 1
     loss_scale: Annotated[str, _method(metavar="X|dynamic", help="Keep float16 gradients from vanishing.")] = "1"

@@ -24,8 +24,9 @@ from ipusim.frontend.tensor_files import read_arrays
 from ipusim.profiling.fit import why_not
 from ipusim.profiling.profile import Profile
 from ipusim.support.files import check_apart, check_writable
+from ipusim.support.kinds import choice
 from ipusim.support.progress import Progress
-from ipusim.training.optimizers import SGD, Adam, AdamW, Optimizer
+from ipusim.training.optimizers import OPTIMIZERS, Optimizer
 from ipusim.training.saving import check_destination, is_data_file
 from ipusim.training.session import StepResult, TrainingSession
 
@@ -138,17 +139,14 @@ def _keywords(options: MethodOptions) -> dict[str, Any]:
 
 
 def _optimizer(options: MethodOptions) -> Optimizer:
-    optimizer: Optimizer
-    if options.optimizer == "sgd":
-        optimizer = SGD(options.learning_rate, momentum=options.momentum, nesterov=options.nesterov)
-    elif options.optimizer not in ("adam", "adamw"):
-        raise Error(f"the optimizer must be sgd, adam or adamw, not {options.optimizer!r}")
-    elif options.momentum or options.nesterov:
-        raise Error("--momentum and --nesterov are for --optimizer sgd")
-    else:
-        optimizer = (Adam if options.optimizer == "adam" else AdamW)(options.learning_rate)
-    decay = options.weight_decay
-    return optimizer if decay is None else dataclasses.replace(optimizer, weight_decay=decay)
+    if options.optimizer not in OPTIMIZERS:
+        raise Error(f"the optimizer must be {choice(*OPTIMIZERS).words}, not {options.optimizer!r}")
+    kind, names = OPTIMIZERS[options.optimizer], ("learning_rate", "momentum", "nesterov", "weight_decay")
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    known = {field.name for field in dataclasses.fields(kind)}
+    if others := [name for name in given if given[name] and name not in known]:
+        raise Error(f"--{others[0]} is for --optimizer sgd{' or lars' * (others[0] == 'momentum')}")
+    return kind(**{name: value for name, value in given.items() if name in known})
 
 
 def _used(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
+from typing import Any, cast
 
 from ipusim.eager.graph import Graph
 from ipusim.eager.repeats import Structure, Template
@@ -25,7 +26,7 @@ class Emitter(Graph):
     """
 
     def __init__(self, operators: OperatorGraph, options: Options, rooms: Mapping[Origin, int]) -> None:
-        super().__init__(**options)
+        super().__init__(**cast("dict[str, Any]", options))
         self.open(self.options, replace(operators, ops=()))
         self.emitted = operators
         self._occupancy = Occupancy(operators, self.mappings, self.target, self.deployment)

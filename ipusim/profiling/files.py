@@ -105,6 +105,8 @@ def _check(profile: Profile) -> None:
         and 0 <= memory.fullest_tile < len(memory.peak_bytes)
         and (memory.fullest_step is None or memory.fullest_step in steps)
         and all(map(is_sound, profile.steps))
+        and min(dataclasses.astuple(profile.repetition)) >= 0
+        and profile.repetition.times < profile.micro_batches
         and all(0 <= span.first_step <= span.stop_step <= len(steps) for span in profile.spans)
         and all(
             life.chip in chips and -1 <= life.first_step <= life.last_step <= len(steps) for life in memory.lifetimes

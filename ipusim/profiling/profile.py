@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from ipusim.dtypes import Ints
@@ -106,6 +107,27 @@ class Span:
     micro_batch: int | None = None
 
 
+@dataclass(frozen=True)
+class Repetition:
+    """The spans from `first_span` up to `stop_span` run so many more `times` than they are listed.
+
+    Each time they start `cycles` later, for micro-batches that are `micro_batches` further on.
+    """
+
+    first_span: int = 0
+    stop_span: int = 0
+    times: int = 0
+    cycles: int = 0
+    micro_batches: int = 0
+
+    def spans(self, listed: tuple[Span, ...]) -> Iterator[Span]:
+        """Those that are left out."""
+        for time in range(1, self.times + 1):
+            for span in listed[self.first_span : self.stop_span]:
+                start_cycle, part = span.start_cycle + time * self.cycles, span.micro_batch or 0
+                yield Span(span.first_step, span.stop_step, start_cycle, part + time * self.micro_batches)
+
+
 class Event(NamedTuple):
     """A step on the timeline. The trips of a loop are drawn as one event, so many times as long."""
 
@@ -185,6 +207,7 @@ class Profile:
     micro_batches: int = 1
     #: When each step runs. If there are none, the steps run in order.
     spans: tuple[Span, ...] = ()
+    repetition: Repetition = Repetition()
 
     def __repr__(self) -> str:
         verdict = "fits" if self.memory.fits else "does not fit"
@@ -205,10 +228,15 @@ class Profile:
         """The longest that a micro-batch takes from its first step to its last. With one, it is the total."""
         starts: dict[int, int] = {}
         ends: dict[int, int] = {}
-        for step, start, trips, part in self.events():
-            if part is not None:
-                starts[part] = min(start, starts.get(part, start))
-                ends[part] = max(start + trips * self.steps[step].trip_cycles.total, ends.get(part, 0))
+
+        @cache
+        def cycles(first: int, stop: int) -> int:
+            return sum(step.trips // self.micro_batches * step.trip_cycles.total for step in self.steps[first:stop])
+
+        for span in self.spans:
+            if (part := span.micro_batch) is not None:
+                starts[part] = min(span.start_cycle, starts.get(part, span.start_cycle))
+                ends[part] = max(span.start_cycle + cycles(span.first_step, span.stop_step), ends.get(part, 0))
         return max((ends[part] - starts[part] for part in starts), default=self.cycles.total)
 
     def busy_cycles(self) -> list[int]:
@@ -219,9 +247,10 @@ class Profile:
                 busy[chip] += step.trips * step.trip_cycles.total
         return busy
 
-    def events(self) -> Iterator[Event]:
-        """The steps that run, each after those that it waits for."""
-        for span in self.spans or (Span(0, len(self.steps), 0),):
+    def events(self, *, with_repeats: bool = True) -> Iterator[Event]:
+        """The steps that run, each after those that it waits for. The repeats are a long pipeline's middle."""
+        spans, stop = self.spans or (Span(0, len(self.steps), 0),), self.repetition.stop_span
+        for span in itertools.chain(spans[:stop], self.repetition.spans(spans) if with_repeats else (), spans[stop:]):
             clock = span.start_cycle
             for number in range(span.first_step, span.stop_step):
                 step = self.steps[number]

@@ -59,7 +59,7 @@ def _events(profile: Profile) -> dict[str, list[int]]:
     """Columns. An event starts `wait` cycles after the one before it ends: mostly 0, which compresses well."""
     columns: dict[str, list[int]] = {"step": [], "wait": [], "trips": [], "micro_batch": []}
     end = 0
-    for step, start, trips, micro_batch in profile.events():
+    for step, start, trips, micro_batch in profile.events(with_repeats=False):
         row = step, start - end, trips, -1 if micro_batch is None else micro_batch
         for column, value in zip(columns.values(), row, strict=True):
             column.append(value)

@@ -31,7 +31,9 @@ class _Slice:
 def save_trace(profile: Profile, path: str | os.PathLike[str]) -> None:
     """Writes a trace for Perfetto: a process for each chip, with its operators, supersteps, phases and memory."""
     check_profile(profile)
-    drawn = heapq.nsmallest(MAX_SUPERSTEPS, enumerate(profile.events()), key=lambda pair: pair[1].start_cycle)
+    drawn = heapq.nsmallest(
+        MAX_SUPERSTEPS, enumerate(profile.events(with_repeats=False)), key=lambda pair: pair[1].start_cycle
+    )
     by_chip: list[list[Event]] = [[] for _ in range(profile.chip.replica_ipus)]
     for _, event in drawn:
         for chip in profile.steps[event.step].chips:
@@ -46,7 +48,7 @@ def save_trace(profile: Profile, path: str | os.PathLike[str]) -> None:
             "clock_hz": profile.chip.clock_hz,
             "replicas": profile.chip.replicas,
             "exact": profile.exact,
-            "complete": not rest,
+            "complete": not rest and not profile.repetition.times,
         },
         "traceEvents": [
             record for chip, events in enumerate(by_chip) for record in _process(profile, chip, events, rest.get(chip))
@@ -59,7 +61,7 @@ def save_trace(profile: Profile, path: str | os.PathLike[str]) -> None:
 def _rest(profile: Profile, drawn: set[int]) -> dict[int, _Slice]:
     """For each chip that has events beyond those at the positions `drawn`, one slice that covers them."""
     rest: dict[int, _Slice] = {}
-    for position, event in enumerate(profile.events()):
+    for position, event in enumerate(profile.events(with_repeats=False)):
         for chip in () if position in drawn else profile.steps[event.step].chips:
             start, stop = event.start_cycle, _stop_cycle(profile, event)
             own = rest.setdefault(chip, _Slice("Later supersteps, not drawn", start, stop, {"supersteps": 0}))

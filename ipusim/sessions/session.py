@@ -14,7 +14,7 @@ from ipusim.layout.cuts import Cut
 from ipusim.layout.memo import compiling
 from ipusim.numerics.diagnosis import diagnose
 from ipusim.numerics.findings import Numerics
-from ipusim.options import Options, given_options
+from ipusim.options import Options, check_not_for_training, given_options
 from ipusim.profiling.fit import Remedy, why_not
 from ipusim.profiling.profile import Profile
 from ipusim.profiling.words import printable
@@ -99,7 +99,8 @@ class Session(BaseSession):
     ) -> None:
         check_types(dims=dims, gradients=gradients, tensors=tensors, allow_oom=allow_oom, progress=progress)
         home = Home(backend, actors, address, threads)
-        source = open_source(model, given_options(options), _names(gradients))
+        check_not_for_training(given := given_options(options))
+        source = open_source(model, given, _names(gradients))
         self._progress = progress
         #: The program without `tensors`, if it has to fit the tiles in place of the one that runs.
         self._plain: Compiler | None = None

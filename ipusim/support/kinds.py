@@ -1,6 +1,7 @@
 """The kinds of value that an option takes: how each is checked, and how it is written on the command line."""
 
 import contextlib
+import math
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -53,6 +54,10 @@ def is_whole(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def _is_table(value: object) -> bool:
     return isinstance(value, Mapping) and all(isinstance(name, str) for name in value)
 
@@ -94,6 +99,7 @@ SWITCH = Kind(
     flag_type=bool,
 )
 SHARE = Kind("a number from 0 to 1", lambda value: isinstance(value, int | float) and 0 <= value <= 1, "X", float)
+POSITIVE = Kind("a number above 0", lambda value: _is_number(value) and 0 < value < math.inf, "X", float)
 FUNCTION = Kind("a function", callable)
 PARTS = Kind(
     "a mapping from axes to whole numbers of parts, 1 or more",

@@ -26,6 +26,8 @@ _HEADER = "header.json"
 
 PathLike = str | os.PathLike[str]
 State = Iterable[tuple[str, Array]]
+#: What a checkpoint means that is older than these settings.
+_UNLESS_SAID = {"optimiser precision": "float32", "clipping norm": None}
 
 
 def write_checkpoint(path: PathLike, settings: Mapping[str, Any], position: Any, state: State) -> None:
@@ -59,7 +61,7 @@ def open_checkpoint(path: PathLike, settings: Mapping[str, Any]) -> Iterator[tup
                     f"{path} is a checkpoint of version {header['version']}, but this ipusim reads version {_VERSION}; "
                     "upgrade ipusim"
                 )
-            check_settings(path, header["settings"], settings)
+            check_settings(path, _UNLESS_SAID | header["settings"], settings)
             position = header["position"]
         yield position, _arrays(archive, header, path)
 

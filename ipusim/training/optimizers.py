@@ -1,4 +1,4 @@
-"""The optimisers' settings. Their formulas are PyTorch's."""
+"""The optimisers' settings. The formulas are PyTorch's, and those of the papers for LAMB and LARS."""
 
 import math
 import numbers
@@ -59,4 +59,31 @@ class AdamW(Adam):
     weight_decay: float = 0.01
 
 
-Optimizer = SGD | Adam
+@dataclass(frozen=True)
+class LAMB(Adam):
+    """Adam whose step for each tensor is in proportion to that tensor's norm (You et al., arXiv:1904.00962)."""
+
+    _: KW_ONLY
+    epsilon: float = 1e-6
+    weight_decay: float = 0.01
+
+
+@dataclass(frozen=True)
+class LARS:
+    """Momentum with a learning rate for each tensor, in proportion to its norm (You et al., arXiv:1708.03888)."""
+
+    learning_rate: float = 1.0
+    _: KW_ONLY
+    momentum: float = 0.9
+    weight_decay: float = 5e-4
+    trust_coefficient: float = 1e-3
+
+    def __post_init__(self) -> None:
+        check_number("the learning rate", self.learning_rate)
+        check_number("the momentum", self.momentum)
+        check_number("the weight decay", self.weight_decay)
+        check_number("the trust coefficient", self.trust_coefficient)
+
+
+Optimizer = SGD | Adam | LARS
+OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "lamb": LAMB, "lars": LARS}

@@ -15,18 +15,20 @@ from ipusim.ir.tensor import Tensor, concatenate
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import ExprFunction
+from ipusim.layout.views import Variable
 from ipusim.ops.autodiff.backward import backpropagate
-from ipusim.ops.primitives.assign import Store, assign, assign_all, total_over_parts
+from ipusim.ops.primitives.assign import assign, total_over_parts
 from ipusim.ops.primitives.control import when
 from ipusim.options import Options
 from ipusim.sessions.sources import OnnxSource
 from ipusim.support.progress import Progress
-from ipusim.training.losses import LOSSES
+from ipusim.training.accumulation import Accumulation
+from ipusim.training.losses import LOSSES, Terms
 from ipusim.training.optimizers import Optimizer
-from ipusim.training.state import Weight, scalar
+from ipusim.training.state import Weight, has_half_state, scalar
 from ipusim.training.updates import update
 
-RATE, FLUSH = "(learning rate)", "(flush)"
+RATE = "(learning rate)"
 
 # The first two are those of PyTorch's GradScaler.
 _FIRST_SCALE, _UPDATES_BEFORE_DOUBLING = 2.0**16, 2000
@@ -48,7 +50,7 @@ class Method:
 
     def __post_init__(self) -> None:
         if not isinstance(self.optimizer, Optimizer):
-            raise Error(f"the optimizer must be an ipusim.SGD, Adam or AdamW, not {self.optimizer!r}")
+            raise Error(f"the optimizer must be an ipusim.SGD, Adam, AdamW, LAMB or LARS, not {self.optimizer!r}")
         if not isinstance(self.loss, str) or self.loss not in LOSSES:
             raise Error(f"the loss must be one of {', '.join(LOSSES)}, not {self.loss!r}")
         if not isinstance(self.accumulate, numbers.Integral) or not 1 <= self.accumulate < 2**31:
@@ -82,36 +84,57 @@ class TrainingSource(OnnxSource):
         graph.outputs.clear()
         is_dynamic = method.loss_scale == "dynamic"
         scale = scalar(graph, "loss scale", _FIRST_SCALE) if is_dynamic else graph.full((), method.loss_scale)
-        row = graph.origin("loss", "Loss")
-        gradients, total, count = _backward(method, tensors, scale, row)
-        for name, newer in method.statistics.items():
-            with graph.scope(f"{name}.update", "RunningStatistic"):
-                old = tensors[name]
-                assign(old, lambda old, new: expr.where(expr.isfinite(new), new, old), old, tensors[newer])
+        row, y = graph.origin("loss", "Loss"), tensors[method.output]
+        terms, total, seed = _loss(method, y, scale, row)
+        count, one = terms.count, graph.full((), 1)
+        weights = {tensors[name].view.variables[0]: Weight(name, tensors[name]) for name in method.trainable}
+        # Sums in half precision are kept near the size of one part's gradient.
+        unit = graph.full((), terms.values.size) if has_half_state(graph) else one
+        accumulation = None
 
-        # A gradient is that of the mean loss, until the parts' are added up: then it is that of the sum.
-        mean_of = count
         if graph.deployment.parts > 1:
-            gradients, total, count = _over_parts(gradients, total, count)
-            mean_of = graph.full((), 1)
+            gradients = _over_parts(y, seed, weights, count, unit)
+        elif method.accumulate > 1:
+            accumulation = own = Accumulation(graph, terms.values.size)
+            backpropagate(
+                graph, [(y, seed)], weights, sink=lambda variable, term: own.add(weights[variable], term, count)
+            )
+            gradients = own.sums
+        else:
+            found = backpropagate(graph, [(y, seed)], weights)
+            gradients = {weight: found[variable] for variable, weight in weights.items() if variable in found}
+        if not gradients:
+            raise Error(f"no gradient reaches a trainable weight from the output {method.output}")
+        gradients = {weight: gradients[weight] for weight in weights.values() if weight in gradients}
+        _update_statistics(method, tensors)
+        if graph.deployment.parts > 1:
+            with graph.scope("loss.accumulate", "Accumulate"):
+                total, count = total_over_parts(total), total_over_parts(count)
         with graph.attributed(row):
             graph.output("loss", ops.map(lambda total, n: total / expr.maximum(n, 1), total, count, wide=True))
             graph.output("loss_scale", _wide(graph, "loss scale used", lambda x: x, scale))
 
         updated = graph.new((), BOOL, "(updated)")
         graph.output("updated", updated)
-        if method.accumulate > 1:
-            _accumulate(method, gradients, mean_of, count, scale, updated)
-        else:
+        if method.accumulate == 1:
             graph.output("is_due", graph.full((), True, BOOL))
-            _update_if_finite(method, gradients, graph.full((), 1) if mean_of is count else count, scale, updated)
+            sums_of = (count, unit) if graph.deployment.parts > 1 else (one, one)
+            _update_if_finite(method, gradients, *sums_of, scale, updated)
+            return
+        if accumulation is None:
+            accumulation = Accumulation(graph, terms.values.size * graph.deployment.parts)
+            for weight, gradient in gradients.items():
+                accumulation.add(weight, gradient, unit)
+        graph.output("is_due", is_due := accumulation.count(count, int(method.accumulate)))
+        with graph.body() as body:
+            sums = {weight: accumulation.sums[weight] for weight in gradients}
+            _update_if_finite(method, sums, accumulation.terms, accumulation.unit, scale, updated)
+        accumulation.end_if(is_due, body)
 
 
-def _backward(
-    method: Method, tensors: Mapping[str, Tensor], scale: Tensor, row: Origin
-) -> tuple[dict[Weight, Tensor], Tensor, Tensor]:
-    """The gradients of the scaled loss, and the sum and the number of the terms that the loss is the mean of."""
-    graph, y = scale.graph, tensors[method.output]
+def _loss(method: Method, y: Tensor, scale: Tensor, row: Origin) -> tuple[Terms, Tensor, Tensor]:
+    """The terms that the loss is the mean of, their sum, and the scaled loss's gradient for the model's output."""
+    graph = y.graph
     if not is_float(y.dtype) or not y.size:
         raise Error(f"the loss needs some floats, but the output {method.output} is {y.dtype}{list(y.shape)}")
     with graph.attributed(row):
@@ -119,26 +142,36 @@ def _backward(
         total = ops.reduce(terms.values, "sum", wide=True)
     with graph.scope("loss.grad", "LossGrad"):
         seed = terms.gradient(_wide(graph, "loss factor", lambda s, n: s / expr.maximum(n, 1), scale, terms.count))
-    weights = [Weight(name, tensors[name]) for name in method.trainable]
-    found = backpropagate(graph, [(y, seed)], [weight.tensor.view.variables[0] for weight in weights])
-    gradients = {
-        weight: found[variable] for weight in weights if (variable := weight.tensor.view.variables[0]) in found
-    }
-    if not gradients:
-        raise Error(f"no gradient reaches a trainable weight from the output {method.output}")
-    return gradients, total, terms.count
+    return terms, total, seed
+
+
+def _update_statistics(method: Method, tensors: Mapping[str, Tensor]) -> None:
+    for name, newer in method.statistics.items():
+        with (old := tensors[name]).graph.scope(f"{name}.update", "RunningStatistic"):
+            assign(old, lambda old, new: expr.where(expr.isfinite(new), new, old), old, tensors[newer])
 
 
 def _over_parts(
-    gradients: dict[Weight, Tensor], total: Tensor, count: Tensor
-) -> tuple[dict[Weight, Tensor], Tensor, Tensor]:
-    """The sums over micro-batches and replicas. A part weighs as much as it has terms."""
-    graph, sums = total.graph, {}
-    for weight, gradient in gradients.items():
+    y: Tensor, seed: Tensor, weights: Mapping[Variable, Weight], count: Tensor, unit: Tensor
+) -> dict[Weight, Tensor]:
+    """The gradients' sums over micro-batches and replicas, in which a part weighs its count of terms over `unit`.
+
+    Each node's term joins its sum at once, so that it is freed.
+    """
+    graph, sums, share = y.graph, dict[Weight, Tensor](), count
+    if has_half_state(graph):
+        with graph.scope("loss.grad", "LossGrad"):
+            share = _wide(graph, "share of the part", lambda count, unit: count / unit, count, unit)
+
+    def add(variable: Variable, term: Tensor) -> None:
+        weight = weights[variable]
         with graph.scope(f"{weight.name}.accumulate", "Accumulate"):
-            sums[weight] = total_over_parts(gradient, count, weight.temporary("gradient of the batch"))
-    with graph.scope("loss.accumulate", "Accumulate"):
-        return sums, total_over_parts(total), total_over_parts(count)
+            if weight not in sums:
+                sums[weight] = weight.temporary("gradient of the batch", may_be_half=True)
+            total_over_parts(term, share, sums[weight])
+
+    backpropagate(graph, [(y, seed)], weights, sink=add)
+    return sums
 
 
 def _wide(graph: Builder, name: str, function: ExprFunction, *scalars: Tensor) -> Tensor:
@@ -146,43 +179,17 @@ def _wide(graph: Builder, name: str, function: ExprFunction, *scalars: Tensor) -
     return assign(graph.new((), FLOAT32, f"({name})", wide=True), function, *scalars)
 
 
-def _accumulate(
-    method: Method, gradients: dict[Weight, Tensor], mean_of: Tensor, count: Tensor, scale: Tensor, updated: Tensor
-) -> None:
-    """A batch weighs as much as it has terms, so that batches of any sizes add up to one large one."""
-    graph = scale.graph
-    sums = {weight: weight.zeros("accumulated gradient") for weight in gradients}
-    batches, terms = scalar(graph, "accumulated batches", dtype="int32"), scalar(graph, "accumulated terms")
-    for weight, gradient in gradients.items():
-        with graph.scope(f"{weight.name}.accumulate", "Accumulate"):
-            assign(sums[weight], lambda total, gradient, n: total + gradient * n, sums[weight], gradient, mean_of)
-    with graph.scope("accumulation", "Accumulate"):
-        row = graph.origin()
-        assign(batches, lambda batches: batches + 1, batches)
-        assign(terms, lambda terms, count: terms + count, terms, count)
-        flush = graph.input(FLUSH, (), BOOL)
-        is_due = ops.map(lambda batches, flush: (batches >= int(method.accumulate)) | flush, batches, flush)
-        graph.output("is_due", is_due)
-    with graph.body() as body:
-        _update_if_finite(method, sums, terms, scale, updated)
-        with graph.attributed(row):
-            cleared = (*sums.values(), batches, terms)
-            assign_all("clear", *(Store(x, lambda zero: zero, [graph.full((), 0, x.dtype)]) for x in cleared))
-    with graph.attributed(row):
-        when(is_due, body)
-
-
 def _update_if_finite(
-    method: Method, gradients: dict[Weight, Tensor], count: Tensor, scale: Tensor, updated: Tensor
+    method: Method, gradients: dict[Weight, Tensor], count: Tensor, unit: Tensor, scale: Tensor, updated: Tensor
 ) -> None:
-    """The gradients are sums of `count` terms, times `scale`."""
+    """The gradients are sums of `count` terms, times `scale` and over `unit`."""
     graph = scale.graph
     rate = graph.input(RATE, (), FLOAT32, wide=True)
     with graph.scope("finite gradients", "CheckFinite"):
         row = graph.origin()
         flags = [ops.reduce(ops.map(expr.isfinite, gradient), "and")[None] for gradient in gradients.values()]
         assign(updated, lambda x: x, ops.reduce(concatenate(flags), "and"))
-        factor = _wide(graph, "gradient factor", lambda scale, n: 1 / (scale * expr.maximum(n, 1)), scale, count)
+        factor = _wide(graph, "gradient factor", lambda s, n, unit: unit / (s * expr.maximum(n, 1)), scale, count, unit)
     with graph.body() as body:
         update(method.optimizer, gradients, factor, rate)
     with graph.attributed(row):

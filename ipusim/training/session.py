@@ -25,11 +25,12 @@ from ipusim.sessions.turns import in_turn
 from ipusim.support.arguments import check_types
 from ipusim.support.files import check_apart, check_writable
 from ipusim.support.progress import Progress, silent
+from ipusim.training.accumulation import FLUSH
 from ipusim.training.checkpoint import model_digest, open_checkpoint, write_checkpoint
 from ipusim.training.losses import LABELS
 from ipusim.training.optimizers import Optimizer, check_number
 from ipusim.training.parameters import running_statistics, trainable_names
-from ipusim.training.program import FLUSH, RATE, Method, TrainingSource
+from ipusim.training.program import RATE, Method, TrainingSource
 from ipusim.training.saving import save_model
 from ipusim.training.state import master_name
 
@@ -185,6 +186,8 @@ class TrainingSession(BaseSession):
             "accumulation": int(method.accumulate),
             "loss scale": method.loss_scale if method.loss_scale == "dynamic" else float(method.loss_scale),
             "precision": options["precision"],
+            "optimiser precision": options["optimizer_precision"],
+            "clipping norm": options["clip_norm"] and float(options["clip_norm"]),
             "seed": int(options["seed"]),
             "count of replicas": int(options["replicas"]),
             "count of micro-batches": int(options["micro_batches"]),

@@ -1,15 +1,15 @@
 """The optimisers' formulas, as maps on the tiles that hold the weights."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ipusim import ops
-from ipusim.dtypes import FLOAT32
-from ipusim.ir.tensor import Tensor
+from ipusim.dtypes import FLOAT32, compute_type
+from ipusim.ir.tensor import Tensor, concatenate
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.ops.primitives.assign import assign
-from ipusim.training.optimizers import SGD, Adam, AdamW, Optimizer
+from ipusim.training.optimizers import LAMB, LARS, SGD, Adam, AdamW, Optimizer
 from ipusim.training.state import Weight, scalar
 
 #: Updates a weight's master copy, given that and its gradient.
@@ -19,9 +19,13 @@ _Rule = Callable[[Weight, Tensor, Tensor], None]
 def update(optimizer: Optimizer, gradients: dict[Weight, Tensor], factor: Tensor, rate: Tensor) -> None:
     """Appends one update by the gradients times `factor`, at the learning rate `rate`."""
     graph, kind = rate.graph, type(optimizer).__name__
+    if (limit := graph.options["clip_norm"]) is not None:
+        with graph.scope("gradient norm", "ClipNorm"):
+            factor = _clipped(factor, gradients.values(), float(limit))
     with graph.scope("update", kind):
-        rule = _sgd(optimizer, rate) if isinstance(optimizer, SGD) else _adam(optimizer, rate)
-    decay = 0 if isinstance(optimizer, AdamW) else optimizer.weight_decay
+        rule = _rule(optimizer, rate)
+    # The others apply the decay themselves.
+    decay = 0 if isinstance(optimizer, AdamW | LAMB | LARS) else optimizer.weight_decay
 
     def decayed(gradient: Expr, factor: Expr, weight: Expr) -> Expr:
         return gradient * factor + weight * decay if decay else gradient * factor
@@ -35,11 +39,49 @@ def update(optimizer: Optimizer, gradients: dict[Weight, Tensor], factor: Tensor
                 assign(weight.tensor, lambda x: x, master)
 
 
+def _squares(x: Tensor) -> Tensor:
+    """Their sum, in full precision."""
+    squares = ops.map(lambda x: expr.square(expr.cast(x, compute_type(x.dtype))), x, wide=True)
+    return ops.reduce(squares, "sum", wide=True)
+
+
+def _clipped(factor: Tensor, gradients: Iterable[Tensor], limit: float) -> Tensor:
+    """The factor that brings the gradients' norm, taken over all of them, down to the limit."""
+    each = [ops.map(lambda x: expr.cast(x, FLOAT32), _squares(gradient), wide=True)[None] for gradient in gradients]
+    total = ops.reduce(concatenate(each), "sum", wide=True)
+    return ops.map(lambda factor, total: expr.minimum(factor, limit / expr.sqrt(total)), factor, total, wide=True)
+
+
+def _rule(optimizer: Optimizer, rate: Tensor) -> _Rule:
+    if isinstance(optimizer, SGD):
+        return _sgd(optimizer, rate)
+    return _lars(optimizer, rate) if isinstance(optimizer, LARS) else _adam(optimizer, rate)
+
+
+def _lars(settings: LARS, rate: Tensor) -> _Rule:
+    decay = settings.weight_decay
+
+    def local_rate(rate: Expr, weights: Expr, gradients: Expr) -> Expr:
+        """Where either norm is 0 the paper's rate is 0 or undefined, and a bias of zeros would never move."""
+        size, slope = expr.sqrt(weights), expr.sqrt(gradients)
+        trust = settings.trust_coefficient * size / (slope + decay * size)
+        return rate * expr.where((size > 0) & (slope > 0), trust, 1)
+
+    def rule(weight: Weight, master: Tensor, gradient: Tensor) -> None:
+        velocity = weight.zeros("momentum", may_be_half=True)
+        own = ops.map(local_rate, rate, _squares(master), _squares(gradient), wide=True)
+        operands = velocity, gradient, master, own
+        assign(velocity, lambda v, g, w, rate: v * settings.momentum + rate * (g + w * decay), *operands)
+        assign(master, lambda w, v: w - v, master, velocity)
+
+    return rule
+
+
 def _sgd(settings: SGD, rate: Tensor) -> _Rule:
     def rule(weight: Weight, master: Tensor, gradient: Tensor) -> None:
         velocity, momentum = gradient, settings.momentum
         if momentum:
-            velocity = weight.zeros("momentum")
+            velocity = weight.zeros("momentum", may_be_half=True)
             assign(velocity, lambda v, g: v * momentum + g, velocity, gradient)
         if settings.nesterov:
             assign(master, lambda w, g, v, rate: w - rate * (g + v * momentum), master, gradient, velocity, rate)
@@ -50,21 +92,34 @@ def _sgd(settings: SGD, rate: Tensor) -> _Rule:
 
 
 def _adam(settings: Adam, rate: Tensor) -> _Rule:
-    (beta1, beta2), decay = settings.betas, settings.weight_decay if isinstance(settings, AdamW) else 0
+    (beta1, beta2), decay = settings.betas, settings.weight_decay if isinstance(settings, AdamW | LAMB) else 0
     count = scalar(rate.graph, "updates", dtype="int32")
     assign(count, lambda count: count + 1, count)
-    stride = ops.map(lambda rate, count: rate / _correction(beta1, count), rate, count, wide=True)
+    # LAMB's learning rate comes in only after its step has been measured.
+    pace = rate.graph.full((), 1) if isinstance(settings, LAMB) else rate
+    stride = ops.map(lambda pace, count: pace / _correction(beta1, count), pace, count, wide=True)
     boost = ops.map(lambda count: 1 / expr.sqrt(_correction(beta2, count)), count, wide=True)
 
-    def moved(w: Expr, mean: Expr, square: Expr, rate: Expr, stride: Expr, boost: Expr) -> Expr:
-        shrunk = w * (1 - rate * decay) if decay else w
-        return shrunk - stride * mean / (expr.sqrt(square) * boost + settings.epsilon)
+    def step(mean: Expr, square: Expr, stride: Expr, boost: Expr) -> Expr:
+        return stride * mean / (expr.sqrt(square) * boost + settings.epsilon)
+
+    def moved(w: Expr, rate: Expr, *moments: Expr) -> Expr:
+        return (w * (1 - rate * decay) if decay else w) - step(*moments)
+
+    def trusted(rate: Expr, weights: Expr, steps: Expr) -> Expr:
+        return rate * expr.where((weights > 0) & (steps > 0), expr.sqrt(weights) / expr.sqrt(steps), 1)
 
     def rule(weight: Weight, master: Tensor, gradient: Tensor) -> None:
-        mean, square = weight.zeros("first moment"), weight.zeros("second moment")
+        mean, square = weight.zeros("first moment", may_be_half=True), weight.zeros("second moment")
         assign(mean, lambda mean, g: mean * beta1 + g * (1 - beta1), mean, gradient)
         assign(square, lambda square, g: square * beta2 + g * (1 - beta2) * g, square, gradient)
-        assign(master, moved, master, mean, square, rate, stride, boost)
+        moments = mean, square, stride, boost
+        if isinstance(settings, LAMB):
+            change = assign(gradient, lambda w, *moments: step(*moments) + w * decay, master, *moments)
+            own = ops.map(trusted, rate, _squares(master), _squares(change), wide=True)
+            assign(master, lambda w, change, rate: w - rate * change, master, change, own)
+        else:
+            assign(master, moved, master, rate, *moments)
 
     return rule
 

@@ -1,7 +1,7 @@
 """The backward pass. Primitives have rules; every other operation is differentiated through those."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from ipusim.dtypes import is_float
 from ipusim.errors import Error
@@ -56,19 +56,31 @@ def backpropagate(
     seeds: Iterable[tuple[Tensor, Tensor]],
     variables: Iterable[Variable],
     stop: Collection[Variable] = (),
+    sink: Callable[[Variable, Tensor], object] | None = None,
 ) -> dict[Variable, Tensor]:
-    """The gradients of these variables, given pairs of a tensor and its gradient. One that is missing is zero."""
-    seeds, graph.is_backward = list(seeds), True
+    """The gradients of these variables, given pairs of a tensor and its gradient. One that is missing is zero.
+
+    A `sink` is given each node's term of them instead, as soon as there is one. No op may then give them.
+    """
+    seeds, wanted, graph.is_backward = list(seeds), set(variables), True
     history = graph.ancestors((variable for y, _ in seeds for variable in y.view.variables), stop)
-    active = _active(graph, history, variables, stop)
+    active = _active(graph, history, wanted, stop)
     terms: dict[Variable, list[Tensor]] = defaultdict(list)
+    fresh: dict[Variable, list[Tensor]] = defaultdict(list)
     found: dict[Variable, Tensor] = {}
 
     def send(x: Tensor, gradient: Tensor) -> None:
         if (gradient.shape, gradient.dtype) != (x.shape, x.dtype):
             raise Error(f"the gradient {gradient} has another shape or type than {x}")
         for variable, term in through_view(x.view, gradient, active):
-            terms[variable].append(term)
+            (fresh if sink and variable in wanted else terms)[variable].append(term)
+
+    def drain() -> None:
+        while sink and fresh:
+            variable = next(iter(fresh))
+            with graph.scope(f"{variable.name}.grad", "GradSum"):
+                term = total(fresh.pop(variable))
+            sink(variable, term)
 
     def collect(y: Tensor) -> Tensor | None:
         reached = [variable for variable in y.view.variables if variable in terms and variable not in found]
@@ -78,11 +90,14 @@ def backpropagate(
     for y, seed in seeds:
         with graph.scope("outputs.grad", "GradSum"):
             send(y, seed)
+    node = None
     for each in reversed(history):
         if isinstance(each, Variable):
             with graph.scope(f"{each.name}.grad", "GradSum"):
                 collect(Tensor(graph, View.of(each)))
             continue
+        if node != (node := each.origin):
+            drain()
         with graph.attributed(each.origin.renamed(".grad", "Grad")):
             inputs, incoming = graph.tensors(each.inputs), [collect(y) for y in graph.tensors(each.outputs)]
             needed = [not active.isdisjoint(x.view.variables) for x in inputs]
@@ -90,6 +105,7 @@ def backpropagate(
                 for x, is_needed, gradient in zip(inputs, needed, _apply_rule(graph, each, incoming), strict=True):
                     if is_needed and (dx := gradient() if callable(gradient) else gradient):
                         send(x, dx)
+    drain()
     return found
 
 

@@ -81,6 +81,8 @@ def total_over_parts(term: Tensor, weight: Tensor | None = None, total: Tensor |
     """The sum of `term * weight` over all micro-batches and replicas. It is complete after the last such sum."""
     graph = term.graph
     total = total or graph.new(term.shape, compute_type(term.dtype), wide=True)
-    graph.totals += total.view.variables
-    weight, dtype = weight or graph.full((), 1), total.dtype
-    return assign(total, lambda t, x, w: t + expr.cast(x, dtype) * expr.cast(w, dtype), total, term, weight)
+    graph.totals += [variable for variable in total.view.variables if variable not in graph.totals]
+    weight, dtype = weight or graph.full((), 1), compute_type(total.dtype)
+    return assign(
+        total, lambda t, x, w: expr.cast(t, dtype) + expr.cast(x, dtype) * expr.cast(w, dtype), total, term, weight
+    )

@@ -42,7 +42,7 @@ class Partitioner:
         self._deployment = deployment
         self._graph, self._units, self._schedule = graph, units, schedule
         self._chips, self._has_backward = deployment.chips, units.forward < len(tasks)
-        found, homes = owners(tasks, units.of_task, len(units.pins) - 1, graph.resident)
+        found, homes = owners(tasks, units.of_task, len(units.pins) - 1, graph)
         unit_of = [each[0] for each in found]
         crossing_bytes = self._crossing_bytes(tasks)
         self._cuts = self._possible_cuts(crossing_bytes, homes)

@@ -18,11 +18,14 @@ from ipusim.scheduler.schedule import Schedule
 
 
 def staged(body: list[Task], backward: Collection[Task], chips: int, state: Collection[Variable]) -> list[Task]:
-    """Gives each step the first stage on its chip that is not before what it waits for, and sorts them so."""
+    """Gives each step the first stage on its chip that is not before what it waits for, and sorts them so.
+
+    Backward work, and work on weights alone, then moves on to the stage that needs it.
+    """
     written: dict[Variable, int] = {}
     used: dict[Variable, int] = {}
     changing = {variable for task in body for variable in task.writes if variable in state}
-    members: dict[int, list[Task]] = defaultdict(list)
+    numbers: dict[Task, int] = {}
     for group in ([body[position] for position in positions] for positions in outermost(body)):
         reads, writes = [v for each in group for v in each.reads], [v for each in group for v in each.writes]
         name, chip = group[0].shares[-1][0].name, group[0].place.chip
@@ -35,9 +38,31 @@ def staged(body: list[Task], backward: Collection[Task], chips: int, state: Coll
             raise Error(f"{stale[0].name} passes from one micro-batch to the next, so its users must share a chip")
         written.update(dict.fromkeys(writes, number))
         used.update({variable: max(used.get(variable, 0), number) for variable in (*reads, *writes)})
-        members[number] += group
+        numbers.update(dict.fromkeys(group, number))
+    _postpone(body, {task for task in body if task in backward or all(v in state for v in task.reads)}, numbers)
+    members: dict[int, list[Task]] = defaultdict(list)
+    for task in body:
+        members[numbers[task]].append(task)
     stages = enumerate(members[number] for number in sorted(members))
     return [replace(each, place=replace(each.place, stage=number)) for number, own in stages for each in own]
+
+
+def _postpone(body: list[Task], movable: Collection[Task], numbers: dict[Task, int]) -> None:
+    """Recomputing and transposing wait for no gradient, but their results would wait for it with every micro-batch.
+
+    That happens where a pin leads back to an earlier chip, so that a chip has a stage before the one that needs them.
+    """
+    writes = Counter(variable for task in body for variable in task.writes)
+    readers: dict[Variable, list[Task]] = defaultdict(list)
+    written_later: set[Variable] = set()
+    for task in reversed(body):
+        later = [reader for variable in task.writes for reader in readers[variable]]
+        is_free = not task.blocks and written_later.isdisjoint(task.reads) and all(writes[v] == 1 for v in task.writes)
+        if task in movable and is_free and {reader.place.chip for reader in later} == {task.place.chip}:
+            numbers[task] = min(numbers[reader] for reader in later)
+        written_later.update(task.writes)
+        for variable in task.reads:
+            readers[variable].append(task)
 
 
 def _chip_of(stage: int, chips: int) -> int:
@@ -88,18 +113,29 @@ class Pipeline:
             self._stages[stage] = range(steps[0], end), range(end, steps[-1] + 1)
         self._others: dict[tuple[int, bool, tuple[int, ...]], Counter[Variable]] = {}
 
-    def order(self) -> Iterator[tuple[range, int | None]]:
+    @property
+    def ticks(self) -> int:
+        count = self._schedule.placement.micro_batches
+        return count + max(self._stages, default=-count)
+
+    @property
+    def rest(self) -> range:
+        """The steps that run once, after all micro-batches."""
+        return range(self.length, len(self._places))
+
+    def tick(self, tick: int) -> Iterator[tuple[range, int]]:
         """Runs of steps, each with its micro-batch."""
         count = self._schedule.placement.micro_batches
-        for tick in range(count + max(self._stages, default=-count)):
-            active = [
-                (*self._stages[stage], tick - stage) for stage in reversed(self._stages) if 0 <= tick - stage < count
-            ]
-            yield from ((work, part) for work, _, part in active if work)
-            # Every second pair of neighbours goes first, so that no copy waits for a whole chain of others.
-            copies = [(range(step, step + 1), part) for _, steps, part in active for step in steps]
-            yield from sorted(copies, key=lambda copy: min(self._places[copy[0].start].chips) % 2)
-        yield range(self.length, len(self._places)), None
+        active = [(*self._stages[stage], tick - stage) for stage in reversed(self._stages) if 0 <= tick - stage < count]
+        yield from ((work, part) for work, _, part in active if work)
+        # Every second pair of neighbours goes first, so that no copy waits for a whole chain of others.
+        copies = [(range(step, step + 1), part) for _, steps, part in active for step in steps]
+        yield from sorted(copies, key=lambda copy: min(self._places[copy[0].start].chips) % 2)
+
+    def order(self) -> Iterator[tuple[range, int | None]]:
+        for tick in range(self.ticks):
+            yield from self.tick(tick)
+        yield self.rest, None
 
     def held_by_others(self, step: int) -> Counter[Variable]:
         """How many other micro-batches hold each variable of a step's chips while one runs that step."""

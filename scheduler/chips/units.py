@@ -5,12 +5,12 @@ Any other work, such as an optimiser's, goes with the data that it writes or rea
 """
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ipusim.deployment import Deployment
 from ipusim.errors import Error
-from ipusim.graph.tile_graph import Task, outermost
+from ipusim.graph.tile_graph import Task, TileGraph, outermost
 from ipusim.layout.views import Variable
 
 
@@ -74,18 +74,23 @@ def between_pins(tasks: Sequence[Task], pins: Mapping[str, int]) -> set[Variable
 
 
 def owners(
-    tasks: Sequence[Task], wishes: Sequence[int | None], last: int, resident: Collection[Variable]
+    tasks: Sequence[Task], wishes: Sequence[int | None], last: int, graph: TileGraph
 ) -> tuple[list[list[int]], dict[Variable, int]]:
-    """The unit or chip of each task's vertices, and of each variable, which stays where it is first used."""
+    """The unit or chip of each task's vertices, and of each variable, which stays where it is first used.
+
+    A term is added to a total where the term is.
+    """
+    resident, totals = graph.resident, set(graph.totals)
     found: list[list[int]] = []
     homes: dict[Variable, int] = {}
     for task, wish in zip(tasks, wishes, strict=True):
         found.append([])
         for each in task.vertices:
             reads, writes = ([v for view in views for v in view.variables] for views in (each.inputs, each.outputs))
-            owner = next((homes[variable] for variable in writes if variable in homes), wish)
+            roaming = totals.intersection(writes)
+            owner = next((homes[variable] for variable in writes if variable in homes and not roaming), wish)
             if owner is None:
-                placed = (variable for variable in reads if variable in homes)
+                placed = (variable for variable in reads if variable in homes and variable not in roaming)
                 largest = max(placed, key=lambda variable: (variable.size, variable in resident), default=None)
                 owner = last if largest is None else homes[largest]
             found[-1].append(owner)

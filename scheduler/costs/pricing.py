@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from ipusim.dtypes import FLOAT16, device_bytes
 from ipusim.ir.operators import Origin
@@ -58,7 +59,11 @@ def price(schedule: Schedule) -> Profile:
     trips = expected_trips(schedule.program, functools.cache(lambda step: costs[step].total))
     for number, step in enumerate(schedule.steps):
         trips[number] *= 1 if step.place.stage is None else placement.micro_batches
-    return timed(profile, schedule, trips, exact=not depends_on_data(schedule.program))
+    profile = timed(profile, schedule, trips, exact=not depends_on_data(schedule.program))
+    if left_out := profile.repetition.times * profile.repetition.micro_batches:
+        note = f"The pipeline repeats itself, so timelines leave out {left_out:,} of its ticks. The totals count all."
+        return replace(profile, notes=(*profile.notes, note))
+    return profile
 
 
 def step_cycles(schedule: Schedule) -> list[int]:

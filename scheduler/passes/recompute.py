@@ -10,7 +10,9 @@ import numpy as np
 
 from ipusim.deployment import Deployment
 from ipusim.graph.tile_graph import Task, TileGraph, outermost
+from ipusim.kernels.generate import Generate
 from ipusim.layout.views import Variable
+from ipusim.scheduler.chips.links import copy_vertices
 from ipusim.scheduler.passes.twins import twin, with_twins
 
 
@@ -31,21 +33,35 @@ class Recomputer:
                 self._writers[variable].append(position)
         self._results = {variable for view in graph.outputs.values() for variable in view.variables}
 
-    def tasks(self) -> list[Task]:
+    def tasks(self) -> tuple[list[Task], int]:
+        """All of them, and how many the forward pass now has."""
         starts = {position: group[0] for group in outermost(self._tasks) for position in group}
         twins: dict[Variable, Variable] = {}
         before: dict[int, list[Task]] = defaultdict(list)
+        snapshots: dict[int, list[Task]] = defaultdict(list)
         for segment in (segment for chip in range(self._deployment.chips) for segment in self._segments(chip)):
             if again := self._needed(segment):
                 written = [variable for position in again for variable in self._tasks[position].writes]
                 first_use = min(reader for v in written for reader in self._readers[v] if reader >= self._forward)
-                for variable in written:
-                    twins[variable] = twin(self._graph, variable)
-                    self._homes[twins[variable]] = self._homes[variable]
-                before[starts[first_use]] += [_named_again(with_twins(self._tasks[each], twins)) for each in again]
+                twins |= {variable: self._twin(variable) for variable in written}
+                for position in again:
+                    task = self._tasks[position]
+                    counts = {counter: self._twin(counter) for counter in _counters(task)}
+                    snapshots[position] += [self._snapshot(task, *pair) for pair in counts.items()]
+                    before[starts[first_use]].append(_named_again(with_twins(task, twins | counts)))
         rest = range(self._forward, len(self._tasks))
         backward = [each for position in rest for each in (*before[position], with_twins(self._tasks[position], twins))]
-        return self._tasks[: self._forward] + backward
+        forward = [each for position in range(self._forward) for each in (*snapshots[position], self._tasks[position])]
+        return forward + backward, len(forward)
+
+    def _twin(self, variable: Variable) -> Variable:
+        new = twin(self._graph, variable)
+        self._homes[new] = self._homes[variable]
+        return new
+
+    def _snapshot(self, draw: Task, counter: Variable, copy: Variable) -> Task:
+        vertices = copy_vertices(counter, copy, self._graph.mappings.of(counter))
+        return replace(draw, name="keep seed", shares=draw.shares[-1:], vertices=(vertices,), writes={copy: True})
 
     def _last_forward_reader(self, variable: Variable) -> int:
         return max((reader for reader in self._readers[variable] if reader < self._forward), default=-1)
@@ -110,8 +126,14 @@ class Recomputer:
             and all(reader in segment or reader >= self._forward for reader in self._readers[v])
             for v in task.writes
         )
-        is_stable = not any(position <= writer <= until for v in task.reads for writer in self._writers[v])
+        reads = set(task.reads) - set(_counters(task))
+        is_stable = not any(position <= writer <= until for v in reads for writer in self._writers[v])
         return is_local and is_stable and not task.blocks
+
+
+def _counters(task: Task) -> list[Variable]:
+    """What a draw of random numbers follows from. With a copy of that, the same numbers can be drawn again."""
+    return task.reads if isinstance(task.vertices[0].kernel, Generate) else []
 
 
 def _named_again(task: Task) -> Task:

@@ -105,7 +105,7 @@ def test_ctrl_c_saves_the_weights_so_far_under_another_name(start):
         (f"{TRAIN} --labels y", "no array called y"),
         (f"{TRAIN} --labels more", "same number of samples"),
         (f"{TRAIN} --momentum 0.9", "for --optimizer sgd"),
-        (f"{TRAIN} --optimizer lion", "sgd, adam or adamw"),
+        (f"{TRAIN} --optimizer lion", "adamw, lamb or lars"),
         (f"{TRAIN} --loss-scale large", "loss scale must be"),
         (f"{TRAIN} --save missing/out.onnx", "no folder"),
     ],

@@ -120,14 +120,19 @@ def test_recomputing_trades_cycles_for_memory_and_changes_no_bit(options, precis
     assert 1.1 < again.profile.cycles.total / kept.profile.cycles.total < 1.6
 
 
-def test_recomputing_does_not_draw_a_dropout_mask_again():
+@pytest.mark.parametrize("options", [{}, {"ipus": 2, "micro_batches": 2, "replicas": 2}], ids=str)
+def test_recomputing_draws_a_dropout_mask_again_from_its_seed(options):
     body = "".join(f"d{n} = Dropout(h{n}, half, on) p{n} = Mul(d{n}, w) h{n + 1} = Tanh(p{n}) " for n in range(12))
     constants = {"half": np.array(0.1, np.float32), "on": np.array(True), "w": np.full(8, 1.5, np.float32)}
     model = text_model(f"g (float[n, 8] h0) => (float[n, 8] h12) {{ {body} }}", **constants)
-    kept, again = (ipusim.Session(model, gradients=["w"], tiles=2, recompute=flag) for flag in (False, True))
+    kept, again = (ipusim.Session(model, gradients=["w"], tiles=2, recompute=flag, **options) for flag in (False, True))
     feeds = {"h0": np.ones((16, 8), np.float32)}
-    assert_same_bits(again.run(feeds), kept.run(feeds))
-    assert any(op.type.endswith("Recompute") for op in again.profile.operators)
+    for _ in range(2):
+        assert_same_bits(again.run(feeds), kept.run(feeds))
+    profile = again.profile
+    assert any(
+        step.name == "random" and profile.operators[step.operator].type == "DropoutRecompute" for step in profile.steps
+    )
 
 
 def test_each_replica_and_micro_batch_draws_its_own_numbers():
@@ -241,7 +246,7 @@ def test_small_forms_of_the_large_examples_match_onnxruntime_in_a_pipeline(model
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("(float[n] x) => (float[n] y) { y = Exp(x) }", {"ipus": 0}, "auto or a whole number from 1 to 256"),
+        ("(float[n] x) => (float[n] y) { y = Exp(x) }", {"ipus": 0}, "auto or a whole number from 1 to 1,024"),
         ("(float[n] x) => (float[n] y) { y = Exp(x) }", {"ipus": 2, "pins": {"y": 2}}, "chip of y must be .* 0 to 1"),
         ("(float[n] x) => (float[n] y) { y = Exp(x) }", {"ipus": 2, "pins": {"z*": 1}}, "no node .* matches the pin"),
         ("(float[n] x) => (float[n] y) { y = Exp(x) }", {"replicas": 3}, "batch of 4, which is no multiple of the 3"),

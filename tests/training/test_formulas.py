@@ -1,10 +1,10 @@
-"""Training against a float64 implementation in NumPy, written from the algorithms in PyTorch's documentation."""
+"""Training against a float64 implementation in NumPy, from the algorithms in PyTorch's manual and the papers."""
 
 import numpy as np
 import pytest
 
 import ipusim
-from ipusim import SGD, Adam, AdamW, TrainingSession
+from ipusim import LAMB, LARS, SGD, Adam, AdamW, TrainingSession
 
 MACHINES = [{"tiles": 1}, {"tiles": 3, "spread": True}, {"tiles": 37, "spread": True, "fuse": False, "in_place": False}]
 OPTIMIZERS = [
@@ -14,6 +14,8 @@ OPTIMIZERS = [
     Adam(0.01),
     Adam(0.01, betas=(0.0, 0.9), epsilon=1e-3, weight_decay=0.1),
     AdamW(0.01, weight_decay=0.3),
+    LAMB(0.02, weight_decay=0.1),
+    LARS(0.5, weight_decay=0.05, trust_coefficient=0.05),
 ]
 
 
@@ -34,7 +36,8 @@ def loss_and_slope(loss, y, labels):
 
 
 class Reference:
-    def __init__(self, weights, optimizer, loss="cross_entropy"):
+    def __init__(self, weights, optimizer, loss="cross_entropy", clip_norm=np.inf):
+        self.clip_norm = clip_norm
         self.weights = {name: value.astype(np.float64) for name, value in weights.items()}
         self.optimizer, self.loss, self.count, self.first, self.second = optimizer, loss, 0, {}, {}
 
@@ -44,22 +47,34 @@ class Reference:
         loss, dy = loss_and_slope(self.loss, h @ w["w2"], labels)
         da = dy @ w["w2"].T * (1 - h * h)
         self.count += 1
-        for name, gradient in {"w1": x.T @ da, "b1": da.sum(0), "w2": h.T @ dy}.items():
+        gradients = {"w1": x.T @ da, "b1": da.sum(0), "w2": h.T @ dy}
+        norm = np.sqrt(sum((each**2).sum() for each in gradients.values()))
+        for name, unclipped in gradients.items():
+            gradient = unclipped * min(1, self.clip_norm / norm)
             w[name] = self._updated(name, w[name], gradient, self.optimizer.learning_rate if rate is None else rate)
         return loss
 
     def _updated(self, name, w, g, rate):
         o = self.optimizer
+        if isinstance(o, LARS):  # Algorithm 1 of arXiv:1708.03888.
+            size, slope = np.linalg.norm(w), np.linalg.norm(g)
+            local = o.trust_coefficient * size / (slope + o.weight_decay * size) if size and slope else 1
+            self.first[name] = o.momentum * self.first.get(name, 0) + rate * local * (g + o.weight_decay * w)
+            return w - self.first[name]
         if isinstance(o, AdamW):
             w = w - rate * o.weight_decay * w
-        else:
+        elif not isinstance(o, LAMB):
             g = g + o.weight_decay * w
         if isinstance(o, SGD):
             self.first[name] = b = g if self.count == 1 else o.momentum * self.first[name] + g
             return w - rate * (g + o.momentum * b if o.nesterov else b)
         self.first[name] = m = o.betas[0] * self.first.get(name, 0) + (1 - o.betas[0]) * g
         self.second[name] = v = o.betas[1] * self.second.get(name, 0) + (1 - o.betas[1]) * g * g
-        return w - rate * m / (1 - o.betas[0] ** self.count) / (np.sqrt(v / (1 - o.betas[1] ** self.count)) + o.epsilon)
+        r = m / (1 - o.betas[0] ** self.count) / (np.sqrt(v / (1 - o.betas[1] ** self.count)) + o.epsilon)
+        if isinstance(o, LAMB):  # Algorithm 2 of arXiv:1904.00962, with the identity for its function of the norm.
+            r = r + o.weight_decay * w
+            r = r * (np.linalg.norm(w) / np.linalg.norm(r) if w.any() and r.any() else 1)
+        return w - rate * r
 
 
 def assert_close(weights, expected, atol=5e-6):
@@ -218,3 +233,30 @@ def test_running_statistics_follow_the_batches(make_model, normal):
 def test_bad_settings_are_refused(make):
     with pytest.raises(ipusim.Error, match=r"must be|needs"):
         make()
+
+
+@pytest.mark.parametrize("optimizer", [LAMB(0.02), LARS(0.5)], ids=str)
+def test_a_bias_of_zeros_moves_under_layer_wise_rates(make_model, initial, batch, optimizer):
+    initial = initial | {"b1": np.zeros(40, np.float32)}
+    graph = "g (float[n, 7] x) => (float[n, 5] y) { a = Gemm(x, w1, b1) h = Tanh(a) y = MatMul(h, w2) }"
+    session, reference = (
+        TrainingSession(make_model(graph, **initial), optimizer, tiles=3),
+        Reference(initial, optimizer),
+    )
+    for data in (batch(), batch()):
+        session.step(*data)
+        reference.step(*data)
+    assert_close(session.weights(), reference.weights)
+    assert session.weights()["b1"].all()
+
+
+@pytest.mark.parametrize("limit", [0.05, 1000.0])
+@pytest.mark.parametrize("options", [{}, {"ipus": 2, "micro_batches": 3, "replicas": 2, "loss_scale": 64}], ids=str)
+def test_gradients_are_clipped_by_their_norm_over_all_weights(mlp, initial, batch, limit, options):
+    optimizer = SGD(0.5, weight_decay=0.1)
+    session = TrainingSession(mlp, optimizer, clip_norm=limit, tiles=3, spread=True, **options)
+    reference = Reference(initial, optimizer, clip_norm=limit)
+    for data in (batch(), batch()):
+        session.step(*data)
+        reference.step(*data)
+    assert_close(session.weights(), reference.weights)
