@@ -56,7 +56,9 @@ class Saboteur:
 
 
 def an_actor(cluster):
-    return next(iter(cluster.actors().values()))[0]
+    """The newest, since older releases of Ray leave a suspended one behind when it is replaced."""
+    actors = (actor for actors in cluster.actors().values() for actor in actors)
+    return max(actors, key=lambda actor: actor.create_time())
 
 
 def random_walk(graph):

@@ -347,6 +347,7 @@ def test_a_named_cluster_is_joined_and_left_running(launch: Launch, tmp_path: Pa
         error = refusal({address!r})
         assert {address!r} in str(error) and "token" in str(error), error
         """,
+        RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=token,
     )
     guest.finish()
