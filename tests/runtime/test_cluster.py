@@ -101,9 +101,10 @@ def test_minilm_gives_the_local_bits_on_four_actors_that_share_its_data(cluster,
 
 
 def test_a_session_on_the_programs_own_ray_keeps_off_a_head_without_cpus(cluster, remote):
-    with ipusim.Session(random_walk, backend="ray", actors=3, **SMALL) as session:
+    """Left to itself Ray picks nodes at random, which with fewer actors would often pass."""
+    with ipusim.Session(random_walk, backend="ray", actors=6, **SMALL) as session:
         session.load()
-        assert cluster.actors().keys() == set(cluster.nodes)
+        assert {node: len(actors) for node, actors in cluster.actors().items()} == dict.fromkeys(cluster.nodes, 3)
 
 
 @pytest.mark.thorough
