@@ -127,6 +127,20 @@ def test_a_loop_that_never_ends_is_stopped(graph):
         ipusim.Session(graph).run()
 
 
+def test_a_loop_may_take_exactly_its_limit_of_trips(graph):
+    left = graph.input("left", (), "int32")
+    going = ops.map(lambda left: left > 0, left)
+    with graph.record() as body:
+        ops.map(lambda left: left - 1, left, out=left)
+        ops.map(lambda left: left > 0, left, out=going)
+    graph.add(RepeatWhile(going, body, limit=3))
+    graph.output("end", left)
+    session = ipusim.Session(graph)
+    assert session.run({"left": np.int32(3)})["end"] == 0
+    with pytest.raises(ipusim.Error, match="limit of 3 trips"):
+        session.run({"left": np.int32(4)})
+
+
 @pytest.mark.parametrize("vectorized", [False, True])
 def test_a_users_vertex_sees_its_own_rows_and_is_charged_its_estimate(graph, vectorized):
     x, out = graph.input("x", (7, 2, 3)), graph.variable((7, 2))

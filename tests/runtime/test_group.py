@@ -14,3 +14,20 @@ def test_the_hosts_arrays_are_never_written_to():
     ones.flags.writeable = False
     for _ in range(2):
         np.testing.assert_array_equal(session.run({"whole": ones, "part": ones})["y"], 3 + (np.arange(40_000) < 5))
+
+
+def test_the_one_element_of_an_input_that_is_not_overwritten_keeps_its_value():
+    graph = ipusim.Graph(tiles=1)
+    x = graph.input("x", 5)
+    ops.scale(x[1:], 2, out=x[1:])
+    graph.output("y", x)
+    assert ipusim.Session(graph).run({"x": np.float32([7.25, 1, 2, 3, 4])})["y"].tolist() == [7.25, 2, 4, 6, 8]
+
+
+def test_a_map_reads_all_of_a_long_operand_before_it_overwrites_it_in_another_order():
+    """It is longer than the chunks that a kernel works in, and it is in the group's own memory."""
+    graph, values = ipusim.Graph(tiles=8), np.arange(300_000, dtype=np.float32)
+    x = ops.scale(graph.input("x", values.shape), 2)
+    ops.map(lambda x: x + 1, x[::-1], out=x)
+    graph.output("y", x)
+    np.testing.assert_array_equal(ipusim.Session(graph).run({"x": values})["y"], 2 * values[::-1] + 1)
