@@ -31,3 +31,12 @@ def test_a_map_reads_all_of_a_long_operand_before_it_overwrites_it_in_another_or
     ops.map(lambda x: x + 1, x[::-1], out=x)
     graph.output("y", x)
     np.testing.assert_array_equal(ipusim.Session(graph).run({"x": values})["y"], 2 * values[::-1] + 1)
+
+
+def test_an_output_that_starts_at_zero_does_so_in_every_run():
+    graph = ipusim.Graph(tiles=1)
+    total = graph.variable(2)
+    ops.add(total, graph.input("x", 2), out=total)
+    graph.output("total", total)
+    session = ipusim.Session(graph)
+    assert [session.run({"x": np.float32([1, 2])})["total"].tolist() for _ in range(2)] == [[1, 2], [1, 2]]
