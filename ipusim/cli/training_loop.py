@@ -114,9 +114,12 @@ def _check_options(
                 raise Error(f"--estimate trains nothing, so there is nothing for {flag}")
             check(path)
     written = {"--checkpoint": checkpoint, **showing.files()}
-    read = files_read(model, {"--save": save, **written}) | {"--data": data.data}
+    unfinished = {"the partial model of --save": save and str(_partial_path(Path(save)))}
+    read = files_read(model, {"--save": save, **unfinished, **written}) | {"--data": data.data}
     check_apart(written, read)
     check_apart({"--save": save, **written}, read | {"the model": None})  # It may replace that.
+    # A checkpoint goes on only with the model that it began with, so then a stop must not replace that.
+    check_apart(unfinished | written, read if checkpoint else read | {"the model": None})
     for flag, path in written.items():
         if save and path and is_data_file(Path(path), Path(save)):
             raise Error(f"{path} is named like a data file of --save {save}; name another for {flag}")
@@ -224,7 +227,7 @@ def _keeping(
         if checkpoints and results and isinstance(error, KeyboardInterrupt):
             checkpoints.on_stop(results)
         if save is not None and any(result.updated for result in results):
-            _save_partial(session, Path(save), len(results))
+            _save_partial(session, _partial_path(Path(save)), len(results))
         raise
     stop.has_stopped = True
     if save is not None:
@@ -232,9 +235,12 @@ def _keeping(
         say(f"Saved {save}.")
 
 
+def _partial_path(path: Path) -> Path:
+    """Another name, so that half-trained weights never replace a finished model."""
+    return path.with_stem(f"{path.stem}.partial")
+
+
 def _save_partial(session: TrainingSession, path: Path, steps: int) -> None:
-    """Under another name, so that half-trained weights never replace a finished model."""
-    path = path.with_stem(f"{path.stem}.partial")
     with contextlib.suppress(Error):  # What stopped the training is the error to show.
         session.save(path)
         say(f"Stopped after {steps:,} step(s). Saved {path}.")

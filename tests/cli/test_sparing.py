@@ -53,6 +53,27 @@ def test_a_file_that_is_read_is_refused_as_a_result(cli, command, cause):
     assert files() == before
 
 
+@pytest.mark.parametrize(
+    ("moved", "words"),
+    [
+        ("model.onnx", "out.partial.onnx --data data.npz --checkpoint state"),
+        ("data.npz", "model.onnx --data out.partial.onnx"),
+        ("own.py", "model.onnx --data data.npz --profile out.partial.onnx"),
+    ],
+)
+def test_the_model_that_a_stop_would_save_spares_other_files_too(cli, moved, words):
+    Path(moved).rename("out.partial.onnx")
+    before = files()
+    status, _, err = cli(f"train {words} --loss mse --save out.onnx")
+    assert (status, "the partial model of --save" in err) == (2, True)
+    assert files() == before
+
+
+def test_training_without_a_checkpoint_may_go_on_from_a_partial_model(cli):
+    Path("model.onnx").rename("out.partial.onnx")
+    assert cli("train out.partial.onnx --data data.npz --loss mse --tiles 1 --trainable w --save out.onnx").status == 0
+
+
 def test_an_earlier_result_and_the_model_that_is_trained_may_be_replaced(cli):
     for _ in range(2):
         assert cli(f"{TRAIN} --tiles 1 --trainable w --save model.onnx --profile out").status == 0
