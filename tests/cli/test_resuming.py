@@ -6,6 +6,7 @@ import signal
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -77,28 +78,36 @@ def signal_at(monkeypatch):
     assert {signal.signal(*each) for each in before.items()} == {unhandled}
 
 
-@pytest.mark.parametrize(
-    ("moment", "numbers", "kept"),
-    [
-        ((ipusim.TrainingSession, "step", 3), [signal.SIGINT], 3),
-        ((ipusim.TrainingSession, "step", 3), [signal.SIGTERM] * 2, 3),
-        ((LocalBackend, "superstep", None), [signal.SIGTERM], 1),
-        ((ipusim.TrainingSession, "step", 5), [signal.SIGTERM], 5),
-        ((ipusim.TrainingSession, "step", 3), [signal.SIGINT] * 2, 2),
-    ],
-    ids=["as a step ends", "SIGTERM twice", "within a step", "in the last step", "Ctrl-C twice"],
-)
-def test_a_signal_leaves_a_checkpoint_that_goes_on_with_the_same_bits(cli, signal_at, moment, numbers, kept):
+def assert_goes_on_with_the_same_bits(cli, signal_at, moment, numbers, kept):
     calm = cli(f"{TRAIN} --steps 5 --accumulate 2 --save calm.onnx")
     command = f"{TRAIN} --steps 5 --accumulate 2 --checkpoint state --checkpoint-every 2 --save out.onnx"
-    owner, name, call = moment
-    # The first step makes no update, so a whole step's supersteps and one more reach into the second.
-    signal_at(owner, name, call or json.loads(calm.out)["supersteps"] + 1, *numbers)
+    signal_at(*moment, *numbers)
     assert cli(command).status == 128 + numbers[0]
     resumed = cli(command)
     assert f"after step {kept} of 5" in resumed.err
     assert json.loads(resumed.out)["training"] == json.loads(calm.out)["training"]
     assert Path("out.onnx").read_bytes() == Path("calm.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("moment", "numbers", "kept"),
+    [
+        ((ipusim.TrainingSession, "step", 3), [signal.SIGINT], 3),
+        ((ipusim.TrainingSession, "step", 3), [signal.SIGTERM] * 2, 3),
+        ((ipusim.TrainingSession, "step", 5), [signal.SIGTERM], 5),
+        ((ipusim.TrainingSession, "step", 3), [signal.SIGINT] * 2, 2),
+    ],
+    ids=["as a step ends", "SIGTERM twice", "in the last step", "Ctrl-C twice"],
+)
+def test_a_signal_leaves_a_checkpoint_that_goes_on_with_the_same_bits(cli, signal_at, moment, numbers, kept):
+    assert_goes_on_with_the_same_bits(cli, signal_at, moment, numbers, kept)
+
+
+def test_a_signal_late_in_a_step_undoes_its_update(cli, signal_at):
+    with mock.patch.object(LocalBackend, "superstep", autospec=True, side_effect=LocalBackend.superstep) as superstep:
+        assert cli(f"{TRAIN} --steps 2 --accumulate 2").status == 0
+    moment = LocalBackend, "superstep", superstep.call_count - 1
+    assert_goes_on_with_the_same_bits(cli, signal_at, moment, [signal.SIGTERM], kept=1)
 
 
 @pytest.mark.parametrize("backend", ["local", pytest.param("ray", marks=pytest.mark.thorough)])

@@ -135,8 +135,10 @@ class Program:
         return [*filter(is_alive, self.seen), *self.temp.iterdir()]
 
     def assert_on_loopback(self) -> None:
-        processes = [psutil.Process(self.process.pid), *self.descendants()]
-        sockets = [connection for process in processes for connection in process.net_connections()]
+        sockets = []
+        for process in (psutil.Process(self.process.pid), *self.descendants()):
+            with contextlib.suppress(psutil.NoSuchProcess):  # The worker of a finished actor may be just leaving.
+                sockets += process.net_connections()
         assert sum(connection.status == psutil.CONN_LISTEN for connection in sockets) >= 4
         for end in (end for connection in sockets for end in (connection.laddr, connection.raddr) if end):
             assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback, end
