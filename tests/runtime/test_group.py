@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import ipusim
 from ipusim import ops
@@ -40,3 +41,18 @@ def test_an_output_that_starts_at_zero_does_so_in_every_run():
     graph.output("total", total)
     session = ipusim.Session(graph)
     assert [session.run({"x": np.float32([1, 2])})["total"].tolist() for _ in range(2)] == [[1, 2], [1, 2]]
+
+
+def test_a_run_that_fails_uses_up_none_of_stochastic_roundings_draws():
+    def build(graph):
+        rounded = ops.cast(graph.input("x", 200), "float16")
+        graph.output("y", ops.gather(rounded, graph.input("places", 200, "int32")))
+
+    calm, disturbed = (ipusim.Session(build, tiles=1, stochastic_rounding=True) for _ in range(2))
+    # Halfway between two float16 numbers.
+    feeds = {"x": np.full(200, 1 + 2**-11, np.float32), "places": np.arange(200, dtype=np.int32)}
+    with pytest.raises(ipusim.Error, match="outside"):
+        disturbed.run(feeds | {"places": feeds["places"] + 1})
+    expected = calm.run(feeds)["y"]
+    assert set(expected.tolist()) == {1, 1 + 2**-10}
+    np.testing.assert_array_equal(disturbed.run(feeds)["y"], expected)
