@@ -10,7 +10,7 @@ from functools import partial
 from typing import Annotated, Any, Literal, TypedDict, cast, get_type_hints
 
 from ipusim.errors import Error
-from ipusim.support.kinds import FUNCTION, PARTS, POSITIVE, SHARE, SWITCH, Kind, by_node, choice, whole
+from ipusim.support.kinds import FUNCTION, PARTS, POSITIVE, RENAMING, SHARE, SWITCH, Kind, by_node, choice, whole
 from ipusim.targets import Target, load_target
 
 MAX_CHIPS = 1024
@@ -99,6 +99,15 @@ class GraphOptions(TypedDict, total=False):
 
 
 class Options(GraphOptions, total=False):
+    state: Annotated[
+        Mapping[str, str],
+        Option(
+            RENAMING,
+            {},
+            "Keep an output on the tiles, as this input of the next run. Repeatable.",
+            "Model and inputs",
+        ),
+    ]
     optimizer_precision: Annotated[
         str, _training(_FLOATS, "float32", "With float16: no master weights, and gradient sums and momentum in half.")
     ]

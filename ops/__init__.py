@@ -17,6 +17,7 @@ from ipusim.ops.primitives.matmul import matmul
 from ipusim.ops.primitives.reduce import reduce
 from ipusim.ops.primitives.scan import scan
 from ipusim.ops.primitives.sort import top_k
+from ipusim.ops.primitives.update import scatter_into
 from ipusim.ops.primitives.window import pool
 from ipusim.ops.registry import Node, operator
 
@@ -40,6 +41,7 @@ __all__ = [
     "reduce_mean",
     "scale",
     "scan",
+    "scatter_into",
     "softmax",
     "top_k",
     "with_gradient",

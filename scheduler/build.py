@@ -88,7 +88,7 @@ def _deployed(
     if deployment.micro_batches > 1:
         unit_numbers = {origin.number for task in body[:forward] for origin, _ in task.shares}
         backward = {task for task in body[forward:] if task.shares[-1][0].number in unit_numbers}
-        body = staged(body, backward, deployment.chips, graph.resident)
+        body = staged(body, backward, deployment.chips, graph.resident - graph.per_part)
     sums = list(all_reduce(graph, deployment, totals, homes)) if deployment.replicas > 1 else []
     linker = Linker(graph, deployment.chips, [*body, *merges, *sums, *rest], homes)
     tasks = linker.linked()
@@ -98,6 +98,7 @@ def _deployed(
         micro_batches=deployment.micro_batches,
         homes=homes,
         originals=linker.originals,
+        per_part=graph.per_part,
         split_inputs=graph.split_inputs,
         joined_outputs=graph.joined_outputs,
     )

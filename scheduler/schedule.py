@@ -29,11 +29,16 @@ class Placement:
     homes: Mapping[Variable, int] = field(default_factory=dict)
     #: The constants and flags that other chips hold a duplicate of, by duplicate.
     originals: Mapping[Variable, Variable] = field(default_factory=dict)
-    #: The variables of which each micro-batch has its own.
+    #: The temporary and the resident variables of which each micro-batch has its own.
     in_flight: frozenset[Variable] = frozenset()
+    per_part: frozenset[Variable] = frozenset()
     #: The inputs that are cut into parts and the outputs that are joined from such parts.
     split_inputs: Mapping[str, Cut] = field(default_factory=dict)
     joined_outputs: Mapping[str, Cut] = field(default_factory=dict)
+
+    def copies(self, variable: Variable) -> int:
+        """How many of it are on the tiles for good."""
+        return self.micro_batches if variable in self.per_part else 1
 
     def home(self, variable: Variable) -> int:
         return self.homes.get(variable, 0)
@@ -69,11 +74,31 @@ class Superstep:
         return self.shares[-1][0]
 
     @property
+    def lands_in_place(self) -> bool:
+        """Whether it only copies, so that what a tile receives goes straight to its variable, with no buffer."""
+        if self.place.uses_link:
+            return self.place.only_receives
+        if not self.exchange.needs or not all(map(_is_move, self.vertices)):
+            return False
+        written = {variable for each in self.vertices for variable in each.outputs[0].variables}
+        return all(written.isdisjoint(each.inputs[0].variables) for each in self.vertices)
+
+    @property
+    def buffer_bytes(self) -> Ints:
+        """What each tile holds for the length of the step, of the data that it receives."""
+        return self.exchange.received_bytes * (not self.lands_in_place)
+
+    @property
     def is_in_place(self) -> bool:
         """Whether it is one map that overwrites an operand."""
         first, *others = self.vertices
         is_map = not others and isinstance(first.kernel, Map) and not self.place.uses_link
         return is_map and first.outputs[0] in first.inputs
+
+
+def _is_move(vertices: Vertices) -> bool:
+    is_copy = isinstance(vertices.kernel, Map) and vertices.kernel.formula.is_copy
+    return is_copy and vertices.inputs[0].storage == vertices.outputs[0].storage
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from onnx import helper
 import ipusim
 from ipusim.runtime.ray.backend import RayBackend
 from ipusim.runtime.ray.connection import connect
-from support.chips import feeds_for, residual_network
+from support.chips import feeds_for, residual_network, text_model
 from support.models import onnxruntime_outputs
 from support.nodes import Constant, model_of, one_node
 from support.running import assert_same_bits, graph_of, run_by_the_rules, run_in_groups
@@ -80,6 +80,16 @@ def test_actors_train_a_replicated_pipeline_to_the_local_bits(ray):
         assert [remote.step(*batch) for _ in range(2)] == [local.step(*batch) for _ in range(2)]
         assert_same_bits(remote.weights(), local.weights())
         assert remote.profile.summary() == local.profile.summary()
+
+
+def test_actors_carry_state_from_run_to_run_with_the_local_bits(ray):
+    text = "g (float[n, 8] x, float[n, 8] h) => (float[n, 8] y, float[n, 8] next) { next = Add(h, x) y = Tanh(next) }"
+    options = {"state": {"next": "h"}, "tiles": 3, "spread": True, "ipus": 2, "micro_batches": 2, "replicas": 2}
+    local, x = ipusim.Session(text_model(text), **options), np.arange(32, dtype=np.float32).reshape(4, 8) / 64
+    with ipusim.Session(text_model(text), backend="ray", actors=2, **options) as session:
+        for feeds in ({"x": x}, {"x": x}, {"x": x, "h": -x}, {"x": x}):
+            assert_same_bits(session.run(feeds), local.run(feeds))
+    assert_same_bits(session.state(), local.state())
 
 
 @pytest.mark.parametrize("tiles", [4, 37])

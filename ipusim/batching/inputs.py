@@ -22,7 +22,7 @@ class Batch:
     def __init__(self, inputs: Mapping[str, Input]) -> None:
         self._inputs = {name: spec for name, spec in inputs.items() if spec.shape != ()}
         self._shapes = {name: spec.shape or (f"{name}:0",) for name, spec in self._inputs.items()}
-        self._required = [name for name, spec in self._inputs.items() if not spec.optional]
+        self._required = [name for name, spec in self._inputs.items() if spec.is_state or not spec.optional]
         places = [(name, axis) for name in self._required for axis in range(len(self._shapes[name]))]
         named = [(name, axis) for name, axis in places if _names_batch(self._shapes[name][axis])]
         self.leader, self.axis = min(named or places, key=lambda place: place[1], default=("", 0))

@@ -39,7 +39,7 @@ def run(
     from ipusim.cli.showing import show
     from ipusim.cli.sparing import check_spared
     from ipusim.frontend.tensor_files import write_arrays
-    from ipusim.sessions.session import Session, output_cuts
+    from ipusim.sessions.session import Session, output_cuts, with_zero_states
 
     tolerance = Tolerance(str(model.options["precision"]), rtol, atol)
     if not check and (rtol, atol) != (None, None):
@@ -70,7 +70,13 @@ def run(
             verdict = None
             if check:
                 progress("Checking with onnxruntime", 0, 0)
-                verdict = check_outputs(session.onnx_model, inputs, results, tolerance, output_cuts(session, inputs))
+                verdict = check_outputs(
+                    session.onnx_model,
+                    with_zero_states(session, inputs),
+                    results,
+                    tolerance,
+                    output_cuts(session, inputs),
+                )
     except DoesNotFitError:
         show(session.profile, showing, ops=ops)
         raise

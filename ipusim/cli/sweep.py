@@ -31,6 +31,10 @@ class SweepOptions:
             "(FIRST:LAST, FIRST:LAST:STEP, FIRST:LAST:xFACTOR). Repeat it for a grid.",
         ),
     ]
+    optimizer: Annotated[
+        str | None, _sweep(metavar="NAME", help="Estimate a training step with this optimiser, as `train` names it.")
+    ] = None
+    loss: Annotated[str, _sweep(metavar="NAME", help="The loss of that step.")] = "cross_entropy"
     backend: Annotated[str, _sweep(metavar="local|ray", help="Estimate the points here, or in parallel.")] = "local"
     actors: Annotated[
         int | None, _sweep(metavar="N", help="How many Ray actors.", show_default="one a core, at most 8")
@@ -80,9 +84,12 @@ def _rows(
     from ipusim.cli.opening import given_inputs, load_plugins, model_keywords
     from ipusim.cli.progress_bar import progress_bar
     from ipusim.sweeps import running
+    from ipusim.training.optimizers import optimizer_named
 
     keywords = model_keywords(model)
     keywords |= {
+        "optimizer": None if options.optimizer is None else optimizer_named(options.optimizer)(),
+        "loss": options.loss,
         "backend": options.backend,
         "actors": options.actors,
         "address": options.address,

@@ -24,9 +24,8 @@ from ipusim.frontend.tensor_files import read_arrays
 from ipusim.profiling.fit import why_not
 from ipusim.profiling.profile import Profile
 from ipusim.support.files import check_apart, check_writable
-from ipusim.support.kinds import choice
 from ipusim.support.progress import Progress
-from ipusim.training.optimizers import OPTIMIZERS, Optimizer
+from ipusim.training.optimizers import Optimizer, optimizer_named
 from ipusim.training.saving import check_destination, is_data_file
 from ipusim.training.session import StepResult, TrainingSession
 
@@ -142,9 +141,7 @@ def _keywords(options: MethodOptions) -> dict[str, Any]:
 
 
 def _optimizer(options: MethodOptions) -> Optimizer:
-    if options.optimizer not in OPTIMIZERS:
-        raise Error(f"the optimizer must be {choice(*OPTIMIZERS).words}, not {options.optimizer!r}")
-    kind, names = OPTIMIZERS[options.optimizer], ("learning_rate", "momentum", "nesterov", "weight_decay")
+    kind, names = optimizer_named(options.optimizer), ("learning_rate", "momentum", "nesterov", "weight_decay")
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
     known = {field.name for field in dataclasses.fields(kind)}
     if others := [name for name in given if given[name] and name not in known]:

@@ -71,7 +71,8 @@ class Graph(Builder):
             outputs=dict(self.outputs),
             resident=frozenset(self.loaders),
             split_inputs={name: each.cut for name, each in self.inputs.items() if each.cut},
-            joined_outputs=dict(self.cuts),
+            joined_outputs={name: cut for name, cut in self.cuts.items() if name in self.outputs},
+            per_part=frozenset(each.variable for each in self.carried.values()),
             totals=tuple(self.totals),
             numbers=self._numbers,
         )

@@ -25,6 +25,8 @@ class Input:
     dtype: DType
     shape: tuple[int | str, ...] | None
     optional: bool = False
+    #: Whether the last run leaves its value on the tiles. It is then optional, and starts as zeros.
+    is_state: bool = field(default=False, repr=False)
     #: Why `shape` is not the one that the model declares, for messages.
     remark: str = field(default="", compare=False, repr=False)
 
@@ -100,7 +102,7 @@ def bound_shapes(
     for name, spec in inputs.items():
         if name in feeds:
             shapes[name] = feeds[name].shape
-        elif not spec.optional:
+        elif spec.is_state or not spec.optional:
             if spec.shape is None:
                 raise Error(f"the model does not say what shape the input {name} has; give that input")
             unbound.update({size: name for size in spec.shape if isinstance(size, str) and size not in known})

@@ -103,5 +103,7 @@ class TileGraph:
     split_inputs: Mapping[str, Cut]
     joined_outputs: Mapping[str, Cut]
     totals: tuple[Variable, ...]
+    #: The resident variables of which each part has its own.
+    per_part: frozenset[Variable]
     #: Numbers for further variables.
     numbers: Iterator[int]

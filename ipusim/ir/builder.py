@@ -48,7 +48,7 @@ class Builder:
         self.constants: MutableMapping[Variable, Loader] = dict(start.constants)
         self.known: MutableMapping[Variable, Array] = dict(start.known)
         self.state, self.totals, self.deciding = dict(start.state), list(start.totals), dict(start.deciding)
-        self.cuts = dict(start.cuts)
+        self.cuts, self.carried = dict(start.cuts), start.carried
         #: The op that gives each value, with a number that is higher for later ops.
         self.producers: MutableMapping[Variable, tuple[int, Op]] = {}
         #: The variables that are written in place, so that no op stands for their value.

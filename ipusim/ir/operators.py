@@ -205,6 +205,8 @@ class OperatorGraph:
     #: The outputs that are joined from the parts', and the samples in all parts together.
     cuts: Mapping[str, Cut] = field(default_factory=dict)
     samples: int = 0
+    #: The inputs that have become state. Each part of the batch has a copy of its own.
+    carried: Mapping[str, HostInput] = field(default_factory=dict)
     #: Remarks for the profile.
     notes: tuple[str, ...] = ()
     #: The model's own names for its values.

@@ -99,6 +99,8 @@ class Scatter(Kernel):
     rows: int
     part_indices: int
     shared_indices: bool
+    #: Whether the result is the table itself, so that no tile copies its block.
+    in_place: bool = False
 
     pointwise = False
 
@@ -128,9 +130,8 @@ class Scatter(Kernel):
         parts, outer, rows, inner = stop - start
         indices = np.minimum(stop[0] * self.part_indices, work.input_shapes[1][1]) - start[0] * self.part_indices
         row_bytes = inner * device_bytes(work.output_types[0])
-        return by_tile(
-            target, tiles, scatter_cycles(target, parts * outer * rows * row_bytes, outer * indices, row_bytes)
-        )
+        copied_bytes = parts * outer * rows * row_bytes * (not self.in_place)
+        return by_tile(target, tiles, scatter_cycles(target, copied_bytes, outer * indices, row_bytes))
 
     def flops(self, work: Work) -> int:
         return math.prod(work.input_shapes[2]) if self.operation != "replace" and is_float(work.input_types[2]) else 0

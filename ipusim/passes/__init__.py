@@ -12,6 +12,7 @@ from ipusim.passes.gradients import add_gradients
 from ipusim.passes.idioms import join_idioms
 from ipusim.passes.large_weights import cut_large_weights
 from ipusim.passes.precision import narrow_precision
+from ipusim.passes.state import keep_state
 
 #: In the order in which they run.
 PASSES: tuple[Callable[[OperatorGraph, Options], OperatorGraph], ...] = (
@@ -20,6 +21,7 @@ PASSES: tuple[Callable[[OperatorGraph, Options], OperatorGraph], ...] = (
     cut_large_weights,
     add_gradients,
     expand_composites,
+    keep_state,
     fold_constants,
     drop_dead_code,
     narrow_precision,

@@ -31,6 +31,7 @@ def narrow_precision(graph: OperatorGraph, options: Options) -> OperatorGraph:
         graph,
         ops=tuple(op.with_views(view) for op in _with_half_literals(graph.ops)),
         inputs={name: each._replace(variable=narrowed(each.variable)) for name, each in graph.inputs.items()},
+        carried={name: each._replace(variable=narrowed(each.variable)) for name, each in graph.carried.items()},
         outputs={name: view(old) for name, old in graph.outputs.items()},
         constants={narrowed(variable): load for variable, load in graph.constants.items()},
         state={narrowed(variable): load for variable, load in graph.state.items()},

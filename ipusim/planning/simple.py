@@ -31,10 +31,18 @@ _SLACK_BYTES = 2048
 
 
 @memo
-def plan_lookup(sizes: Shape, dtype: DType, limits: Limits, *, is_mapped: bool, shared_indices: bool) -> Shape:
-    """A tile's block: the table's rows, the outer axis, the indices and the inner axis."""
+def plan_lookup(
+    sizes: Shape, dtype: DType, limits: Limits, own: Shape | None, *, is_mapped: bool, shared_indices: bool
+) -> Shape:
+    """A tile's block: the table's rows, the outer axis, the indices and the inner axis.
+
+    `own` is the block with which each tile looks into just the part of the table that it holds, if there is one.
+    """
     target, size = limits.target, device_bytes(dtype)
     lengths, parts = even_grids(sizes, target.tiles)
+    if own:
+        lengths = np.concatenate([lengths, column(own)], axis=1)
+        parts = -(-column(sizes) // lengths)
     if not is_mapped:
         owned_bytes = lengths[[0, 1, 3]].prod(axis=0) * size / parts[2]
         is_even = owned_bytes <= max(_MAX_IMBALANCE * owned_bytes.min(), owned_bytes.min() + _SLACK_BYTES)
@@ -43,12 +51,23 @@ def plan_lookup(sizes: Shape, dtype: DType, limits: Limits, *, is_mapped: bool, 
     table_bytes, outputs = rows * outer * inner * size, outer * indices * inner
     index_bytes = indices * (1 if shared_indices else outer) * device_bytes(np.dtype(np.int32))
     # A table without a mapping is dealt out among the tiles that share each block.
-    received_bytes = table_bytes * (1.0 if is_mapped else 1 - 1 / parts[2]) + index_bytes
+    moves = (lengths != column(own)).any(axis=0) if own else 1.0 if is_mapped else 1 - 1 / parts[2]
+    received_bytes = table_bytes * moves + index_bytes * 1.0
     sent_bytes = np.where(parts[2] > 1, table_bytes / parts[2], 0.0)
     combine_cycles, combine_bytes = combining(target, outputs, parts[0], dtype)
     cycles = exchange_cycles(target, received_bytes, sent_bytes) + lookup_cycles(target, outer * indices, inner * size)
     memory_bytes = outputs * size + np.maximum(received_bytes, combine_bytes)
     return best_block(limits, lengths, parts, cycles + combine_cycles, memory_bytes)
+
+
+@memo
+def plan_update(shape: Shape, dtype: DType, limits: Limits) -> Shape:
+    """A tile's block of a table (outer, row, inner) that is updated in place: even, and of as few columns as may be."""
+    lengths, _ = even_grids(shape, limits.target.tiles, (1, 1, limits.grain(dtype)))
+    owned_bytes = lengths.prod(axis=0) * device_bytes(dtype)
+    least_bytes = 1 if limits.spread else limits.target.tile.min_mapped_bytes
+    is_even = owned_bytes <= max(_MAX_IMBALANCE * owned_bytes.min(), least_bytes)
+    return tuple(lengths[:, np.where(is_even, lengths[0] * lengths[2], np.inf).argmin()].tolist())
 
 
 @memo

@@ -127,7 +127,7 @@ def _cost(
     peak = np.zeros(target.tiles)
     for number, step in enumerate(steps):
         live = held(variable for variable, life in temporaries.items() if life.first <= number <= life.last)
-        peak = np.maximum(peak, live + step.exchange.received_bytes)
+        peak = np.maximum(peak, live + step.buffer_bytes)
     lasting, weights = results * held(result.view.variables), np.zeros(target.tiles)
     for operand, (x, count) in laid_out.items():
         own = count * held(x.view.variables)

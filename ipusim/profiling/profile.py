@@ -281,6 +281,7 @@ class Profile:
         on_chip_bytes = sum(int(s.received_bytes.sum()) * s.trips for s in self.steps if not s.link_bytes)
         link_bytes = sum(step.link_bytes * step.trips for step in self.steps)
         seconds, busy = cycles.total / chip.clock_hz, self.busy_cycles()
+        with_host = (cycles.total + self.host_cycles) / chip.clock_hz
         return {
             "target": {"name": chip.name, "tiles": chip.tiles, "ipus": chip.ipus, "clock_hz": chip.clock_hz},
             "cycles": {"total": cycles.total, **cycles._asdict(), "host": self.host_cycles},
@@ -288,6 +289,7 @@ class Profile:
             "seconds": seconds,
             "latency_seconds": self.latency_cycles / chip.clock_hz,
             "samples_per_second": self.samples / seconds if self.samples and seconds else None,
+            "samples_per_second_with_host": self.samples / with_host if self.samples and with_host else None,
             "flops": chip.replicas * sum(step.flops * step.trips for step in self.steps),
             "exchange_bytes": chip.replicas * on_chip_bytes + link_bytes,
             "link_bytes": link_bytes,

@@ -73,7 +73,9 @@ def _cycles(profile: Profile) -> Iterator[RenderableType]:
         latency = metric(figures["latency_seconds"], "s")
         lines.append(_headed("Latency", f"{latency} for each of {profile.micro_batches:,} micro-batches"))
     if rate := figures["samples_per_second"]:
-        lines.append(_headed("Throughput", f"{rate:,.{0 if rate >= 100 else 2}f} samples/s"))
+        own, with_host = (f"{x:,.{0 if x >= 100 else 2}f}" for x in (rate, figures["samples_per_second_with_host"]))
+        limit = "host" if profile.host_cycles > cycles.total else "IPU"
+        lines.append(_headed("Throughput", f"{own} samples/s, or {with_host} with the host; the {limit} is the limit"))
     if profile.chip.replica_ipus > 1:
         lines.append(_headed("Bubbles", f"chips wait for each other {figures['bubble_share']:.0%} of the time"))
     yield Group(*lines)

@@ -52,7 +52,11 @@ class Compiled:
     def resident_bytes(self) -> int:
         """Of one replica, with each constant once."""
         duplicates = self.priced.placement.originals
-        return sum(variable.chip_bytes for variable in self.priced.resident if variable not in duplicates)
+        return sum(
+            variable.chip_bytes * self.priced.placement.copies(variable)
+            for variable in self.priced.resident
+            if variable not in duplicates
+        )
 
     @property
     def schedule(self) -> Schedule:
@@ -78,17 +82,25 @@ class Compiled:
     @cached_property
     def state(self) -> dict[str, Variable]:
         """The variables that one run leaves for the next, by names that are the same for any shapes of the inputs."""
-        found, seen = {}, Counter[str]()
+        found, seen = dict[str, Variable](), Counter[str]()
+        carried = {each.variable for each in self.graph.carried.values()}
         for variable in sorted(self.priced.resident, key=lambda variable: variable.index):
-            if variable in self.graph.state and variable in self.graph.overwritten:
+            if variable in carried:
+                found.update(zip(self.part_names(variable.name), self._unrolled.copies(variable), strict=True))
+            elif variable in self.graph.state and variable in self.graph.overwritten:
                 found[variable.name + "\0" * seen[variable.name]] = variable
                 seen[variable.name] += 1
         return found
 
+    def part_names(self, name: str) -> list[str]:
+        """What `state` calls each part's copy of an input that is carried from run to run."""
+        return [f"{name} (state of part {part})" for part in range(self.graph.deployment.parts)]
+
     def loaders(self, state: Mapping[str, Loader]) -> dict[Variable, Loader]:
         """How to get each resident variable's value, if `state` replaces the first values of some of the state."""
-        own = self.graph.loaders | {variable: state[name] for name, variable in self.state.items() if name in state}
-        return {variable: own[original] for variable, original in self._unrolled.originals().items()}
+        given = {variable: state[name] for name, variable in self.state.items() if name in state}
+        own = self.graph.loaders | given
+        return {variable: given.get(variable, own[first]) for variable, first in self._unrolled.originals().items()}
 
     def profile_of(self, trips: Mapping[int, int]) -> Profile:
         """The profile of a run in which the schedule's steps ran so often."""
@@ -108,10 +120,12 @@ class Compiler:
 
     def random_inputs(self) -> dict[str, Array]:
         with host_memory():
-            return random_feeds(self._source.inputs, self._shapes({}), self._source.options["seed"])
+            inputs = self._source.inputs
+            shapes = {name: shape for name, shape in self.shapes({}).items() if not inputs[name].is_state}
+            return random_feeds(inputs, shapes, self._source.options["seed"])
 
     def compile(self, feeds: Mapping[str, Array]) -> Compiled:
-        shapes = self._shapes(feeds)
+        shapes = self.shapes(feeds)
         compiled = next((each for each in self._programs if each.suits(shapes, feeds)), None)
         if compiled is None:
             with compiling():
@@ -174,5 +188,5 @@ class Compiler:
         )
         return Compiled(shapes, graph, schedule, profile)
 
-    def _shapes(self, feeds: Mapping[str, Array]) -> dict[str, Shape]:
+    def shapes(self, feeds: Mapping[str, Array]) -> dict[str, Shape]:
         return bound_shapes(self._source.inputs, feeds, self._dims, self._source.default_dims)

@@ -1,8 +1,9 @@
 """Sessions and estimates: the path from a model to outputs and a profile."""
 
 from collections.abc import Iterable, Mapping
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from ipusim.dtypes import Array
@@ -19,6 +20,7 @@ from ipusim.profiling.fit import Remedy, why_not
 from ipusim.profiling.profile import Profile
 from ipusim.profiling.words import printable
 from ipusim.runtime.home import Home
+from ipusim.sessions.carrying import Carrier
 from ipusim.sessions.compiler import Compiled, Compiler
 from ipusim.sessions.runner import Runner
 from ipusim.sessions.sources import ModelLike, OnnxSource, Source, open_source
@@ -32,7 +34,7 @@ class BaseSession:
 
     def __init__(self, source: Source, runner: Runner) -> None:
         self._source, self._runner = source, runner
-        self._turns = runner.turns
+        self._turns, self._carrier = runner.turns, Carrier(source, runner)
 
     @property
     def inputs(self) -> Mapping[str, Input]:
@@ -49,19 +51,27 @@ class BaseSession:
     @in_turn
     def estimate(self, inputs: Mapping[str, ArrayLike] | None = None) -> Profile:
         """The profile that a run would have. Inputs are needed only where they decide a shape."""
-        return self._runner.compile(checked_feeds(self.inputs, inputs, complete=False)).profile
+        return self._runner.compile(self._some_feeds(inputs)).profile
 
     @in_turn
     def remedies(self, inputs: Mapping[str, ArrayLike] | None = None) -> tuple[Remedy, ...]:
         """If the model does not fit: changes of options with which it was estimated again, and does."""
-        compiled = self._runner.compile(checked_feeds(self.inputs, inputs, complete=False))
+        compiled = self._runner.compile(self._some_feeds(inputs))
         return self._runner.compiler.remedies(compiled)
 
     @in_turn
     def operator_graph(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[str]:
         """The operator graph after the passes, with a line for each op. It is for people, and its form may change."""
-        graph = self._runner.compile(checked_feeds(self.inputs, inputs, complete=False)).graph
+        graph = self._runner.compile(self._some_feeds(inputs)).graph
         return [printable(line) for line in graph_lines(graph.emitted or graph.finished())]
+
+    @in_turn
+    def state(self) -> dict[str, Array]:
+        """Copies of what the option `state` keeps on the tiles, by the inputs' names. Before a run there is none."""
+        return self._carrier.read()
+
+    def _some_feeds(self, inputs: Mapping[str, ArrayLike] | None) -> dict[str, Array]:
+        return self._carrier.with_shapes(checked_feeds(self.inputs, inputs, complete=False))
 
     @in_turn
     def close(self) -> None:
@@ -109,7 +119,8 @@ class Session(BaseSession):
                 raise Error("only an ONNX model's values have names; a tile graph shows a tensor with graph.output")
             self._plain = None if allow_oom else Compiler(source, dims, progress)
             source = source.showing(shown)
-        super().__init__(source, Runner(source, home, dims, progress, allow_oom=allow_oom or bool(shown)))
+        keeps_state, allow_oom = bool(source.options["state"]), allow_oom or bool(shown)
+        super().__init__(source, Runner(source, home, dims, progress, allow_oom=allow_oom, keeps_state=keeps_state))
 
     @property
     def onnx_model(self) -> Model | None:
@@ -123,13 +134,13 @@ class Session(BaseSession):
     @in_turn
     def load(self, inputs: Mapping[str, ArrayLike] | None = None) -> None:
         """Compiles, and puts the weights on the tiles. The first run does this by itself."""
-        self._runner.load(self._compile(checked_feeds(self.inputs, inputs, complete=False)))
+        self._runner.load(self._compile(self._some_feeds(inputs)))
 
     @in_turn
     def run(self, inputs: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
         """Computes the outputs, in the graph's order."""
         feeds = checked_feeds(self.inputs, inputs, complete=True)
-        return self._runner.run(self._compile(feeds), feeds)
+        return self._carrier.run(self._compile(self._carrier.with_shapes(feeds)), feeds)
 
     @in_turn
     def numerics(self, inputs: Mapping[str, ArrayLike] | None = None) -> Numerics:
@@ -138,9 +149,11 @@ class Session(BaseSession):
         It follows a first run, without fusion and in this process, and changes nothing in the session.
         """
         feeds = checked_feeds(self.inputs, inputs, complete=True)
+        feeds = with_zero_states(self, feeds)
         shapes = bound_shapes(self.inputs, feeds, {}, self._source.default_dims)
+        changes: dict[str, Any] = {"state": {}} if self._source.options["state"] else {}
         with compiling():
-            return diagnose(self._source.graph(shapes, feeds, self._progress), feeds, self._progress)
+            return diagnose(self._source.graph(shapes, feeds, self._progress, **changes), feeds, self._progress)
 
     def _compile(self, feeds: Mapping[str, Array]) -> Compiled:
         compiled = self._runner.compile(feeds)
@@ -151,9 +164,16 @@ class Session(BaseSession):
         return compiled
 
 
+def with_zero_states(session: BaseSession, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    """The inputs of a first run, as the model itself takes them."""
+    states = [name for name, spec in session.inputs.items() if spec.is_state and name not in feeds]
+    shapes = session._runner.compiler.shapes(session._carrier.with_shapes(feeds)) if states else {}
+    return {**feeds, **{name: np.zeros(shapes[name], session.inputs[name].dtype) for name in states}}
+
+
 def output_cuts(session: BaseSession, inputs: Mapping[str, ArrayLike]) -> Mapping[str, Cut]:
     """How the outputs are joined from those of the micro-batches and replicas."""
-    return session._runner.compile(checked_feeds(session.inputs, inputs, complete=False)).graph.cuts
+    return session._runner.compile(session._some_feeds(inputs)).graph.cuts
 
 
 def _names(names: Iterable[str]) -> list[str]:

@@ -114,7 +114,9 @@ class OnnxSource:
         seeds = model.float_outputs.items() if gradients else ()
         seed_inputs = {f"{name}.grad": Input(dtype, None, optional=True) for name, dtype in seeds}
         self._batch, parts = _batch_of(model, options), Deployment.of(options).parts
-        self.inputs: Mapping[str, Input] = self._batch.whole_inputs(model.inputs, parts) | seed_inputs
+        inputs = self._batch.whole_inputs(model.inputs, parts)
+        states = {name: replace(inputs[name], optional=True, is_state=True) for name in _states(model, options)}
+        self.inputs: Mapping[str, Input] = inputs | states | seed_inputs
         self.onnx_model: Model | None = model.model
         self._shown: list[str] = []
 
@@ -157,6 +159,20 @@ class OnnxSource:
         graph.outputs |= shown
 
 
+def _states(model: OnnxModel, options: Options) -> list[str]:
+    """The inputs that the option `state` names."""
+    names = list(options["state"].values())
+    for output, name in options["state"].items():
+        if output not in model.outputs:
+            raise Error(f"the model has no output called {output} to keep as state; it has: {', '.join(model.outputs)}")
+        if name not in model.inputs or model.inputs[name].optional:
+            inputs = ", ".join(name for name, spec in model.inputs.items() if not spec.optional)
+            raise Error(f"the model has no input called {name} to take a state; its inputs are: {inputs}")
+        if names.count(name) > 1:
+            raise Error(f"the input {name} is given two outputs as its state")
+    return names
+
+
 def _batch_of(model: OnnxModel, options: Options) -> Batch:
     """A fixed first axis of a recurrent model may be its time. That is tried out, with any other sizes."""
     batch, parts = Batch(model.inputs), Deployment.of(options).parts
@@ -180,6 +196,8 @@ class _GraphSource:
     """`build` is the function that filled the graph, if one did."""
 
     def __init__(self, graph: Graph, gradients: Sequence[str], build: Build | None = None) -> None:
+        if graph.options["state"]:
+            raise Error("state is for ONNX models; in a tile graph, a variable with an initial value outlives a run")
         if graph.deployment.parts > 1:
             raise Error("micro-batches and replicas are for ONNX models; a tile graph does not say where its batch is")
         self._gradients, self._build = gradients, build

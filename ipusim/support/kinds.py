@@ -100,6 +100,13 @@ SWITCH = Kind(
 )
 SHARE = Kind("a number from 0 to 1", lambda value: isinstance(value, int | float) and 0 <= value <= 1, "X", float)
 POSITIVE = Kind("a number above 0", lambda value: _is_number(value) and 0 < value < math.inf, "X", float)
+RENAMING = Kind(
+    "a mapping from outputs to inputs",
+    _is_table,
+    "OUTPUT=INPUT",
+    list[str],
+    entry=Kind("the name of an input", lambda value: isinstance(value, str)),
+)
 FUNCTION = Kind("a function", callable)
 PARTS = Kind(
     "a mapping from axes to whole numbers of parts, 1 or more",

@@ -55,7 +55,7 @@ def grid_points(grid: Mapping[str, Iterable[object]], dimensions: Collection[str
 
 def _meaning(key: str, dimensions: Collection[str]) -> tuple[_Meaning, str]:
     options = [name for name, option in OPTIONS.items() if not option.kind.entry]
-    tables = {option.singular: name for name, option in OPTIONS.items() if option.kind.entry}
+    tables = {option.singular: name for name, option in OPTIONS.items() if option.kind.entry and option.singular}
     known: dict[_Meaning, Collection[str]] = {
         "option": options,
         "dim": dimensions,

@@ -18,6 +18,8 @@ from ipusim.sweeps.grid import grid_points
 from ipusim.sweeps.pool import outcomes_on_ray
 from ipusim.sweeps.study import COLUMNS, Row, Study
 from ipusim.targets import load_target
+from ipusim.training.optimizers import Optimizer
+from ipusim.training.program import Method
 
 
 def sweep(
@@ -27,6 +29,8 @@ def sweep(
     *,
     dims: Mapping[str, int] | None = None,
     gradients: Iterable[str] = (),
+    optimizer: Optimizer | None = None,
+    loss: str = "cross_entropy",
     overrides: Mapping[str, object] | None = None,
     backend: str = "local",
     actors: int | None = None,
@@ -38,6 +42,7 @@ def sweep(
 
     A key of `grid` is an option, a symbolic dimension or a dotted value of the target; the prefixes `option.`, `dim.`
     and `target.` tell them apart. The other arguments hold for all points, and `overrides` changes each point's target.
+    With an `optimizer`, a point is a step of training by `loss`.
     A point that does not fit or fails says so in its `status` and `message`.
     """
     check_types(grid=grid, inputs=inputs, dims=dims, gradients=gradients, progress=progress)
@@ -50,6 +55,8 @@ def sweep(
     load_target(overrides=overrides)
     names = [gradients] if isinstance(gradients, str) else list(dict.fromkeys(gradients or ()))
     is_built = ".py:" in os.fspath(model) if isinstance(model, str | os.PathLike) else callable(model)
+    if optimizer is not None and (is_built or names):
+        raise Error("a sweep with an optimizer trains an ONNX model, and takes no gradients besides")
     if is_built:
         # Its function runs for each point, since a tile graph is planned as it is built.
         dimensions = []
@@ -61,7 +68,8 @@ def sweep(
         dimensions = list(dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, str)))
         feeds = checked_feeds(source.inputs, inputs or {}, complete=False)
         sizes = checked_dims(source.inputs, dims or {})
-        study = Study(source.model, source.default_dims, feeds, sizes, names, overrides or {}, base)
+        method = None if optimizer is None else Method.of(source.model, optimizer, loss)
+        study = Study(source.model, source.default_dims, feeds, sizes, names, overrides or {}, base, method)
     points = grid_points(grid, dimensions)
     if backend == "ray":
         outcomes = outcomes_on_ray(study, points, actors, address, progress)

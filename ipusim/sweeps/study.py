@@ -10,7 +10,7 @@ from ipusim.deployment import Deployment
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.inputs import checked_feeds
 from ipusim.frontend.onnx.model import OnnxModel
-from ipusim.options import OPTIONS, all_options
+from ipusim.options import OPTIONS, all_options, check_not_for_training
 from ipusim.profiling.fit import peak_moment
 from ipusim.profiling.profile import Profile
 from ipusim.sessions.compiler import Compiler
@@ -18,6 +18,7 @@ from ipusim.sessions.sources import ModelLike, OnnxSource, Source, open_source
 from ipusim.support.progress import silent
 from ipusim.sweeps.grid import Point
 from ipusim.targets import load_target
+from ipusim.training.program import Method, TrainingSource
 
 FITS, DOES_NOT_FIT, FAILED = "fits", "does not fit", "failed"
 #: What a row holds after the varied values.
@@ -40,6 +41,7 @@ COLUMNS = (
     "total_bytes",
     "total_ipus",
     "message",
+    "samples_per_second_with_host",
 )
 
 Row = dict[str, Any]
@@ -56,6 +58,8 @@ class Study:
     gradients: Sequence[str]
     overrides: Mapping[str, object]
     options: Mapping[str, Any]
+    #: With this, a point is a training step.
+    method: Method | None = None
 
     def outcome(self, point: Point) -> Row:
         """The values of `COLUMNS`."""
@@ -78,11 +82,14 @@ class Study:
         )
         tables = (name for name, option in OPTIONS.items() if option.kind.entry and varied(name))
         options |= {name: {**options.get(name, {}), **varied(name)} for name in tables}
+        if self.method is None:
+            check_not_for_training(options)
         source: Source
         if isinstance(self.model, OnnxModel):
             every = all_options(options)
             dims = dict.fromkeys(self.default_dims, Deployment.of(every).parts)
             source = OnnxSource(self.model, every, dims, self.gradients)
+            source = TrainingSource(source, self.method) if self.method else source
         else:
             source = open_source(self.model, options, self.gradients)
         feeds = checked_feeds(source.inputs, self.inputs, complete=False)

@@ -45,7 +45,8 @@ class Tracer(Builder):
 
     def fed(self, variable: Variable) -> Array:
         name = variable.name
-        if name not in self.inputs or self.inputs[name].variable != variable or variable.size > SMALL_ELEMENTS:
+        is_fed = name in self.inputs and name not in self.options["state"].values()
+        if not is_fed or self.inputs[name].variable != variable or variable.size > SMALL_ELEMENTS:
             raise NotStaticError(
                 f"a shape depends on the values in {name}, but an IPU's shapes are fixed when it compiles"
             )

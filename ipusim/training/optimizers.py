@@ -5,6 +5,7 @@ import numbers
 from dataclasses import KW_ONLY, dataclass
 
 from ipusim.errors import Error
+from ipusim.support.kinds import choice
 
 
 def check_number(name: str, value: object, below: float = math.inf) -> None:
@@ -86,4 +87,9 @@ class LARS:
 
 
 Optimizer = SGD | Adam | LARS
-OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "lamb": LAMB, "lars": LARS}
+_BY_NAME: dict[str, type[Optimizer]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "lamb": LAMB, "lars": LARS}
+
+
+def optimizer_named(name: str) -> type[Optimizer]:
+    choice(*_BY_NAME).check("the optimizer", name)
+    return _BY_NAME[name]

@@ -1,7 +1,7 @@
 """The program of one training step."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from ipusim import ops
@@ -9,6 +9,7 @@ from ipusim.batching.empty_parts import spare_empty_parts
 from ipusim.batching.parts import Job, lower_for_a_part
 from ipusim.dtypes import BOOL, FLOAT32, Array, Shape, is_float
 from ipusim.errors import Error
+from ipusim.frontend.onnx.model import OnnxModel
 from ipusim.ir.builder import Builder
 from ipusim.ir.operators import Backward, OperatorGraph, Origin
 from ipusim.ir.tensor import Tensor, concatenate
@@ -25,6 +26,7 @@ from ipusim.support.progress import Progress
 from ipusim.training.accumulation import Accumulation
 from ipusim.training.losses import LOSSES, Terms
 from ipusim.training.optimizers import Optimizer
+from ipusim.training.parameters import running_statistics, trainable_names
 from ipusim.training.state import Weight, has_half_state, scalar
 from ipusim.training.updates import update
 
@@ -47,6 +49,24 @@ class Method:
     trainable: tuple[str, ...]
     #: For each running statistic, the value that replaces it after a batch.
     statistics: Mapping[str, str]
+
+    @staticmethod
+    def of(
+        model: OnnxModel,
+        optimizer: Optimizer,
+        loss: str,
+        output: str | None = None,
+        trainable: Iterable[str] | None = None,
+        frozen: Iterable[str] = (),
+        accumulate: int = 1,
+        loss_scale: float | str = 1.0,
+    ) -> "Method":
+        """For the keywords of a `TrainingSession`."""
+        if output is not None and output not in model.outputs:
+            raise Error(f"the model has no output called {output}; its outputs are: {', '.join(model.outputs)}")
+        names = trainable_names(model.model, trainable, frozen)
+        statistics = {name: newer for name, newer in running_statistics(model.model.proto).items() if name not in names}
+        return Method(optimizer, loss, output or model.outputs[0], accumulate, loss_scale, names, statistics)
 
     def __post_init__(self) -> None:
         if not isinstance(self.optimizer, Optimizer):
@@ -74,7 +94,16 @@ class TrainingSource(OnnxSource):
         self, options: Options, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress
     ) -> OperatorGraph:
         is_own = self._method.loss == "output"
-        job = Job(self.model, options, shapes, feeds, progress, [self._method.output], self.changing, is_own)
+        job = Job(
+            self.model,
+            options,
+            shapes,
+            feeds,
+            progress,
+            [self._method.output, *options["state"]],
+            self.changing,
+            is_own,
+        )
         graph, builder = lower_for_a_part(job, self._batch)
         graph = replace(graph, backward=Backward(builder, self._backward))
         return spare_empty_parts(graph, options) if is_own and job.parts > 1 else graph
@@ -138,7 +167,7 @@ def _loss(method: Method, y: Tensor, scale: Tensor, row: Origin) -> tuple[Terms,
     if not is_float(y.dtype) or not y.size:
         raise Error(f"the loss needs some floats, but the output {method.output} is {y.dtype}{list(y.shape)}")
     with graph.attributed(row):
-        terms = LOSSES[method.loss](y, graph.cuts.pop(method.output, None))
+        terms = LOSSES[method.loss](y, graph.cuts.get(method.output))
         total = ops.reduce(terms.values, "sum", wide=True)
     with graph.scope("loss.grad", "LossGrad"):
         seed = terms.gradient(_wide(graph, "loss factor", lambda s, n: s / expr.maximum(n, 1), scale, terms.count))

@@ -29,7 +29,6 @@ from ipusim.training.accumulation import FLUSH
 from ipusim.training.checkpoint import model_digest, open_checkpoint, write_checkpoint
 from ipusim.training.losses import LABELS
 from ipusim.training.optimizers import Optimizer, check_number
-from ipusim.training.parameters import running_statistics, trainable_names
 from ipusim.training.program import RATE, Method, TrainingSource
 from ipusim.training.saving import save_model
 from ipusim.training.state import master_name
@@ -83,12 +82,8 @@ class TrainingSession(BaseSession):
         home, source = Home(backend, actors, address, threads), open_source(model, given_options(options))
         if not isinstance(source, OnnxSource):
             raise Error("only an ONNX model can be trained; a tile graph makes its own updates, with ops.gradients")
-        self._model, outputs = source.model.model, source.model.outputs
-        if output is not None and output not in outputs:
-            raise Error(f"the model has no output called {output}; its outputs are: {', '.join(outputs)}")
-        names = trainable_names(self._model, trainable, frozen)
-        statistics = {name: newer for name, newer in running_statistics(self._model.proto).items() if name not in names}
-        self._method = Method(optimizer, loss, output or outputs[0], accumulate, loss_scale, names, statistics)
+        self._model = source.model.model
+        self._method = Method.of(source.model, optimizer, loss, output, trainable, frozen, accumulate, loss_scale)
         training = TrainingSource(source, self._method)
         self._changing = training.changing
         super().__init__(training, Runner(training, home, dims, progress, allow_oom=allow_oom, keeps_state=True))
@@ -114,7 +109,7 @@ class TrainingSession(BaseSession):
         rate = self._method.optimizer.learning_rate if learning_rate is None else learning_rate
         check_number("the learning rate", rate, below=float(np.finfo(np.float32).max))
         feeds = checked_feeds(self.inputs, inputs, complete=True)
-        compiled = self._runner.compile(feeds)
+        compiled = self._runner.compile(self._carrier.with_shapes(feeds))
         feeds |= {RATE: np.array(rate, np.float32), FLUSH: np.array(bool(flush))}
         if (wanted := compiled.graph.inputs.get(LABELS)) is not None:
             feeds[LABELS] = _checked_labels(
@@ -122,7 +117,7 @@ class TrainingSession(BaseSession):
             )
         elif labels is not None:
             raise Error("the model's output is the loss, so it takes no labels beside its inputs")
-        results = self._runner.run(compiled, feeds)
+        results = self._carrier.run(compiled, feeds)
         updated = bool(results["updated"])
         skipped = bool(results["is_due"]) and not updated
         return StepResult(float(results["loss"]), updated, skipped, float(results["loss_scale"]))

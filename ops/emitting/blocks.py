@@ -24,16 +24,17 @@ def launch_blocks(
     result: Tensor,
     operands: tuple[Tensor, ...],
     shape: Shape,
-    block: Shape,
+    block: Shape | Boxes,
     partials: DType,
     summed: int = 1,
 ) -> None:
     """Runs a kernel whose work has the parts of a split sum as its first `summed` axes. Their sum goes to `result`.
 
-    Tiles count along those axes fastest, so that an output's partials are on neighbouring tiles.
+    Tiles count along those axes fastest, so that an output's partials are on neighbouring tiles, unless
+    `block` is a table that says where each lies.
     """
     dtype = result.dtype
-    boxes = blocked(shape, block, (*range(summed, len(shape)), *range(summed)))
+    boxes = block if isinstance(block, Boxes) else blocked(shape, block, (*range(summed, len(shape)), *range(summed)))
     for operand, reaches in zip(operands, kernel.reaches(), strict=True):
         if not graph.mappings.is_mapped(operand.view):
             graph.mappings.offer(operand.view, _home(boxes, shape, operand.shape, reaches))

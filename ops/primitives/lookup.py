@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
-from ipusim.dtypes import INT64, compute_type
+import numpy as np
+
+from ipusim.dtypes import INT64, Shape, compute_type
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
 from ipusim.ir.operators import Lane, Primitive, Result
@@ -13,7 +15,9 @@ from ipusim.kernels import gather as kernels
 from ipusim.kernels.formula import ExprFunction
 from ipusim.kernels.reduce import identity
 from ipusim.kernels.vertices import Vertices
+from ipusim.layout.boxes import Boxes, column
 from ipusim.layout.mappings import blocked, ceil_div
+from ipusim.layout.memo import memo
 from ipusim.ops.emitting.blocks import launch_blocks
 from ipusim.ops.emitting.reduction_tree import combine_into
 from ipusim.ops.primitives.map import cast, map
@@ -48,9 +52,29 @@ class Lookup(Primitive):
             return
         rows, storage, shared = table.shape[1], table.view.storage, indices.shape[0] == 1
         sizes, is_mapped = (rows, *y.shape), graph.mappings.is_mapped(table.view)
-        part_rows, *block = plan_lookup(sizes, storage, Limits.of(graph), is_mapped=is_mapped, shared_indices=shared)
+        own, homes = (
+            _where_it_lies(graph.mappings.of_view(table.view), table.shape, y.shape[1]) if is_mapped else (None, None)
+        )
+        planned = plan_lookup(sizes, storage, Limits.of(graph), own, is_mapped=is_mapped, shared_indices=shared)
+        part_rows, *block = planned
         kernel, shape = kernels.Lookup(rows, part_rows, shared), (ceil_div(rows, part_rows), *y.shape)
-        launch_blocks(graph, "lookup", kernel, y, (table, indices), shape, (1, *block), storage)
+        blocks = homes if homes and planned == own else (1, *block)
+        launch_blocks(graph, "lookup", kernel, y, (table, indices), shape, blocks, storage)
+
+
+@memo
+def _where_it_lies(mapping: Boxes, shape: Shape, count: int) -> tuple[Shape, Boxes] | tuple[None, None]:
+    """If a table lies in a grid of blocks: a lookup's block as `plan_lookup` has it, and its work on those tiles."""
+    tiles, start, stop = mapping.corners(shape)
+    block = (stop - start).max(axis=1, keepdims=True)
+    if (start % block).any() or (stop != np.minimum(start + block, column(shape))).any():
+        return None, None
+    (outer, rows, inner), none = block[:, 0].tolist(), np.zeros_like(tiles)
+    part = start[1] // rows
+    first, last = np.stack([part, start[0], none, start[2]]), np.stack([part + 1, stop[0], none + count, stop[2]])
+    return (rows, outer, count, inner), Boxes.of(
+        (ceil_div(shape[1], rows), shape[0], count, shape[2]), tiles, first, last
+    )
 
 
 def lookup(table: Tensor, indices: Tensor) -> Tensor:

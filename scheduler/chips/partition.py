@@ -97,6 +97,7 @@ class Partitioner:
     def _memory(self, tasks: list[Task], runs: list[int], homes: dict[Variable, int]) -> tuple[list[_Load], Ints]:
         """Each run's load, and the most that its steps hold besides."""
         schedule, count, forward = self._schedule, len(self._cuts) - 1, self._units.forward
+        parts = self._deployment.micro_batches
         fixed, stash, passing = np.zeros((3, count, schedule.target.tiles), np.int64)
         backward_end = max(position for position, unit in enumerate(self._units.of_task) if unit is not None)
         starting, ending = defaultdict(list), defaultdict(list)
@@ -110,10 +111,12 @@ class Partitioner:
         shared: dict[int, dict[Variable | int, Array]] = defaultdict(dict)
         for position, (task, step, run) in enumerate(zip(tasks, schedule.steps, runs, strict=True)):
             live += sum(tile_bytes(schedule, variable) for variable in starting[position])
-            np.maximum(passing[run], live + step.exchange.received_bytes, out=passing[run])
+            np.maximum(passing[run], live + step.buffer_bytes, out=passing[run])
             live -= sum(tile_bytes(schedule, variable) for variable in ending[position])
             resident = (v for v in (*task.reads, *task.writes) if v not in schedule.lifetimes)
-            shared[run].update({variable: tile_bytes(schedule, variable) for variable in resident})
+            shared[run].update(
+                {v: tile_bytes(schedule, v) * (parts if v in self._graph.per_part else 1) for v in resident}
+            )
             steps[run].append(step)
         for run, own in steps.items():
             shared[run].update(own_code(schedule.target, own).items())

@@ -34,6 +34,7 @@ class Unrolled:
         self._replicas, self._count = range(source.placement.replicas), source.placement.micro_batches
         self._numbers = itertools.count(max((variable.index for variable in source.mappings), default=0) + 1)
         self._twins: dict[tuple[Variable, int, int], Variable] = {}
+        self._own = source.placement.in_flight | source.placement.per_part
         self._mappings: dict[Variable, Boxes] = {}
         self._shifted = functools.cache(lambda table, chip: table.relabel(table.label + chip * source.target.tiles))
         self._steps: list[Superstep] = []
@@ -48,7 +49,11 @@ class Unrolled:
     def originals(self) -> dict[Variable, Variable]:
         """For each resident variable, the graph's variable whose first value it takes."""
         resident, duplicates = self._source.resident, self._placement.originals
-        return {self._twin(v, replica, 0): duplicates.get(v, v) for v in resident for replica in self._replicas}
+        return {copy: duplicates.get(variable, variable) for variable in resident for copy in self.copies(variable)}
+
+    def copies(self, variable: Variable) -> list[Variable]:
+        """Those of a resident variable: one for each replica, or for each part of the batch in order."""
+        return [self._twin(variable, *part) for part in self._parts(variable in self._placement.per_part)]
 
     def feeds(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Deals the batch out to the replicas, and each share to its micro-batches."""
@@ -182,7 +187,7 @@ class Unrolled:
         return replica * self._placement.chips + chip
 
     def _twin(self, variable: Variable, replica: int, part: int) -> Variable:
-        key = variable, replica, part if variable in self._placement.in_flight else 0
+        key = variable, replica, part if variable in self._own else 0
         if key not in self._twins:
             self._twins[key] = new = replace(variable, index=next(self._numbers)) if any(key[1:]) else variable
             chip = self._chip(self._placement.home(variable), replica)

@@ -61,7 +61,7 @@ class MemoryModel:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, self._pipeline = schedule, Pipeline(schedule)
         self._chips = range(schedule.placement.chips)
-        self._resident_bytes = self._sum(Counter(schedule.resident))
+        self._resident_bytes = self._sum(Counter({each: schedule.placement.copies(each) for each in schedule.resident}))
         #: For each moment, a row for each of its chips: live variables, and what the exchange delivers.
         self.live_bytes = dict(self._walk())
 
@@ -82,7 +82,7 @@ class MemoryModel:
 
     def _buffer_bytes(self, moment: int) -> Ints:
         steps = self._schedule.steps
-        if 0 <= moment < len(steps) and not steps[moment].place.only_receives:
+        if 0 <= moment < len(steps) and not steps[moment].lands_in_place:
             return steps[moment].exchange.received_bytes
         return np.zeros(self._schedule.target.tiles, np.int64)
 
@@ -125,7 +125,9 @@ class MemoryModel:
         lives = dict(self._lifetimes(chip, tile))
         sizes, others = Counter[tuple[str, str]](), self._pipeline.held_by_others(moment)
         for variable, life in lives.items():
-            copies = (life.first_step <= moment <= life.last_step) + others[variable]
+            copies = (life.first_step <= moment <= life.last_step) * schedule.placement.copies(variable) + others[
+                variable
+            ]
             sizes[life.name, life.kind] += copies * life.fullest_tile_bytes
         held = [LiveTensor(name, kind, size) for (name, kind), size in sizes.items()]
         held.append(LiveTensor("code and vertex state", "code", int(code[chip, tile])))
@@ -150,7 +152,7 @@ class MemoryModel:
             first, last = schedule.lifetimes.get(variable, (-1, len(schedule.steps)))
             home, sizes = schedule.placement.home(variable), tile_bytes(schedule, variable)
             share = int(sizes[tile]) if home == chip else 0
-            copies = 1 + self._pipeline.held_by_others(last)[variable]
+            copies = schedule.placement.copies(variable) + self._pipeline.held_by_others(last)[variable]
             yield variable, Lifetime(variable.name, kind, home, first, last, int(sizes.sum()), share, copies)
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ipusim.dtypes import Array, Ints
+from ipusim.dtypes import Array, Ints, device_bytes
+from ipusim.kernels.elementwise import Map
 from ipusim.kernels.vertices import Cycles, kernel_cycles
 from ipusim.scheduler.schedule import Placement, Superstep
 from ipusim.targets.target import Target
@@ -70,5 +71,15 @@ def _exchange_cycles(step: Superstep, target: Target, placement: Placement) -> I
 def _compute_cycles(step: Superstep, target: Target) -> Ints:
     if step.place.only_receives:
         return np.zeros_like(step.exchange.received_bytes)
-    busy = kernel_cycles(step.vertices, target)
+    busy = _local_copy_cycles(step, target) if step.lands_in_place else kernel_cycles(step.vertices, target)
     return np.ceil(np.where(busy, busy + target.tile.compute_set_cycles, 0)).astype(np.int64)
+
+
+def _local_copy_cycles(step: Superstep, target: Target) -> Cycles:
+    """A tile copies only what the exchange has not put in place."""
+    kernel, storage = step.vertices[0].kernel, step.vertices[0].outputs[0].storage
+    assert isinstance(kernel, Map)
+    written_bytes = sum(each.work.elements(target) * device_bytes(each.outputs[0].storage) for each in step.vertices)
+    return kernel.cycles_for(
+        target, (storage,), storage, (written_bytes - step.exchange.received_bytes) // device_bytes(storage)
+    )

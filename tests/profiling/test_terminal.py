@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
+import ipusim
 from ipusim.profiling.listing import schedule_lines
 from ipusim.profiling.profile import Chip, LiveTensor, Memory, Operator, Profile, Step
 from ipusim.profiling.terminal import compared, summary
@@ -169,3 +170,13 @@ def test_names_stay_text_in_a_comparison(name):
     console = Console(file=io.StringIO(), width=100, color_system=None)
     console.print(compared(profile_of(), dataclasses.replace(profile_of([(name, "Conv")]), model=name)))
     assert console.file.getvalue().count(printable(name)) == 2
+
+
+@pytest.mark.parametrize(("rate", "limit"), [(1e6, "host"), (1e12, "IPU")])
+def test_the_throughput_is_also_given_with_the_host_and_the_limit_is_named(rate, limit, capsys):
+    target = ipusim.load_target(tiles=8, overrides={"host.bytes_per_second": rate, "host.latency_seconds": 0})
+    profile = ipusim.estimate("example:mlp", dims={"batch": 4}, target=target)
+    seconds = (profile.cycles.total + profile.host_cycles) / target.clock_hz
+    assert profile.summary()["samples_per_second_with_host"] == pytest.approx(4 / seconds)
+    Console(width=200).print(summary(profile))
+    assert f"with the host; the {limit} is the limit" in capsys.readouterr().out

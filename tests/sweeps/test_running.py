@@ -53,6 +53,15 @@ def test_options_can_be_varied():
         assert_is_estimate(row, ipusim.estimate(model_with(), dims={"n": 8}, **{"tiles": 4, name: value}))
 
 
+def test_the_options_of_training_can_be_varied_with_an_optimizer():
+    base, grid = {"dims": {"batch": 8}, "tiles": 64}, {"optimizer_precision": ["float16"], "clip_norm": [None, 1.0]}
+    rows = ipusim.sweep("example:mlp", grid, optimizer=ipusim.LAMB(), loss="mse", **base)
+    for row, limit in zip(rows, grid["clip_norm"], strict=True):
+        options = {"loss": "mse", "optimizer_precision": "float16", "clip_norm": limit}
+        assert_is_estimate(row, ipusim.TrainingSession("example:mlp", ipusim.LAMB(), **options, **base).estimate())
+    assert all("is for training" in row["message"] for row in ipusim.sweep("example:mlp", grid, **base))
+
+
 def test_a_split_can_be_varied():
     base = {"dims": {"n": 8}, "tiles": 4}
     rows = ipusim.sweep(model_with(), {"split.*": ["rows:4", {"rows": 1, "inner": 2}]}, **base)

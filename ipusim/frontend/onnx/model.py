@@ -74,7 +74,14 @@ class OnnxModel:
         Weights that are `differentiated` are no constants, so nothing that follows from them is folded. For a part of
         the batch, `part_shapes` are those that the values which hold it must have.
         """
-        key = dict(shapes), Deployment.of(options).parts > 1, dict(part_shapes), set(differentiated), list(self.outputs)
+        key = (
+            dict(shapes),
+            Deployment.of(options).parts > 1,
+            dict(part_shapes),
+            set(differentiated),
+            list(self.outputs),
+            dict(options["state"]),
+        )
         for earlier, lowered in self._lowered:
             if earlier == key and gives_same_shapes(lowered.graph.deciding, feeds):
                 return lowered

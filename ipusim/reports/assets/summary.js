@@ -45,7 +45,11 @@ function showSummary({ model, machine, settings, samples, chip, summary }) {
       ? card(
           "Throughput",
           figure("samples_per_second", perSecond(rate)),
-          `samples a second, in batches of ${count(samples)}`,
+          [
+            `samples a second, in batches of ${count(samples)}; `,
+            figure("samples_per_second_with_host", perSecond(summary.samples_per_second_with_host)),
+            ` with the host, and the ${cycles.host > cycles.total ? "host" : "IPU"} is the limit`,
+          ],
         )
       : card("Throughput", summary.seconds ? perSecond(1 / summary.seconds) : "–", "runs a second"),
     peak

@@ -1,0 +1,79 @@
+"""With the option `state`, an output stays on the tiles, and is an input of the next run."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ipusim.errors import Error
+from ipusim.ir.operators import Op, OperatorGraph
+from ipusim.ir.tensor import Tensor
+from ipusim.layout.views import Variable, View
+from ipusim.ops.primitives.assign import copy_into
+from ipusim.ops.primitives.lookup import Scatter
+from ipusim.ops.primitives.map import copy
+from ipusim.ops.primitives.update import Update
+from ipusim.options import Options
+from ipusim.tracing.tracer import Tracer
+
+
+def keep_state(graph: OperatorGraph, options: Options) -> OperatorGraph:
+    if not (pairs := options["state"]):
+        return graph
+    for output, name in pairs.items():
+        _check_alike(graph, output, name)
+    new, carried = Tracer(options, graph), {name: graph.inputs[name] for name in pairs.values()}
+    variables = {each.variable for each in carried.values()}
+
+    def apart(view: View) -> View:
+        """What shows an old state must not change with it."""
+        return view if variables.isdisjoint(view.variables) else copy(Tensor(new, view)).view
+
+    with new.body() as ops, new.scope("old state", "State"):
+        outputs = {name: apart(view) for name, view in graph.outputs.items() if name not in pairs}
+        values = {name: apart(graph.names[output]) for output, name in pairs.items()}
+    ops += graph.ops
+    in_place: dict[Variable, View] = {}
+    for name, value in values.items():
+        state = carried[name].variable
+        last = max(
+            (n for n, op in enumerate(ops) if state in op.reads or set(op.writes) & {*value.variables}), default=-1
+        )
+        if last >= 0 and _is_update(op := ops[last], state, value):
+            assert isinstance(op.primitive, Scatter)
+            assert value.whole
+            ops[last] = replace(op, primitive=Update(op.primitive.operation), outputs=op.inputs[:1], overwrites=True)
+            in_place[value.whole] = View.of(state).reshape(value.whole.shape)
+        elif state.size:
+            new.is_backward = last >= 0 and ops[last].is_backward
+            with new.body() as store, new.scope(f"{name}.state", "State"):
+                copy_into(Tensor(new, View.of(state)), Tensor(new, value))
+            ops[last + 1 : last + 1] = store
+    return replace(
+        graph,
+        ops=tuple(op.with_views(lambda view: view.renamed(in_place)) for op in ops),
+        inputs={name: each for name, each in graph.inputs.items() if name not in carried},
+        outputs={name: view.renamed(in_place) for name, view in outputs.items()},
+        state={**graph.state, **{each: partial(np.zeros, each.shape, each.dtype) for each in variables}},
+        carried=carried,
+        next_number=new.next_number(),
+    )
+
+
+def _is_update(op: Op, state: Variable, value: View) -> bool:
+    """Whether the op gives the new state by changing some rows of the old one."""
+    if not isinstance(op.primitive, Scatter) or op.primitive.wide or not op.inputs[2].size:
+        return False
+    return op.inputs[0].whole == state and op.outputs[0].whole == value.whole
+
+
+def _check_alike(graph: OperatorGraph, output: str, name: str) -> None:
+    view, (variable, _, cut) = graph.names[output], graph.inputs[name]
+    old, new = (cut or variable).shape, (graph.cuts.get(output) or view).shape
+    if (new, view.dtype) != (old, variable.dtype):
+        raise Error(
+            f"the output {output} is {view.dtype}{list(new)}, so it cannot be the state for the input {name}, "
+            f"which is {variable.dtype}{list(old)}"
+        )
+    if cut != graph.cuts.get(output):
+        raise Error(f"the output {output} and the input {name} do not hold the batch alike, so it cannot run in parts")

@@ -1,0 +1,58 @@
+"""The host's side of the option `state`: it sets and reads what one run leaves on the tiles for the next."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ipusim.dtypes import Array
+from ipusim.errors import Error
+from ipusim.frontend.inputs import bound_shapes
+from ipusim.sessions.compiler import Compiled
+from ipusim.sessions.runner import Runner
+from ipusim.sessions.sources import Source
+
+
+class Carrier:
+    def __init__(self, source: Source, runner: Runner) -> None:
+        self._source, self._runner = source, runner
+        #: The program of the last run, whose shapes the state has.
+        self._last: Compiled | None = None
+
+    def with_shapes(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """The feeds, and for each state that is not among them an array that only has its shape."""
+        inputs, shapes = self._source.inputs, self._last.shapes if self._last else {}
+        kept = [name for name in shapes if inputs[name].is_state and name not in feeds]
+        found = {**feeds, **{name: np.broadcast_to(np.zeros((), inputs[name].dtype), shapes[name]) for name in kept}}
+        if kept:
+            bound_shapes({name: inputs[name] for name in feeds}, feeds, {}, {})
+            try:
+                bound_shapes({name: inputs[name] for name in found}, found, {}, {})
+            except Error as error:
+                raise Error(f"{error}. The state keeps its shape from run to run, unless it is given anew") from None
+        return found
+
+    def run(self, compiled: Compiled, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """A state that is among the feeds replaces the one on the tiles."""
+        if given := {name: each for name, each in compiled.graph.carried.items() if name in feeds}:
+            state = dict(self._runner.state())
+            for name, (variable, _, cut) in given.items():
+                names = compiled.part_names(name)
+                parts = cut.split(feeds[name], len(names)) if cut else [feeds[name]] * len(names)
+                with np.errstate(over="ignore"):
+                    arrays = (part.reshape(variable.shape).astype(variable.storage) for part in parts)
+                    state.update(zip(names, arrays, strict=True))
+            self._runner.restore(state.items())
+            self._last = compiled
+        outputs = self._runner.run(compiled, feeds)
+        self._last = compiled if compiled.graph.carried else None
+        return outputs
+
+    def read(self) -> dict[str, Array]:
+        found = {}
+        for name, (variable, _, cut) in self._last.graph.carried.items() if self._last else ():
+            assert self._last
+            names = self._last.part_names(name)
+            saved = dict(self._runner.state(names))
+            parts = [saved.get(each, np.zeros(variable.shape, variable.storage)) for each in names]
+            found[name] = (cut.join_arrays(parts) if cut else parts[0]).astype(variable.dtype)
+        return found
