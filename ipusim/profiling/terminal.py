@@ -75,7 +75,8 @@ def _cycles(profile: Profile) -> Iterator[RenderableType]:
     if rate := figures["samples_per_second"]:
         own, with_host = (f"{x:,.{0 if x >= 100 else 2}f}" for x in (rate, figures["samples_per_second_with_host"]))
         limit = "host" if profile.host_cycles > cycles.total else "IPU"
-        lines.append(_headed("Throughput", f"{own} samples/s, or {with_host} with the host; the {limit} is the limit"))
+        lines.append(_headed("Throughput", f"{own} samples/s"))
+        lines.append(_headed("With the host", f"{with_host} samples/s; the {limit} is the limit"))
     if profile.chip.replica_ipus > 1:
         lines.append(_headed("Bubbles", f"chips wait for each other {figures['bubble_share']:.0%} of the time"))
     yield Group(*lines)

@@ -179,4 +179,4 @@ def test_the_throughput_is_also_given_with_the_host_and_the_limit_is_named(rate,
     seconds = (profile.cycles.total + profile.host_cycles) / target.clock_hz
     assert profile.summary()["samples_per_second_with_host"] == pytest.approx(4 / seconds)
     Console(width=200).print(summary(profile))
-    assert f"with the host; the {limit} is the limit" in capsys.readouterr().out
+    assert f"samples/s; the {limit} is the limit" in capsys.readouterr().out
