@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,26 +14,45 @@ from ipusim.kernels.elementwise import Map
 from ipusim.kernels.formula import Formula
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
-from ipusim.layout.views import Variable, View
-from ipusim.scheduler.passes.twins import twin, with_twins
+from ipusim.layout.regions import disjoint
+from ipusim.layout.steps import Broadcast, Embed, Slice
+from ipusim.layout.views import Part, Variable, View
+from ipusim.scheduler.exchange import needs_of
 from ipusim.scheduler.schedule import Exchange
 
 
-def copy_vertices(source: Variable, destination: Variable, boxes: Boxes) -> Vertices:
+def copy_vertices(source: View, destination: Variable, boxes: Boxes) -> Vertices:
     kernel = Map(Formula.trace(lambda x: x, source.dtype))
-    return Vertices(kernel, source.shape, boxes, (View.of(source),), (View.of(destination),))
+    return Vertices(kernel, source.shape, boxes, (source,), (View.of(destination),))
 
 
 def link_exchange(vertices: Sequence[Vertices], tiles: int) -> Exchange:
     """Each tile of one chip sends its shards to the same tile of the other."""
-    needs = {each.inputs[0].variables[0]: each.boxes for each in vertices}
+    needs = needs_of(read for each in vertices for read in each.reads(each.boxes))
     none = np.zeros(tiles, np.int64)
-    moved = sum((bytes_by_tile(table, variable, tiles) for variable, table in needs.items()), none)
+    moved = sum((bytes_by_tile(disjoint(table), variable, tiles) for variable, table in needs.items()), none)
     return Exchange(needs, np.concatenate([none, moved]), np.concatenate([moved, none]))
 
 
+def _piece(part: Part) -> View:
+    """The elements of its variable that a part shows, each once: the part as far as its last slice."""
+    assert isinstance(part.source, Variable)
+    size, length = part.source.size, 0
+    for number, step in enumerate(part.steps, 1):
+        if isinstance(step, Broadcast | Embed):
+            break
+        if isinstance(step, Slice):
+            size, length = size // step.size * step.count, number
+    return (
+        View((size,), part.source.dtype, (Part(part.source, part.steps[:length]),)) if length else View.of(part.source)
+    )
+
+
 class Linker:
-    """Adds the copies to `homes`. A constant is not sent: each chip that reads it holds a duplicate."""
+    """Adds the copies to `homes`. A constant is not sent: each chip that reads it holds a duplicate.
+
+    Where a chip reads only some slices of a variable, just those cross.
+    """
 
     def __init__(self, graph: TileGraph, chips: int, tasks: list[Task], homes: dict[Variable, int]) -> None:
         self._chips = chips
@@ -42,8 +61,8 @@ class Linker:
         self._changing = {variable for task in tasks for variable in task.writes}
         self._flags = {flag for task in tasks for flag in task.flags}
         self._duplicates: dict[tuple[Variable, int], Variable] = {}
-        #: By the task that they go before, and where they run: pairs of a variable and its copy.
-        self._links: dict[int, dict[tuple[Place, tuple[Block, ...]], dict[Variable, Variable]]] = defaultdict(dict)
+        #: By the task that they go before, and where they run: pairs of what crosses and its copy.
+        self._links: dict[int, dict[tuple[Place, tuple[Block, ...]], dict[View, Variable]]] = defaultdict(dict)
         self._positions: dict[object, list[int]] = defaultdict(list)
         for position, task in enumerate(tasks):
             self._positions[task.blocks].append(position)
@@ -51,25 +70,24 @@ class Linker:
 
     def linked(self) -> list[Task]:
         written: dict[Variable, int] = {}
-        copies: dict[object, Variable] = {}
-        tasks = []
+        copies: dict[tuple[Hashable, View], Variable] = {}
+        tasks, sliced = [], self._sliced()
         for position, task in enumerate(self._tasks):
-            chip, twins, wanted = task.place.chip, {}, defaultdict(list)
-            for variable in dict.fromkeys(task.reads):
-                if self._homes[variable] == chip or variable in self._flags:
-                    continue
+            chip, parts = task.place.chip, {}
+            wanted: dict[int, dict[View, Variable]] = defaultdict(dict)
+            for variable, part in self._foreign_parts(task):
                 if variable in self._graph.resident and variable not in self._changing:
-                    twins[variable] = self._duplicate(variable, chip)
+                    parts[part] = Part(self._duplicate(variable, chip), part.steps)
                     continue
-                key = variable, written.get(variable), chip, task.blocks, task.place.stage is None
-                if key not in copies:
-                    copies[key] = self._twin(variable, chip)
-                    wanted[self._homes[variable]].append(variable)
-                twins[variable] = copies[key]
-            for sender, variables in wanted.items():
-                ready = max(written.get(variable, -1) for variable in variables) + 1
-                self._link(*self._moment(task, sender, ready)).update({v: twins[v] for v in variables})
-            tasks.append(with_twins(task, twins))
+                key = _version(task, variable, written)
+                piece = _piece(part) if key in sliced else View.of(variable)
+                if (key, piece) not in copies:
+                    copies[key, piece] = wanted[self._homes[variable]][piece] = self._twin(piece, chip)
+                parts[part] = Part(copies[key, piece], part.steps[len(piece.parts[0].steps) :])
+            for sender, pairs in wanted.items():
+                ready = max(written.get(piece.variables[0], -1) for piece in pairs) + 1
+                self._link(*self._moment(task, sender, ready)).update(pairs)
+            tasks.append(_reading(task, parts) if parts else task)
             written.update(dict.fromkeys(task.writes, position))
             for flag in self._flags & task.writes.keys():
                 self._tell_all(flag, task, position + 1)
@@ -78,6 +96,22 @@ class Linker:
             for position in range(len(tasks) + 1)
             for each in self._before(position) + tasks[position : position + 1]
         ]
+
+    def _foreign_parts(self, task: Task) -> Iterator[tuple[Variable, Part]]:
+        for part in (part for each in task.vertices for view in each.inputs for part in view.parts):
+            source = part.source
+            if isinstance(source, Variable) and self._homes[source] != task.place.chip and source not in self._flags:
+                yield source, part
+
+    def _sliced(self) -> set[Hashable]:
+        """The versions of variables whose slices on a chip come to less than the whole."""
+        written: dict[Variable, int] = {}
+        pieces: dict[tuple[Hashable, int], set[View]] = defaultdict(set)
+        for position, task in enumerate(self._tasks):
+            for variable, part in self._foreign_parts(task):
+                pieces[_version(task, variable, written), variable.size].add(_piece(part))
+            written.update(dict.fromkeys(task.writes, position))
+        return {key for (key, size), views in pieces.items() if sum(view.size for view in views) < size}
 
     def _moment(self, reader: Task, sender: int, ready: int) -> tuple[int, Place, tuple[Block, ...]]:
         """Both chips take part in a copy. The sooner it is done, the longer they can then work apart; but in a
@@ -95,19 +129,23 @@ class Linker:
         """Every tile must take the same path."""
         for chip in range(self._chips):
             if chip != writer.place.chip:
-                self._link(position, Place(chip, writer.place.chip), writer.blocks)[flag] = self._duplicate(flag, chip)
+                self._link(position, Place(chip, writer.place.chip), writer.blocks)[View.of(flag)] = self._duplicate(
+                    flag, chip
+                )
 
-    def _link(self, position: int, place: Place, blocks: tuple[Block, ...]) -> dict[Variable, Variable]:
+    def _link(self, position: int, place: Place, blocks: tuple[Block, ...]) -> dict[View, Variable]:
         return self._links[position].setdefault((place, blocks), {})
 
-    def _twin(self, variable: Variable, chip: int) -> Variable:
-        new = twin(self._graph, variable)
+    def _twin(self, piece: View, chip: int) -> Variable:
+        """A variable for a copy of the piece, on the same tiles."""
+        new = replace(piece.variables[0], index=next(self._graph.numbers), shape=piece.shape)
+        self._graph.mappings.fix(new, self._graph.mappings.of_view(piece))
         self._homes[new] = chip
         return new
 
     def _duplicate(self, variable: Variable, chip: int) -> Variable:
         if (variable, chip) not in self._duplicates:
-            self._duplicates[variable, chip] = new = self._twin(variable, chip)
+            self._duplicates[variable, chip] = new = self._twin(View.of(variable), chip)
             self.originals[new] = variable
         return self._duplicates[variable, chip]
 
@@ -115,7 +153,21 @@ class Linker:
         tasks = []
         for (place, blocks), pairs in self._links.get(position, {}).items():
             origin = Origin(f"chip {place.sender} to {place.chip}", "LinkCopy", -1)
-            vertices = tuple(copy_vertices(old, new, self._graph.mappings.of(old)) for old, new in pairs.items())
+            vertices = tuple(copy_vertices(old, new, self._graph.mappings.of(new)) for old, new in pairs.items())
             writes = dict.fromkeys(pairs.values(), True)
             tasks.append(Task("link copy", ((origin, 1.0),), vertices, blocks, writes, place))
         return tasks
+
+
+def _version(reader: Task, variable: Variable, written: Mapping[Variable, int]) -> Hashable:
+    """Equal for the reads of a variable that one copy can serve."""
+    return variable, written.get(variable), reader.place.chip, reader.blocks, reader.place.stage is None
+
+
+def _reading(task: Task, parts: Mapping[Part, Part]) -> Task:
+    def changed(view: View) -> View:
+        return replace(view, parts=tuple(parts.get(part, part) for part in view.parts))
+
+    return replace(
+        task, vertices=tuple(replace(each, inputs=tuple(map(changed, each.inputs))) for each in task.vertices)
+    )

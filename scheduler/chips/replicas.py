@@ -36,7 +36,7 @@ def all_reduce(
             writes = dict.fromkeys(batch, False)
             sums = (sum_vertices([v] * replicas, 0, graph.mappings.of(v)) for v in batch)
             yield Task("reduce-scatter", shares, tuple(sums), (), writes, Place(chip, collective="reduce-scatter"))
-            copies = (copy_vertices(v, v, graph.mappings.of(v)) for v in batch)
+            copies = (copy_vertices(View.of(v), v, graph.mappings.of(v)) for v in batch)
             yield Task("all-gather", shares, tuple(copies), (), writes, Place(chip, collective="all-gather"))
 
 

@@ -181,7 +181,7 @@ class Unrolled:
                 yield sum_vertices(terms, replica, mapping)
             else:
                 for other in set(self._replicas) - {replica}:
-                    yield copy_vertices(terms[other], terms[replica], piece(mapping, other, len(terms)))
+                    yield copy_vertices(View.of(terms[other]), terms[replica], piece(mapping, other, len(terms)))
 
     def _chip(self, chip: int, replica: int) -> int:
         return replica * self._placement.chips + chip

@@ -105,8 +105,9 @@ def _operator(origin: Origin, steps: list[Superstep]) -> Operator:
 def _link_bytes(step: Superstep, replicas: int) -> int:
     if not step.place.uses_link:
         return 0
-    size_bytes = sum(variable.chip_bytes for variable in step.exchange.needs)
-    return size_bytes * (replicas - 1 if step.place.collective else replicas)
+    if step.place.collective:
+        return sum(variable.chip_bytes for variable in step.exchange.needs) * (replicas - 1)
+    return int(step.exchange.received_bytes.sum()) * replicas
 
 
 def _host_cycles(schedule: Schedule) -> int:

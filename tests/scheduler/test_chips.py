@@ -83,6 +83,25 @@ def test_a_link_costs_what_the_target_says():
     assert step.cycles == (0, pytest.approx(32768 + 2000 + 2 * 1000, abs=1), 7)
 
 
+@pytest.mark.parametrize(
+    ("body", "rows"),
+    [
+        ("r = Gather(a, seven) y = Exp(r)", 1),
+        ("r = Gather(a, seven) s = Gather(a, nine) y = Mul(r, s)", 2),
+        ("r = Gather(a, seven) s = Gather(a, both) y = Mul(r, s)", 2),
+        ("t = Transpose(a) r = Gather<axis = 1>(t, nine) e = Expand(r, shape) y = Exp(e)", 1),
+        ("r = Gather(a, seven) y = Mul(a, r)", 12),
+    ],
+)
+def test_only_the_elements_that_are_read_cross_a_link(body, rows):
+    constants = {"seven": np.array(7), "nine": np.array(9), "both": np.array([7, 9]), "shape": np.array([3, 20])}
+    model = text_model(f"g (float[12, 20] x) => (float[] y) {{ a = Tanh(x) {body} }}", **constants)
+    feeds = {"x": np.random.default_rng(0).standard_normal((12, 20), np.float32)}
+    outputs, profile = run_on_chips(model, feeds, ipus=2, pins={"a": 0, "y": 1}, **SMALL)
+    np.testing.assert_allclose(outputs["y"], onnxruntime_outputs(model, feeds)["y"], atol=1e-5)
+    assert profile.summary()["link_bytes"] == rows * 20 * 4
+
+
 def test_a_pipeline_of_even_stages_has_the_textbook_bubbles():
     free_links = {"link.bytes_per_second": 1e15, "link.latency_seconds": 0, "link.sync_cycles": 0}
     layers = "".join(f"p{n} = MatMul(h{n}, w{n}) h{n + 1} = Tanh(p{n}) " for n in range(16))
