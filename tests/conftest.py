@@ -1,9 +1,12 @@
 import gc
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ipusim import ops
+from ipusim.ops.registry import OPERATORS
 from support import effort
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -16,6 +19,13 @@ gc.set_threshold(50_000, 20, 100)
 
 # Workers take whole files, so that each starts its Ray or browser once. These take longest, and so go first.
 LONGEST = ("test_node_cases", "test_cluster", "test_real_models", "test_private_ray", "test_rules", "test_sampling")
+
+
+@pytest.fixture
+def register():
+    """`ops.operator`, for the length of one test. A sweep would send any that stayed to its actors."""
+    with mock.patch.dict(OPERATORS):
+        yield ops.operator
 
 
 def pytest_addoption(parser):

@@ -61,6 +61,6 @@ def test_resnet50_keeps_its_bits_in_three_groups_and_in_place():
 @pytest.mark.thorough
 def test_in_placing_lowers_resnet50s_peak_where_activations_make_it():
     """With room to spare, a convolution's buffers make the peak, and no map can change that."""
-    options = {"dims": {"batch": 64}, "memory_proportion": 0.2}
+    options = {"dims": {"batch": 64}, "memory_proportion": 0.1}
     copying, in_place = (ipusim.estimate("example:resnet50", in_place=choice, **options) for choice in (False, True))
     assert in_place.memory.max_tile_bytes < 0.95 * copying.memory.max_tile_bytes

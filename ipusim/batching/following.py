@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -79,6 +80,8 @@ class Following:
         #: The nodes that see one part at a time, and those whose work cannot be looked into.
         self.per_part: dict[Origin, None] = {}
         self.opaque: dict[Origin, None] = {}
+        #: The nodes that work on one sample at a time, with the samples that each sees.
+        self._seen: dict[Origin, set[int]] = defaultdict(set)
         # What a loop carries may reach a variable only in a later trip.
         settled, repeats = -1, any(op.overwrites for op in ops)
         while settled < (
@@ -88,6 +91,14 @@ class Following:
                 self._follow(op)
             if not repeats:
                 break
+
+    def check(self) -> None:
+        """Each output can be joined, and a node that works on single samples does so for all of them."""
+        for name, view in self._graph.outputs.items():
+            self.check_output(name, self.holdings.stride(view))
+        for origin, samples in self._seen.items():
+            if len(samples) < self._samples:
+                raise FaultError(Fault(origin, PLACE))
 
     def check_output(self, name: str, stride: int | None) -> None:
         """`stride` is the one by which the output is to be joined from the parts, if it is."""
@@ -141,6 +152,7 @@ class Following:
         (owner, view), *others = owners.items()
         if any(found) or others or any(self.holdings.owners.setdefault(each, owner) != owner for each in op.writes):
             raise FaultError(Fault(self._picker(view, op.origin) if any(found) else op.origin, MIXES))
+        self._seen[op.origin].add(owner)
         self._blame(op, self._fault(op.origin, op.inputs, found, op))
 
     def _follow_batch(self, op: Op, found: list[int | None]) -> None:

@@ -26,14 +26,17 @@ class Batch:
         places = [(name, axis) for name in self._required for axis in range(len(self._shapes[name]))]
         named = [(name, axis) for name, axis in places if _names_batch(self._shapes[name][axis])]
         self.leader, self.axis = min(named or places, key=lambda place: place[1], default=("", 0))
+        self.is_fixed = isinstance(self._dimension, int) and self.axis == 0
 
     @property
     def _dimension(self) -> int | str:
         return self._shapes[self.leader][self.axis] if self.leader else ""
 
-    @property
-    def is_fixed(self) -> bool:
-        return isinstance(self._dimension, int) and self.axis == 0
+    def unfixed(self) -> "Batch":
+        """The same axis, as if the model took any size along it."""
+        other = copy.copy(self)
+        other.is_fixed = False
+        return other
 
     def others(self, mixer: str) -> Iterator["Batch"]:
         """Where else the batch may be, since a node of the type `mixer` works along this axis."""
@@ -47,7 +50,7 @@ class Batch:
                 continue
             is_symbolic = isinstance(shape[axis], str) and shape[axis] not in seen and not self.is_fixed
             if is_symbolic or (axis and mixer in RECURRENT):
-                other = copy.copy(self)
+                other = self.unfixed()
                 other.leader, other.axis = name, axis
                 seen.add(shape[axis])
                 yield other
@@ -104,7 +107,7 @@ class Batch:
     def _is_batch(self, dimension: int | str, axis: int) -> bool:
         """For one that is as long as the batch, which may be by chance."""
         if isinstance(dimension, int):
-            return self.is_fixed and axis == 0 and dimension == self._dimension
+            return axis == self.axis == 0 and dimension == self._dimension
         return dimension == self._dimension or _names_batch(dimension)
 
     def check_divides(self, samples: int, parts: int) -> None:

@@ -6,7 +6,7 @@ Lowering turns shapes into literals and constants. So each node's are held again
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from ipusim.ir.operators import Op, OperatorGraph, Ops, all_ops
 from ipusim.ir.tensor import Tensor
@@ -14,6 +14,7 @@ from ipusim.layout.steps import Broadcast, Embed, Slice
 from ipusim.layout.views import Part, Variable, View
 from ipusim.ops.primitives.assign import Assign
 from ipusim.ops.primitives.control import Loop
+from ipusim.ops.primitives.lookup import Lookup
 from ipusim.ops.primitives.map import Map
 from ipusim.tracing.tracer import Tracer
 
@@ -25,24 +26,27 @@ class PartNumbers:
         #: The nodes that run more often for the whole batch, as in a loop whose trips are the batch's size.
         self._longer = _runs(whole) - _runs(graph.ops)
         self._numbers: dict[str, set[str]] = defaultdict(set)
-        self._slices: dict[str, set[tuple[int, int]]] = defaultdict(set)
+        #: Each node's slices and small constants, by what stays the same for a part unless it follows the batch.
+        self._details: dict[tuple[str, Hashable], set[Hashable]] = defaultdict(set)
         for op in all_ops(graph.ops):
             self._note(op.origin.name, values, op.inputs, _parameters(values, op))
         self._note("", values, tuple(graph.outputs.values()), ())
 
     def _note(self, node: str, values: Tracer, views: tuple[View, ...], parameters: Iterable[str]) -> None:
-        self._numbers[node].update(parameters, _constants(values, views))
-        self._slices[node].update(_slices(views))
+        self._numbers[node].update(parameters, _numbers(values, views))
+        for key, detail in _details(values, views):
+            self._details[node, key].add(detail)
 
     def differ(self, values: Tracer, node: str, views: Sequence[View], op: Op | None) -> bool:
         """For some operands in the graph of the whole batch, and for their op if that is given."""
-        if op and (node in self._longer or not self._numbers[node].issuperset(_parameters(values, op))):
+        own = self._numbers[node]
+        # The constant indices of one sample may be in equal steps, and a lookup by those is a view.
+        if op and isinstance(op.primitive, Lookup) and op.primitive.name not in own:
+            return not values.is_constant(Tensor(values, op.inputs[1]))
+        if op and (node in self._longer or not own.issuperset(_parameters(values, op))):
             return True
-        if not self._numbers[node].issuperset(_constants(values, views)):
-            return True
-        # An axis that is equally long for a part is not the batch's, so a slice of it must not move.
-        own = self._slices[node]
-        return any(pair not in own and any(size == pair[0] for size, _ in own) for pair in _slices(views))
+        pairs = ((self._details.get((node, key)), detail) for key, detail in _details(values, views))
+        return not own.issuperset(_numbers(values, views)) or any(known and each not in known for known, each in pairs)
 
 
 def _runs(ops: Ops, trips: int = 1) -> Counter[str]:
@@ -67,20 +71,28 @@ def _parameters(values: Tracer, op: Op) -> Iterator[str]:
         yield f"{math.prod(size for axis, size in enumerate(view.shape) if axis not in apart)} of input {position}"
 
 
-def _constants(values: Tracer, views: Iterable[View]) -> Iterator[str]:
-    """The elements of the small constants that some views show."""
+def _constants(values: Tracer, views: Iterable[View]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The name of each small constant that some views show, and the elements that they show of it."""
     for source, steps in (part for view in views for part in view.parts):
         if not isinstance(source, Variable):
-            yield str(float(source.value))
+            yield "", (str(float(source.value)),)
         elif values.is_known(source):
             first = tuple(itertools.takewhile(lambda step: not isinstance(step, Broadcast | Embed), steps))
             size = source.size
             for step in first:
                 size = size // step.size * step.count if isinstance(step, Slice) else size
             shown = values.value(Tensor(values, View((size,), source.dtype, (Part(source, first),))))
-            yield from (str(float(each)) for each in shown)
+            yield source.name, tuple(str(float(each)) for each in shown)
 
 
-def _slices(views: Iterable[View]) -> Iterator[tuple[int, int]]:
-    steps = (step for view in views for part in view.parts for step in part.steps)
-    return ((step.size, step.start) for step in steps if isinstance(step, Slice))
+def _numbers(values: Tracer, views: Iterable[View]) -> Iterator[str]:
+    return (number for _, elements in _constants(values, views) for number in elements)
+
+
+def _details(values: Tracer, views: Sequence[View]) -> Iterator[tuple[Hashable, Hashable]]:
+    """A constant of the same size must have the same elements, and a slice of an axis as long the same place."""
+    yield from (((name, len(elements)), elements) for name, elements in _constants(values, views) if name)
+    for step in (step for view in views for part in view.parts for step in part.steps):
+        if isinstance(step, Slice | Embed):
+            where = step if isinstance(step, Slice) else step.where
+            yield (isinstance(step, Slice), where.size), (where.start, where.count)

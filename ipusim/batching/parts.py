@@ -14,7 +14,7 @@ from ipusim.deployment import Deployment
 from ipusim.dtypes import Array, Shape
 from ipusim.errors import Error
 from ipusim.frontend.onnx.model import Lowered, OnnxModel
-from ipusim.ir.operators import OperatorGraph, Origin
+from ipusim.ir.operators import OperatorGraph, Origin, all_ops
 from ipusim.layout.cuts import Cut
 from ipusim.layout.views import Variable
 from ipusim.options import Options
@@ -80,6 +80,13 @@ def fixed_batch(job: Job, batch: Batch) -> Batch:
 
 
 def _for_a_part(job: Job, batch: Batch) -> Lowered:
+    if batch.is_fixed and job.shapes[batch.leader][0] == job.parts:
+        return _of_one_sample(job, batch)
+    return _followed(job, batch)[0]
+
+
+def _followed(job: Job, batch: Batch) -> tuple[Lowered, list[str]]:
+    """The model for a part, and the notes on what stays with each part."""
     axes, parts = batch.axes(job.shapes), job.parts
     samples = job.shapes[batch.leader][batch.axis]
     if samples < 2:
@@ -88,9 +95,6 @@ def _for_a_part(job: Job, batch: Batch) -> Lowered:
     scale = parts if batch.is_fixed else 1
     shapes = {**job.shapes, **{name: _divided(job.shapes[name], axis, scale) for name, axis in axes.items()}}
     part = whole = job.lower(shapes)
-    if samples == scale:
-        return _of_one_sample(job, whole, axes)
-
     setting = Setting(job.options, samples // scale, job.model.origins, job.has_own_loss, batch.is_fixed)
     live = replace(drop_dead_code(expand_composites(whole.graph, job.options), job.options), names=whole.graph.names)
     strides = {name: math.prod(shapes[name][axis + 1 :]) for name, axis in axes.items()}
@@ -102,6 +106,7 @@ def _for_a_part(job: Job, batch: Batch) -> Lowered:
             job, part_shapes | {name: _divided(shapes[name], axis, parts) for name, axis in axes.items()}
         )
         expanded = expand_composites(part.graph, job.options)
+        _check_same_nodes(whole.graph, drop_dead_code(expanded, job.options))
         # A loop over the samples rightly takes more trips for more of them.
         numbers = PartNumbers(expanded, Tracer(job.options, expanded), () if following.holdings.owners else live.ops)
         following = Following(live, setting, _by_variable(live, strides), numbers)
@@ -113,8 +118,16 @@ def _for_a_part(job: Job, batch: Batch) -> Lowered:
     outputs = {name: cut(name, following.holdings.stride(view)) for name, view in live.outputs.items()}
     for name, found in outputs.items():
         following.check_output(name, found and live.outputs[name].size // (found.rounds * setting.samples))
-    part = part._replace(graph=replace(part.graph, notes=(*whole.graph.notes, *_notes(following))))
-    return _with_cuts(part, inputs, {name: found for name, found in outputs.items() if found}, samples)
+    notes = list(_notes(following))
+    part = part._replace(graph=replace(part.graph, notes=(*whole.graph.notes, *notes)))
+    return _with_cuts(part, inputs, {name: found for name, found in outputs.items() if found}, samples), notes
+
+
+def _check_same_nodes(whole: OperatorGraph, part: OperatorGraph) -> None:
+    """A branch on the batch's size may give a part work that the whole batch does not have."""
+    names = {op.origin.name for op in all_ops(whole.ops)}
+    for op in (op for op in all_ops(part.ops) if op.origin.name not in names):
+        raise FaultError(Fault(op.origin, "runs or not by the size of the batch"))
 
 
 def _lower_part(job: Job, part_shapes: Mapping[str, Shape]) -> Lowered:
@@ -132,8 +145,7 @@ def _follow(graph: OperatorGraph, setting: Setting, strides: dict[str, int]) -> 
         if not varying:
             break
         strides |= {variable.name: stride for variable, stride in varying.items()}
-    for name, view in graph.outputs.items():
-        following.check_output(name, following.holdings.stride(view))
+    following.check()
     if deciding := strides.keys() & graph.deciding.keys():
         raise Error(f"a shape or a branch depends on the values in {min(deciding)}, so the batch must run whole")
     return following
@@ -170,13 +182,30 @@ def _cut(name: str, shape: Shape, part_shape: Shape, stride: int | None, setting
     return Cut(shape, rounds if stride or not size else math.prod(length for length, _ in before))
 
 
-def _of_one_sample(job: Job, lowered: Lowered, inputs: Collection[str]) -> Lowered:
-    """A model for one sample mixes nothing, and does not show which axis of size 1 is the batch. So the first grows."""
-    shapes = {name: lowered.graph.names[name].shape for name in job.outputs}
+def _of_one_sample(job: Job, batch: Batch) -> Lowered:
+    """A model for one sample does not show which axis of size 1 is its batch, unless it also works for more."""
+    axes = batch.axes(job.shapes)
+    graph, builder = job.lower({**job.shapes, **{name: (1, *job.shapes[name][1:]) for name in axes}})
+    inputs, shapes = (
+        {name: Cut(job.shapes[name]) for name in axes},
+        {name: graph.names[name].shape for name in job.outputs},
+    )
+    outputs = {name: Cut((shape[0] * job.parts, *shape[1:])) for name, shape in shapes.items() if shape}
+    notes = ["The model works for one sample only, so each part is a run of its own, joined along the first axis."]
+    with contextlib.suppress(Error):
+        (followed, _), remarks = _followed(job, batch.unfixed())
+        has_same_inputs = inputs == {name: each.cut for name, each in followed.inputs.items() if each.cut}
+        if has_same_inputs and all(_has_grown(shapes[name], cut.shape) for name, cut in followed.cuts.items()):
+            outputs, notes = outputs | dict(followed.cuts), remarks
     if not job.has_own_loss and (scalars := [name for name, shape in shapes.items() if not shape]):
         raise Error(f"the output {scalars[0]} has no axis along which to join those of micro-batches or replicas")
-    outputs = {name: Cut((shape[0] * job.parts, *shape[1:])) for name, shape in shapes.items() if shape}
-    return _with_cuts(lowered, {name: Cut(job.shapes[name]) for name in inputs}, outputs, job.parts)
+    return _with_cuts(Lowered(replace(graph, notes=(*graph.notes, *notes)), builder), inputs, outputs, job.parts)
+
+
+def _has_grown(one: Shape, whole: Shape) -> bool:
+    """Along the first axis, or along one of size 1. A reshape to [1, -1] would put the other samples elsewhere."""
+    pairs = enumerate(zip(one, whole, strict=False))
+    return len(one) == len(whole) and all(own in (1, size) or axis == 0 for axis, (own, size) in pairs)
 
 
 def _with_cuts(part: Lowered, inputs: Mapping[str, Cut], outputs: Mapping[str, Cut], samples: int) -> Lowered:

@@ -39,7 +39,9 @@ class Batches:
                 what = f"--batch-size {size}" if samples >= parts else f"a data set of {samples} sample(s)"
                 raise Error(f"{what} cannot be shared evenly among {parts} micro-batches of all replicas together")
             used = samples - samples % parts
-            return Batches(arrays, samples, min(size or round_up(_DEFAULT_SIZE, parts), used), used)
+            size = min(size or round_up(_DEFAULT_SIZE, parts), used)
+            has_state = any(spec.is_state for spec in inputs.values())  # which keeps the shape of a whole batch
+            return Batches(arrays, samples, size, used - used % size if has_state else used)
         if size not in (None, fixed):
             raise Error(f"--batch-size is {size}, but the model's batch size is fixed at {fixed}")
         if samples < fixed:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from ipusim.errors import Error
-from ipusim.ir.operators import Op, OperatorGraph
+from ipusim.ir.operators import HostInput, Op, OperatorGraph
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import Variable, View
 from ipusim.ops.primitives.assign import copy_into
@@ -20,9 +20,7 @@ from ipusim.tracing.tracer import Tracer
 def keep_state(graph: OperatorGraph, options: Options) -> OperatorGraph:
     if not (pairs := options["state"]):
         return graph
-    for output, name in pairs.items():
-        _check_alike(graph, output, name)
-    new, carried = Tracer(options, graph), {name: graph.inputs[name] for name in pairs.values()}
+    new, carried = Tracer(options, graph), {name: _carried(graph, output, name) for output, name in pairs.items()}
     variables = {each.variable for each in carried.values()}
 
     def apart(view: View) -> View:
@@ -67,13 +65,14 @@ def _is_update(op: Op, state: Variable, value: View) -> bool:
     return op.inputs[0].whole == state and op.outputs[0].whole == value.whole
 
 
-def _check_alike(graph: OperatorGraph, output: str, name: str) -> None:
-    view, (variable, _, cut) = graph.names[output], graph.inputs[name]
-    old, new = (cut or variable).shape, (graph.cuts.get(output) or view).shape
-    if (new, view.dtype) != (old, variable.dtype):
+def _carried(graph: OperatorGraph, output: str, name: str) -> HostInput:
+    """The input, cut as the output is. A model with a fixed batch shows only by that where the state holds it."""
+    view, (variable, _, cut), output_cut = graph.names[output], graph.inputs[name], graph.cuts.get(output)
+    if (view.shape, view.dtype) != (variable.shape, variable.dtype):
         raise Error(
-            f"the output {output} is {view.dtype}{list(new)}, so it cannot be the state for the input {name}, "
-            f"which is {variable.dtype}{list(old)}"
+            f"the output {output} is {view.dtype}{list((output_cut or view).shape)}, so it cannot be the state for the "
+            f"input {name}, which is {variable.dtype}{list((cut or variable).shape)}"
         )
-    if cut != graph.cuts.get(output):
+    if cut and cut != output_cut:
         raise Error(f"the output {output} and the input {name} do not hold the batch alike, so it cannot run in parts")
+    return HostInput(variable, cut=output_cut)

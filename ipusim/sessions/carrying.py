@@ -1,6 +1,7 @@
 """The host's side of the option `state`: it sets and reads what one run leaves on the tiles for the next."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -31,19 +32,34 @@ class Carrier:
                 raise Error(f"{error}. The state keeps its shape from run to run, unless it is given anew") from None
         return found
 
+    def give(self, compiled: Compiled, feeds: Mapping[str, Array]) -> Callable[[], None]:
+        """A state that is among the feeds replaces the one on the tiles. Returns how to undo that."""
+        given = {name: each for name, each in compiled.graph.carried.items() if name in feeds}
+        if not given:
+            return lambda: None
+        before, last = dict(self._runner.state()), self._last
+        state = dict(before)
+        for name, (variable, _, cut) in given.items():
+            names, value = compiled.part_names(name), feeds[name]
+            parts = cut.split(value, len(names)) if cut and value.shape == cut.shape else [value] * len(names)
+            with np.errstate(over="ignore"):
+                state.update(
+                    zip(names, (x.reshape(variable.shape).astype(variable.storage) for x in parts), strict=True)
+                )
+        self._runner.restore(state.items())
+        self._last = compiled
+
+        def undo() -> None:
+            self._runner.restore(before.items())
+            self._last = last
+
+        return undo
+
     def run(self, compiled: Compiled, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """A state that is among the feeds replaces the one on the tiles."""
-        if given := {name: each for name, each in compiled.graph.carried.items() if name in feeds}:
-            state = dict(self._runner.state())
-            for name, (variable, _, cut) in given.items():
-                names = compiled.part_names(name)
-                parts = cut.split(feeds[name], len(names)) if cut else [feeds[name]] * len(names)
-                with np.errstate(over="ignore"):
-                    arrays = (part.reshape(variable.shape).astype(variable.storage) for part in parts)
-                    state.update(zip(names, arrays, strict=True))
-            self._runner.restore(state.items())
-            self._last = compiled
-        outputs = self._runner.run(compiled, feeds)
+        with contextlib.ExitStack() as unless_done:
+            unless_done.callback(self.give(compiled, feeds))
+            outputs = self._runner.run(compiled, feeds)
+            unless_done.pop_all()
         self._last = compiled if compiled.graph.carried else None
         return outputs
 

@@ -134,7 +134,10 @@ class Session(BaseSession):
     @in_turn
     def load(self, inputs: Mapping[str, ArrayLike] | None = None) -> None:
         """Compiles, and puts the weights on the tiles. The first run does this by itself."""
-        self._runner.load(self._compile(self._some_feeds(inputs)))
+        feeds = checked_feeds(self.inputs, inputs, complete=False)
+        compiled = self._compile(self._carrier.with_shapes(feeds))
+        self._carrier.give(compiled, feeds)
+        self._runner.load(compiled)
 
     @in_turn
     def run(self, inputs: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:

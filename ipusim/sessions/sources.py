@@ -88,7 +88,7 @@ def _add_gradients(graph: Builder, tensors: Mapping[str, Tensor], names: Sequenc
             raise Error(f"{name} is {tensors[name].dtype}, and only floats have gradients")
     parts, seeds = graph.deployment.parts, []
     for name, y in graph.outputs.items():
-        if is_float(y.dtype):
+        if is_float(y.dtype) and name not in graph.options["state"]:
             seed = graph.batch_input(f"{name}.grad", y.shape, y.dtype, graph.cuts.get(name), default=1)
             if parts > 1 and name not in graph.cuts:  # Each part computes all of it, and the parts' gradients add up.
                 with graph.scope(f"{name}.grad", "GradSum"):
@@ -111,7 +111,7 @@ def _add_gradients(graph: Builder, tensors: Mapping[str, Tensor], names: Sequenc
 class OnnxSource:
     def __init__(self, model: OnnxModel, options: Options, dims: Mapping[str, int], gradients: Sequence[str]) -> None:
         self.model, self.options, self.default_dims, self._gradients = model, options, dims, gradients
-        seeds = model.float_outputs.items() if gradients else ()
+        seeds = [pair for pair in model.float_outputs.items() if gradients and pair[0] not in options["state"]]
         seed_inputs = {f"{name}.grad": Input(dtype, None, optional=True) for name, dtype in seeds}
         self._batch, parts = _batch_of(model, options), Deployment.of(options).parts
         inputs = self._batch.whole_inputs(model.inputs, parts)

@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ipusim import ops
 from ipusim.batching.empty_parts import spare_empty_parts
@@ -94,16 +95,8 @@ class TrainingSource(OnnxSource):
         self, options: Options, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress
     ) -> OperatorGraph:
         is_own = self._method.loss == "output"
-        job = Job(
-            self.model,
-            options,
-            shapes,
-            feeds,
-            progress,
-            [self._method.output, *options["state"]],
-            self.changing,
-            is_own,
-        )
+        outputs = [self._method.output, *options["state"]]
+        job = Job(self.model, options, shapes, feeds, progress, outputs, self.changing, is_own)
         graph, builder = lower_for_a_part(job, self._batch)
         graph = replace(graph, backward=Backward(builder, self._backward))
         return spare_empty_parts(graph, options) if is_own and job.parts > 1 else graph
@@ -115,50 +108,58 @@ class TrainingSource(OnnxSource):
         scale = scalar(graph, "loss scale", _FIRST_SCALE) if is_dynamic else graph.full((), method.loss_scale)
         row, y = graph.origin("loss", "Loss"), tensors[method.output]
         terms, total, seed = _loss(method, y, scale, row)
-        count, one = terms.count, graph.full((), 1)
         weights = {tensors[name].view.variables[0]: Weight(name, tensors[name]) for name in method.trainable}
-        # Sums in half precision are kept near the size of one part's gradient.
-        unit = graph.full((), terms.values.size) if has_half_state(graph) else one
-        accumulation = None
-
-        if graph.deployment.parts > 1:
-            gradients = _over_parts(y, seed, weights, count, unit)
-        elif method.accumulate > 1:
-            accumulation = own = Accumulation(graph, terms.values.size)
-            backpropagate(
-                graph, [(y, seed)], weights, sink=lambda variable, term: own.add(weights[variable], term, count)
-            )
-            gradients = own.sums
-        else:
-            found = backpropagate(graph, [(y, seed)], weights)
-            gradients = {weight: found[variable] for variable, weight in weights.items() if variable in found}
-        if not gradients:
+        is_in_parts, size = graph.deployment.parts > 1, terms.values.size
+        accumulation = Accumulation(graph, size) if method.accumulate > 1 and not is_in_parts else None
+        sums, count = _gradients(y, seed, weights, terms, accumulation), terms.count
+        if not sums.gradients:
             raise Error(f"no gradient reaches a trainable weight from the output {method.output}")
-        gradients = {weight: gradients[weight] for weight in weights.values() if weight in gradients}
         _update_statistics(method, tensors)
-        if graph.deployment.parts > 1:
+        if is_in_parts:
             with graph.scope("loss.accumulate", "Accumulate"):
                 total, count = total_over_parts(total), total_over_parts(count)
+            sums = sums._replace(terms=count)
         with graph.attributed(row):
             graph.output("loss", ops.map(lambda total, n: total / expr.maximum(n, 1), total, count, wide=True))
             graph.output("loss_scale", _wide(graph, "loss scale used", lambda x: x, scale))
 
-        updated = graph.new((), BOOL, "(updated)")
-        graph.output("updated", updated)
+        graph.output("updated", updated := graph.new((), BOOL, "(updated)"))
         if method.accumulate == 1:
             graph.output("is_due", graph.full((), True, BOOL))
-            sums_of = (count, unit) if graph.deployment.parts > 1 else (one, one)
-            _update_if_finite(method, gradients, *sums_of, scale, updated)
+            _update_if_finite(method, sums, scale, updated)
             return
-        if accumulation is None:
-            accumulation = Accumulation(graph, terms.values.size * graph.deployment.parts)
-            for weight, gradient in gradients.items():
-                accumulation.add(weight, gradient, unit)
+        if accumulation is None:  # The batch's sums are complete only after its last part.
+            accumulation = Accumulation(graph, size * graph.deployment.parts)
+            for weight, gradient in sums.gradients.items():
+                accumulation.add(weight, gradient, sums.unit)
         graph.output("is_due", is_due := accumulation.count(count, int(method.accumulate)))
         with graph.body() as body:
-            sums = {weight: accumulation.sums[weight] for weight in gradients}
-            _update_if_finite(method, sums, accumulation.terms, accumulation.unit, scale, updated)
+            _update_if_finite(method, Sums(accumulation.sums, accumulation.terms, accumulation.unit), scale, updated)
         accumulation.end_if(is_due, body)
+
+
+class Sums(NamedTuple):
+    """Each gradient is the sum of those of so many `terms` of the scaled loss, over `unit`."""
+
+    gradients: Mapping[Weight, Tensor]
+    terms: Tensor
+    unit: Tensor
+
+
+def _gradients(
+    y: Tensor, seed: Tensor, weights: Mapping[Variable, Weight], terms: Terms, accumulation: Accumulation | None
+) -> Sums:
+    """Appends the backward pass. Where gradients are summed, each node's joins its sum at once, so that it is freed."""
+    graph, one = y.graph, y.graph.full((), 1)
+    if graph.deployment.parts > 1:
+        # Sums in half precision are kept near the size of one part's gradient.
+        unit = graph.full((), terms.values.size) if has_half_state(graph) else one
+        return Sums(_over_parts(y, seed, weights, terms.count, unit), terms.count, unit)
+    if accumulation:
+        backpropagate(graph, [(y, seed)], weights, sink=lambda v, term: accumulation.add(weights[v], term, terms.count))
+        return Sums(accumulation.sums, accumulation.terms, accumulation.unit)
+    found = backpropagate(graph, [(y, seed)], weights)
+    return Sums({weight: found[variable] for variable, weight in weights.items() if variable in found}, one, one)
 
 
 def _loss(method: Method, y: Tensor, scale: Tensor, row: Origin) -> tuple[Terms, Tensor, Tensor]:
@@ -183,10 +184,7 @@ def _update_statistics(method: Method, tensors: Mapping[str, Tensor]) -> None:
 def _over_parts(
     y: Tensor, seed: Tensor, weights: Mapping[Variable, Weight], count: Tensor, unit: Tensor
 ) -> dict[Weight, Tensor]:
-    """The gradients' sums over micro-batches and replicas, in which a part weighs its count of terms over `unit`.
-
-    Each node's term joins its sum at once, so that it is freed.
-    """
+    """The sums over micro-batches and replicas, in which a part weighs its count of terms over `unit`."""
     graph, sums, share = y.graph, dict[Weight, Tensor](), count
     if has_half_state(graph):
         with graph.scope("loss.grad", "LossGrad"):
@@ -208,11 +206,8 @@ def _wide(graph: Builder, name: str, function: ExprFunction, *scalars: Tensor) -
     return assign(graph.new((), FLOAT32, f"({name})", wide=True), function, *scalars)
 
 
-def _update_if_finite(
-    method: Method, gradients: dict[Weight, Tensor], count: Tensor, unit: Tensor, scale: Tensor, updated: Tensor
-) -> None:
-    """The gradients are sums of `count` terms, times `scale` and over `unit`."""
-    graph = scale.graph
+def _update_if_finite(method: Method, sums: Sums, scale: Tensor, updated: Tensor) -> None:
+    graph, (gradients, count, unit) = scale.graph, sums
     rate = graph.input(RATE, (), FLOAT32, wide=True)
     with graph.scope("finite gradients", "CheckFinite"):
         row = graph.origin()

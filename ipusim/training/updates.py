@@ -1,22 +1,25 @@
 """The optimisers' formulas, as maps on the tiles that hold the weights."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from ipusim import ops
-from ipusim.dtypes import FLOAT32, compute_type
+from ipusim.dtypes import FLOAT16, FLOAT32, compute_type
 from ipusim.ir.tensor import Tensor, concatenate
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
+from ipusim.kernels.formula import ExprFunction
 from ipusim.ops.primitives.assign import assign
 from ipusim.training.optimizers import LAMB, LARS, SGD, Adam, AdamW, Optimizer
 from ipusim.training.state import Weight, scalar
+
+_HALF_MAX = 65504.0
 
 #: Updates a weight's master copy, given that and its gradient.
 _Rule = Callable[[Weight, Tensor, Tensor], None]
 
 
-def update(optimizer: Optimizer, gradients: dict[Weight, Tensor], factor: Tensor, rate: Tensor) -> None:
+def update(optimizer: Optimizer, gradients: Mapping[Weight, Tensor], factor: Tensor, rate: Tensor) -> None:
     """Appends one update by the gradients times `factor`, at the learning rate `rate`."""
     graph, kind = rate.graph, type(optimizer).__name__
     if (limit := graph.options["clip_norm"]) is not None:
@@ -39,17 +42,34 @@ def update(optimizer: Optimizer, gradients: dict[Weight, Tensor], factor: Tensor
                 assign(weight.tensor, lambda x: x, master)
 
 
-def _squares(x: Tensor) -> Tensor:
-    """Their sum, in full precision."""
-    squares = ops.map(lambda x: expr.square(expr.cast(x, compute_type(x.dtype))), x, wide=True)
-    return ops.reduce(squares, "sum", wide=True)
+def _squares(x: Tensor, scale: float = 1) -> Tensor:
+    """The sum of those of `x * scale`, in full precision."""
+
+    def square(x: Expr) -> Expr:
+        x = expr.cast(x, compute_type(x.dtype))
+        return expr.square(x if scale == 1 else x * scale)
+
+    return ops.reduce(ops.map(square, x, wide=True), "sum", wide=True)
+
+
+def _store(moment: Tensor, function: ExprFunction, *inputs: Tensor) -> None:
+    """A moment in half precision saturates, since no step could be skipped for its overflow any more."""
+
+    def saturated(*each: Expr) -> Expr:
+        return expr.minimum(expr.maximum(function(*each), -_HALF_MAX), _HALF_MAX)
+
+    assign(moment, saturated if moment.dtype == FLOAT16 else function, *inputs)
 
 
 def _clipped(factor: Tensor, gradients: Iterable[Tensor], limit: float) -> Tensor:
     """The factor that brings the gradients' norm, taken over all of them, down to the limit."""
-    each = [ops.map(lambda x: expr.cast(x, FLOAT32), _squares(gradient), wide=True)[None] for gradient in gradients]
+    # The limit's square is brought low in float32's range, so that those of exploding gradients stay finite.
+    scale = 2.0 ** max(min(round(math.log2(1e-12 / limit)), 0), -100)
+    each = [ops.map(lambda x: expr.cast(x, FLOAT32), _squares(g, scale), wide=True)[None] for g in gradients]
     total = ops.reduce(concatenate(each), "sum", wide=True)
-    return ops.map(lambda factor, total: expr.minimum(factor, limit / expr.sqrt(total)), factor, total, wide=True)
+    return ops.map(
+        lambda factor, total: expr.minimum(factor, limit * scale / expr.sqrt(total)), factor, total, wide=True
+    )
 
 
 def _rule(optimizer: Optimizer, rate: Tensor) -> _Rule:
@@ -71,7 +91,7 @@ def _lars(settings: LARS, rate: Tensor) -> _Rule:
         velocity = weight.zeros("momentum", may_be_half=True)
         own = ops.map(local_rate, rate, _squares(master), _squares(gradient), wide=True)
         operands = velocity, gradient, master, own
-        assign(velocity, lambda v, g, w, rate: v * settings.momentum + rate * (g + w * decay), *operands)
+        _store(velocity, lambda v, g, w, rate: v * settings.momentum + rate * (g + w * decay), *operands)
         assign(master, lambda w, v: w - v, master, velocity)
 
     return rule
@@ -82,7 +102,7 @@ def _sgd(settings: SGD, rate: Tensor) -> _Rule:
         velocity, momentum = gradient, settings.momentum
         if momentum:
             velocity = weight.zeros("momentum", may_be_half=True)
-            assign(velocity, lambda v, g: v * momentum + g, velocity, gradient)
+            _store(velocity, lambda v, g: v * momentum + g, velocity, gradient)
         if settings.nesterov:
             assign(master, lambda w, g, v, rate: w - rate * (g + v * momentum), master, gradient, velocity, rate)
         else:
@@ -111,7 +131,7 @@ def _adam(settings: Adam, rate: Tensor) -> _Rule:
 
     def rule(weight: Weight, master: Tensor, gradient: Tensor) -> None:
         mean, square = weight.zeros("first moment", may_be_half=True), weight.zeros("second moment")
-        assign(mean, lambda mean, g: mean * beta1 + g * (1 - beta1), mean, gradient)
+        _store(mean, lambda mean, g: mean * beta1 + g * (1 - beta1), mean, gradient)
         assign(square, lambda square, g: square * beta2 + g * (1 - beta2) * g, square, gradient)
         moments = mean, square, stride, boost
         if isinstance(settings, LAMB):

@@ -5,7 +5,6 @@ import pytest
 from onnx import numpy_helper
 
 import ipusim
-from ipusim import ops
 from support.chips import text_model
 from support.models import onnxruntime_outputs
 
@@ -73,6 +72,10 @@ INDEPENDENT = {
     ),
     "zeros for each sample": (X, "s = Shape(x) y = ConstantOfShape(s)"),
     "a scale by another axis": (X, "s = Shape(x) t = Gather(s, one) f = Cast<to = 1>(t) y = Div(x, f)"),
+    "position embeddings": (
+        X,
+        "s = Shape<end = 2>(x) r = Range(zero, three, one) i = Expand(r, s) e = Gather(w, i) y = Add(x, e)",
+    ),
     "only weights": (X, "y = Tanh(w)"),
     "a row of each, by flat indices": (
         X,
@@ -144,6 +147,15 @@ MIXING = {
     "Div node y computes with the size": (X, B + "f = Cast<to = 1>(b) y = Div(x, f)"),
     "Shape node y computes with the size": (X, "y = Shape(x)"),
     "Gather node y computes with the size": ("float[batch, 9] x", B + "y = Gather<axis = 1>(x, b)"),
+    "Where node y computes with the size": (
+        "float[batch, 9] x",
+        B + "nine = Constant<value_int = 9>() r = Range(zero, nine, one) c = Less(r, b) n = Neg(x) y = Where(c, x, n)",
+    ),
+    "node y/n runs or not by the size": (
+        X,
+        B + "c = Equal(b, three) "
+        "y = If(c) <then_branch = t () => (n) { n = Neg(x) }, else_branch = f () => (g) { g = Identity(x) }>",
+    ),
     "Mul node y treats a sample by its place": (X, "y = Mul(x, six)"),
     "Add node y treats a sample by its place": ("int64[batch] x", PLACES + "y = Add(x, places)"),
     "Trilu node y treats a sample by its place": ("float[batch, 4] x", "y = Trilu(x)"),
@@ -166,6 +178,27 @@ def test_what_would_change_the_result_is_refused_by_name(message):
     dims = {size: SIZES[size] for spec in session.inputs.values() for size in spec.shape if size in SIZES}
     with pytest.raises(ipusim.Error, match=message):
         session.run(ipusim.Session(model, dims=dims, micro_batches=2).random_inputs())
+
+
+def test_two_samples_that_go_different_ways_are_refused():
+    model = model_of(X, "p, q = Split<num_outputs = 2>(x) n = Neg(q) y = Concat<axis = 0>(p, n)")
+    with pytest.raises(ipusim.Error, match="Neg node n treats a sample by its place"):
+        ipusim.estimate(model, dims={"batch": 2}, replicas=2)
+
+
+def test_a_model_for_one_sample_is_followed_if_it_also_works_for_more():
+    def run(body):
+        session = ipusim.Session(model_of("float[1, 3, 4] x", body), tiles=2, micro_batches=2)
+        return session.run({"x": x})["y"], " ".join(session.profile.notes)
+
+    x = RANDOM.standard_normal((2, 3, 4), np.float32)
+    y, notes = run("t = Transpose<perm = [1, 0, 2]>(x) f = Reshape(t, rows_of_4) y = Neg(f)")
+    np.testing.assert_array_equal(y, -x.transpose(1, 0, 2).reshape(6, 4), strict=True)
+    assert "one sample only" not in notes
+    y, notes = run("row = Constant<value_ints = [1, -1]>() f = Reshape(x, row) y = Neg(f)")
+    np.testing.assert_array_equal(y, -x.reshape(2, 12), strict=True)
+    assert "one sample only" in notes
+    assert "as on the chip: k." in run("k, scale, point = DynamicQuantizeLinear(x) y = DequantizeLinear(k, scale)")[1]
 
 
 def test_a_fixed_batch_is_joined_along_the_axis_that_it_moves_to():
@@ -193,7 +226,6 @@ def test_statistics_stay_with_each_part_and_a_note_names_the_node(body):
     assert any(note.endswith("alone, as on the chip: k.") for note in session.profile.notes)
 
 
-@ops.operator("Doubled", domain="parts")
 def doubled(node, x):
     y, compute_set = x.graph.variable(x.shape, x.dtype), x.graph.compute_set("double")
     compute_set.add_vertices(ipusim.Vertex(lambda row: 2 * row, 10), x, out=y)
@@ -201,7 +233,8 @@ def doubled(node, x):
     return y
 
 
-def test_an_operator_with_vertices_of_its_own_is_trusted_with_a_note():
+def test_an_operator_with_vertices_of_its_own_is_trusted_with_a_note(register):
+    register("Doubled", domain="parts")(doubled)
     model = model_of(X, "y = parts.Doubled(x)")
     model.opset_import.add(domain="parts", version=1)
     feeds, session = feeds_of(model), ipusim.Session(model, tiles=2, replicas=3)

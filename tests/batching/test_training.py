@@ -57,8 +57,9 @@ MASKED = (
         (BUILT_IN, "y"),
         (MASKED + "y = Div(total, count)", "total, count"),
         (MASKED + "share = Reciprocal(count) y = Mul(total, share)", "total, count"),
+        (MASKED + "mean = Div(total, count) y = Sqrt(mean)", "total, count"),
     ],
-    ids=["built in", "divided", "multiplied"],
+    ids=["built in", "divided", "multiplied", "under a root"],
 )
 def test_a_models_own_loss_is_the_mean_of_the_parts_and_an_empty_part_adds_nothing(body, nodes):
     x, labels = X[:, 0], np.array([1, -100, -100, -100, 4, 0])

@@ -1,5 +1,7 @@
 """`state=`: an output stays on the tiles, and is an input of the next run."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -92,6 +94,8 @@ def test_state_outlives_closing_and_a_failed_run_and_keeps_its_shape():
     session.close()
     with pytest.raises(ipusim.Error, match="write index is 6"):
         session.run({"key": key, "at": [6, 0]})
+    with pytest.raises(ipusim.Error, match="write index is 6"):
+        session.run({"key": key, "at": [6, 0], "cache": np.ones((2, 2, 6, 16), np.float32)})
     with pytest.raises(ipusim.Error, match="keeps its shape"):
         session.run({"key": key[:1], "at": [0]})
     assert_same_bits(session.state(), before)
@@ -144,3 +148,26 @@ def test_the_flag_works_with_the_check_and_the_numerics(tmp_path, capsys):
     flags = "--tiles 3 --dim batch=2 --state h2=h --state count2=count --check --numerics"
     assert main(["run", str(tmp_path / "m.onnx"), *flags.split()]) == 0
     assert "Check passed" in capsys.readouterr().err
+
+
+def test_loading_takes_a_state_and_no_gradient_starts_from_one():
+    session, h = ipusim.Session(RECURRENT, state=STATE, gradients=["w"], tiles=2), normal(4, 8)
+    session.load({"x": h, "h": h})
+    np.testing.assert_array_equal(session.state()["h"], h)
+    assert not session.run({"x": h, "y.grad": 0 * h})["w.grad"].any()
+
+
+def test_a_fixed_batch_keeps_each_parts_state_along_any_axis():
+    text = "g (float[2, 8] x, float[1, 2, 8] h) => (float[2, 8] y, float[1, 2, 8] n) { n = Add(h, x) y = Neg(x) }"
+    session, x = ipusim.Session(text_model(text), state={"n": "h"}, micro_batches=2, tiles=2), normal(4, 8)
+    for _ in range(2):
+        session.run({"x": x})
+    np.testing.assert_array_equal(session.state()["h"], 2 * x[None], strict=True)
+
+
+def test_training_by_the_command_leaves_a_short_last_batch_out(tmp_path, capsys):
+    onnx.save(RECURRENT, tmp_path / "m.onnx")
+    np.savez(tmp_path / "d.npz", x=normal(10, 8), labels=normal(10, 8))
+    flags = "--tiles 2 --loss mse --batch-size 4 --state h2=h --state c2=c --state count2=count --json"
+    assert main(["train", str(tmp_path / "m.onnx"), "--data", str(tmp_path / "d.npz"), *flags.split()]) == 0
+    assert json.loads(capsys.readouterr().out)["training"]["steps"] == 2

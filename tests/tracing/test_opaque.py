@@ -10,7 +10,6 @@ from support.chips import text_model
 X = np.random.default_rng(0).standard_normal((4, 6), np.float32)
 
 
-@ops.operator("OnLastTile", domain="opaque")
 def on_last_tile(node, x):
     y = ops.map(lambda x: expr.tanh(x) * x, x)
     copy = x.graph.variable(x.shape, x.dtype)
@@ -28,9 +27,19 @@ def cubed_by_vertices(x):
     return y
 
 
-@ops.operator("Cube", domain="opaque")
 def cube(node, x):
     return cubed_by_vertices(x)
+
+
+@pytest.fixture(autouse=True)
+def operators(register):
+    for name, lowering in {
+        "OnLastTile": on_last_tile,
+        "Cube": cube,
+        "Saving": saving,
+        "OnSecondTile": on_second_tile,
+    }.items():
+        register(name, domain="opaque")(lowering)
 
 
 def model_of(operator):
@@ -56,7 +65,6 @@ def test_a_mapping_that_a_lowering_sets_is_kept():
     assert any(step.received_bytes[2] == X.nbytes for step in session.profile.steps)
 
 
-@ops.operator("Saving", domain="opaque")
 def saving(node, x):
     square = ops.map(lambda x: x * x, x)
 
@@ -72,7 +80,6 @@ def test_a_rule_may_keep_a_tensor_of_its_lowering_and_add_vertices():
     np.testing.assert_allclose(outputs["x.grad"], -(np.sin(X) ** 6) * np.cos(X), atol=1e-5)
 
 
-@ops.operator("OnSecondTile", domain="opaque")
 def on_second_tile(node, x):
     x.graph.set_tile_mapping(x, 1)
     return x

@@ -87,3 +87,18 @@ def test_a_checkpoint_resumes_with_the_same_bits_and_only_with_the_same_settings
 def test_an_option_of_training_is_refused_elsewhere(mlp, option):
     with pytest.raises(ipusim.Error, match="is for training"):
         ipusim.Session(mlp, **option)
+
+
+def test_a_momentum_beyond_half_precision_saturates():
+    session = TrainingSession(
+        SCALING, SGD(1e-6, momentum=0.9), loss="output", optimizer_precision="float16", trainable=["w"]
+    )
+    for _ in range(8):
+        assert session.step({"x": np.full((1, 64), 64 * 17_000, np.float32)}).updated
+    assert np.isfinite(session.weights()["w"]).all()
+
+
+def test_gradients_whose_squares_overflow_are_still_clipped():
+    session = TrainingSession(SCALING, SGD(1.0), loss="output", clip_norm=8.0, trainable=["w"])
+    session.step({"x": np.full((1, 64), 1e25, np.float32)})
+    np.testing.assert_allclose(session.weights()["w"], W - 1, atol=1e-5)
