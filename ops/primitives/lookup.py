@@ -65,6 +65,8 @@ class Lookup(Primitive):
 @memo
 def _where_it_lies(mapping: Boxes, shape: Shape, count: int) -> tuple[Shape, Boxes] | tuple[None, None]:
     """If a table lies in a grid of blocks: a lookup's block as `plan_lookup` has it, and its work on those tiles."""
+    if mapping.volumes.sum() < math.prod(shape):  # Padding lies nowhere.
+        return None, None
     tiles, start, stop = mapping.corners(shape)
     block = (stop - start).max(axis=1, keepdims=True)
     if (start % block).any() or (stop != np.minimum(start + block, column(shape))).any():

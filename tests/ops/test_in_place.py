@@ -58,6 +58,15 @@ def test_a_row_of_a_longer_table_costs_no_more(grid):
     assert long.summary()["exchange_bytes"] < 32_768 * 256 * 4 / 100
 
 
+@pytest.mark.parametrize("rows", [4, 0])
+def test_a_lookup_finds_the_padding_of_a_table(rows):
+    graph, values = ipusim.Graph(tiles=2), np.ones((4, 8), np.float32)
+    x = graph.input("x", (4, 8))
+    graph.map_blocked(x, (2, 1))
+    graph.output("y", ops.gather(x[:rows].pad([(0, 2), (0, 0)], 7), graph.input("at", 1, "int64")))
+    assert (run_by_the_rules(graph, {"x": values, "at": np.array([-1])})[0]["y"] == 7).all()
+
+
 def test_only_a_whole_variable_is_updated():
     graph = ipusim.Graph(tiles=2)
     at, row = graph.input("at", 1, "int32"), graph.input("row", (1, 4))
