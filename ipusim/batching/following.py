@@ -29,6 +29,8 @@ from ipusim.tracing.tracer import Tracer
 
 #: As on the chip, these take their statistics from each part alone.
 PER_PART = ("BatchNormalization", "DynamicQuantizeLinear")
+# These take single indices, whereas each of a tuple is checked against its own axis.
+_FLAT = ("Gather", "GatherElements", "Scatter", "ScatterElements")
 
 MIXES, TEARS = "mixes the samples of the batch", "picks or moves samples of the batch"
 PLACE, SIZE = "treats a sample by its place in the batch", "computes with the size of the batch"
@@ -80,6 +82,8 @@ class Following:
         #: The nodes that see one part at a time, and those whose work cannot be looked into.
         self.per_part: dict[Origin, None] = {}
         self.opaque: dict[Origin, None] = {}
+        #: The nodes whose indices only a run can check, with the rows and the indices in a row for one sample.
+        self.flat_indices: dict[str, tuple[int, int]] = {}
         #: The nodes that work on one sample at a time, with the samples that each sees.
         self._seen: dict[Origin, set[int]] = defaultdict(set)
         # What a loop carries may reach a variable only in a later trip.
@@ -168,6 +172,9 @@ class Following:
             raise FaultError(Fault(op.origin, MIXES))
         self._set(op, strides.results)
         if own_rows:  # The indices and the number of rows rightly differ for a part.
+            table_stride, run, *_ = own_rows.inputs
+            if found[1] and table_stride and run and op.origin.type in _FLAT:
+                self.flat_indices[op.origin.name] = table_stride // op.inputs[0].shape[2], run
             self._blame(op, self._fault(op.origin, op.inputs[::2], strides.inputs[::2]))
         else:
             self._blame(op, self._fault(op.origin, op.inputs, strides.inputs, op))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from ipusim.batching.following import PER_PART, Fault, FaultError, Following, Setting
 from ipusim.batching.inputs import RECURRENT, Batch
 from ipusim.batching.numbers import PartNumbers
+from ipusim.batching.own_rows import check_own_rows
 from ipusim.batching.strides import axis_of
 from ipusim.deployment import Deployment
 from ipusim.dtypes import Array, Shape
@@ -119,7 +120,8 @@ def _followed(job: Job, batch: Batch) -> tuple[Lowered, list[str]]:
     for name, found in outputs.items():
         following.check_output(name, found and live.outputs[name].size // (found.rounds * setting.samples))
     notes = list(_notes(following))
-    part = part._replace(graph=replace(part.graph, notes=(*whole.graph.notes, *notes)))
+    graph = check_own_rows(part.graph, job.options, following.flat_indices, samples // parts)
+    part = part._replace(graph=replace(graph, notes=(*whole.graph.notes, *notes)))
     return _with_cuts(part, inputs, {name: found for name, found in outputs.items() if found}, samples), notes
 
 

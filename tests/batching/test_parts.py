@@ -180,6 +180,18 @@ def test_what_would_change_the_result_is_refused_by_name(message):
         session.run(ipusim.Session(model, dims=dims, micro_batches=2).random_inputs())
 
 
+@pytest.mark.parametrize("parts", [2, 6])
+def test_a_flat_index_that_leaves_its_sample_ends_the_run(parts):
+    body = PLACES + "o = Mul(places, three) i = Add(o, at) f = Reshape(x, rows_of_4) y = Gather(f, i)"
+    x, at = RANDOM.standard_normal((6, 3, 4), np.float32), np.array([0, 2, 1, 0, 2, 1])
+    session = ipusim.Session(model_of(X + ", int64[batch] at", body), tiles=2, micro_batches=parts, gradients=["x"])
+    outputs = session.run({"x": x, "at": at})
+    np.testing.assert_array_equal(outputs["y"], x[np.arange(6), at])
+    np.testing.assert_array_equal(outputs["x.grad"][..., 0], np.eye(3)[at])
+    with pytest.raises(ipusim.Error, match=r"Gather node y: .* only its own rows"):
+        session.run({"x": x, "at": at - 1})
+
+
 def test_two_samples_that_go_different_ways_are_refused():
     model = model_of(X, "p, q = Split<num_outputs = 2>(x) n = Neg(q) y = Concat<axis = 0>(p, n)")
     with pytest.raises(ipusim.Error, match="Neg node n treats a sample by its place"):
