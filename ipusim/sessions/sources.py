@@ -176,9 +176,11 @@ def _states(model: OnnxModel, options: Options) -> list[str]:
 def _batch_of(model: OnnxModel, options: Options) -> Batch:
     """A fixed first axis of a recurrent model may be its time. That is tried out, with any other sizes."""
     batch, parts = Batch(model.inputs), Deployment.of(options).parts
+    if parts == 1 or not batch.is_fixed:
+        return batch
     inputs = batch.whole_inputs(model.inputs, parts)
     is_recurrent = any(origin.type in RECURRENT for origin in model.origins.values())
-    if parts == 1 or not batch.is_fixed or not is_recurrent or any(spec.shape is None for spec in inputs.values()):
+    if not is_recurrent or any(spec.shape is None for spec in inputs.values()):
         return batch
     dims = {size: parts for spec in inputs.values() for size in spec.shape or () if isinstance(size, str)}
     return fixed_batch(Job(model, options, bound_shapes(inputs, {}, dims, {}), {}, silent, model.outputs), batch)
