@@ -16,7 +16,10 @@ _CHECKPOINT_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Deployment:
-    """Each of `replicas` has `ipus` chips, through which it passes `micro_batches` parts of its share of the batch."""
+    """Each of `replicas` has `ipus` chips, through which it passes `micro_batches` parts of its share of the batch.
+
+    With `tensor_parallel`, so many chips stand for each of `ipus`. All run one program, each on its share of the data.
+    """
 
     ipus: int | Literal["auto"]
     #: Names of nodes, or shell patterns for them, each with its chip.
@@ -24,17 +27,20 @@ class Deployment:
     micro_batches: int
     replicas: int
     recompute: bool
+    tensor_parallel: int
 
     @staticmethod
     def of(options: Options) -> "Deployment":
         ipus, micro_batches, replicas = options["ipus"], int(options["micro_batches"]), int(options["replicas"])
-        return Deployment(ipus, options["pins"], micro_batches, replicas, options["recompute"])
+        ranks = int(options["tensor_parallel"])
+        return Deployment(ipus, options["pins"], micro_batches, replicas, options["recompute"], ranks)
 
     def __post_init__(self) -> None:
         for pattern, chip in self.pins.items():
             whole(0, self.chips - 1).check(f"the chip of {pattern}", chip)
         if self.chips > self.most_chips:
-            raise Error(f"{self.replicas} replicas of {self.chips} chips are past the limit of {MAX_CHIPS} chips")
+            chips = self.chips * self.tensor_parallel
+            raise Error(f"{self.replicas} replica(s) of {chips} chips are past the limit of {MAX_CHIPS} chips")
 
     def likely_chips(self, weights_chips: float) -> int:
         """As many as are likely to fit weights that would fill so many."""
@@ -50,7 +56,7 @@ class Deployment:
 
     @property
     def most_chips(self) -> int:
-        return MAX_CHIPS // self.replicas
+        return MAX_CHIPS // (self.replicas * self.tensor_parallel)
 
     @property
     def least_chips(self) -> int:
@@ -58,7 +64,7 @@ class Deployment:
 
     @property
     def chips(self) -> int:
-        """Those of one replica. Until a search has settled `auto`, it is the fewest that the pins allow."""
+        """Those that share the layers. Until a search has settled `auto`, it is the fewest that the pins allow."""
         return self.least_chips if self.ipus == "auto" else int(self.ipus)
 
     @property

@@ -4,14 +4,27 @@ Each is declared here and nowhere else. Its keyword, its flag, its check and its
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Annotated, Any, Literal, TypedDict, cast, get_type_hints
 
 from ipusim.errors import Error
-from ipusim.support.kinds import FUNCTION, PARTS, POSITIVE, RENAMING, SHARE, SWITCH, Kind, by_node, choice, whole
+from ipusim.support.kinds import (
+    FUNCTION,
+    PARTS,
+    POSITIVE,
+    RENAMING,
+    SHARE,
+    SWITCH,
+    Kind,
+    by_node,
+    choice,
+    several,
+    whole,
+)
 from ipusim.targets import Target, load_target
+from ipusim.targets.files import MAX_TILES
 
 MAX_CHIPS = 1024
 MAX_MICRO_BATCHES = 16_384
@@ -53,6 +66,13 @@ class GraphOptions(TypedDict, total=False):
     stochastic_rounding: Annotated[
         bool, _machine(SWITCH, False, "Round to float16 up or down at random, without bias.")
     ]
+    io_tiles: Annotated[
+        int, _machine(whole(0, MAX_TILES), 0, "Set tiles aside for transfers, which then overlap compute.")
+    ]
+    offload: Annotated[
+        Collection[str],
+        _compiler(several("weights", "optimizer", "cache"), (), "Keep these in off-chip memory. Repeatable."),
+    ]
     spread: Annotated[bool, _machine(SWITCH, False, "Map even the smallest tensors over many tiles.")]
     memory_proportion: Annotated[
         float, _compiler(SHARE, 0.6, "The share of a tile that one matmul or convolution may use.")
@@ -93,6 +113,9 @@ class GraphOptions(TypedDict, total=False):
         int, _chips(whole(1, MAX_MICRO_BATCHES), 1, "Pass the batch through the chips in N parts.")
     ]
     replicas: Annotated[int, _chips(whole(1, MAX_CHIPS), 1, "Share the batch among N copies of the model.")]
+    tensor_parallel: Annotated[
+        int, _chips(whole(1, MAX_CHIPS), 1, "Spread the tensors of each of --ipus over N chips.")
+    ]
     recompute: Annotated[
         bool, _compiler(SWITCH, False, "Compute activations again for the gradients, instead of keeping them.")
     ]
@@ -112,6 +135,9 @@ class Options(GraphOptions, total=False):
         str, _training(_FLOATS, "float32", "With float16: no master weights, and gradient sums and momentum in half.")
     ]
     clip_norm: Annotated[float | None, _training(POSITIVE, None, "Scale all gradients together down to this norm.")]
+    shard_optimizer: Annotated[
+        bool, _training(SWITCH, False, "Let each replica hold and update only a share of the optimiser's state.")
+    ]
     target: Annotated[str | os.PathLike[str] | Target, _machine(_TARGET, "gc200", "The chip; see `ipusim targets`.")]
 
 
@@ -127,6 +153,8 @@ def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value is not None}
     for name, value in given.items():
         OPTIONS[name].kind.check(name, value)
+    if offload := given.pop("offload", None):
+        given["offload"] = tuple(sorted({offload} if isinstance(offload, str) else set(offload)))
     return given
 
 
@@ -134,6 +162,8 @@ def check_not_for_training(given: Mapping[str, Any]) -> None:
     for name, value in given.items():
         if OPTIONS[name].is_for_training and value != OPTIONS[name].default:
             raise Error(f"{name} is for training: `ipusim train`, or a TrainingSession")
+    if "optimizer" in given.get("offload", ()):
+        raise Error("offloading the optimizer is for training: `ipusim train`, or a TrainingSession")
 
 
 def all_options(given: Mapping[str, Any], *, is_tile_graph: bool = False) -> Options:
@@ -144,7 +174,16 @@ def all_options(given: Mapping[str, Any], *, is_tile_graph: bool = False) -> Opt
             options[name] = not is_tile_graph if options[name] is None else bool(options[name])
     if options["tiles"] is not None or not isinstance(options["target"], Target):
         options |= {"target": load_target(options["target"], tiles=options["tiles"]), "tiles": None}
+    if (io_tiles := options["io_tiles"]) >= (tiles := options["target"].tiles):
+        raise Error(f"io_tiles must leave a tile to compute, so it must be under {tiles:,}, not {io_tiles:,}")
+    if options["offload"]:
+        check_offchip(options["target"], f"to offload the {' and '.join(options['offload'])} to")
     return cast("Options", options)
+
+
+def check_offchip(target: Target, purpose: str) -> None:
+    if not target.offchip.bytes:
+        raise Error(f"the target {target.name} has no off-chip memory {purpose}; its offchip.bytes is 0")
 
 
 def changed_options(options: Options, *, is_tile_graph: bool) -> dict[str, Any]:
@@ -153,8 +192,18 @@ def changed_options(options: Options, *, is_tile_graph: bool) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value != defaults[name]}
 
 
-def target_of(options: Options) -> Target:
+def chip_of(options: Options) -> Target:
     """For what `all_options` gave."""
     target = options["target"]
     assert isinstance(target, Target)
     return target
+
+
+def target_of(options: Options) -> Target:
+    """The tiles that compute. The chip's I/O tiles come after them."""
+    chip = chip_of(options)
+    return _with_tiles(chip, chip.tiles - int(options["io_tiles"])) if options["io_tiles"] else chip
+
+
+# Caches tell targets apart by identity.
+_with_tiles = lru_cache(Target.with_tiles)

@@ -9,6 +9,7 @@ from ipusim.ops.autodiff.backward import gradients
 from ipusim.ops.composites.arithmetic import add, atan, scale
 from ipusim.ops.composites.reductions import reduce_log_sum, reduce_log_sum_exp, reduce_mean
 from ipusim.ops.composites.softmax import log_softmax, softmax
+from ipusim.ops.primitives.collectives import all_gather, all_reduce, reduce_scatter, shard
 from ipusim.ops.primitives.composite import with_gradient
 from ipusim.ops.primitives.convolution import conv
 from ipusim.ops.primitives.lookup import gather
@@ -24,6 +25,8 @@ from ipusim.ops.registry import Node, operator
 __all__ = [
     "Node",
     "add",
+    "all_gather",
+    "all_reduce",
     "atan",
     "cast",
     "concatenate",
@@ -39,9 +42,11 @@ __all__ = [
     "reduce_log_sum",
     "reduce_log_sum_exp",
     "reduce_mean",
+    "reduce_scatter",
     "scale",
     "scan",
     "scatter_into",
+    "shard",
     "softmax",
     "top_k",
     "with_gradient",

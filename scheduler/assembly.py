@@ -53,7 +53,7 @@ def assemble(
         releases[life.last, life.depth].append(variable)
     return Schedule(
         target=graph.target,
-        steps=tuple(supersteps(track(tasks, "Deriving exchanges", progress), graph.mappings, graph.target, placement)),
+        steps=tuple(supersteps(track(tasks, "Deriving exchanges", progress), graph.mappings, graph.target)),
         program=tuple(_instructions(tasks, range(len(tasks)), 0, releases)),
         mappings={variable: graph.mappings.of(variable) for variable in lives},
         inputs=inputs,

@@ -1,7 +1,7 @@
 """Derives the exchange before a compute set from what its vertices read and where that lies."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ipusim.layout.boxes import Boxes
 from ipusim.layout.memo import memo
 from ipusim.layout.regions import align, coalesce, disjoint, meet, overlay, stack
 from ipusim.layout.views import Variable, View
+from ipusim.scheduler.offchip import offchip_bytes
 from ipusim.scheduler.schedule import Exchange
 
 
@@ -24,15 +25,17 @@ def needs_of(reads: Iterable[tuple[View, Boxes]]) -> dict[Variable, Boxes]:
     return {variable: needs[0] if len(needs) == 1 else stack(needs) for variable, needs in tables.items()}
 
 
-def exchange_of(vertices: Iterable[Vertices], mappings: Mappings, tiles: int) -> Exchange:
+def exchange_of(vertices: Sequence[Vertices], mappings: Mappings, tiles: int) -> Exchange:
     needs = {}
     received_bytes, sent_bytes = np.zeros((2, tiles), np.int64)
     for variable, need in needs_of(read for each in vertices for read in each.reads(each.boxes)).items():
         if moved := traffic(mappings.of(variable), need, tiles):
             needs[variable] = need
-            received_bytes += moved[0] * device_bytes(variable.storage)
-            sent_bytes += moved[1] * device_bytes(variable.storage)
-    return Exchange(needs, received_bytes, sent_bytes)
+            # Any tile reaches off-chip memory directly.
+            element_bytes = 0 if variable.is_offchip else device_bytes(variable.storage)
+            received_bytes += moved[0] * element_bytes
+            sent_bytes += moved[1] * element_bytes
+    return Exchange(needs, received_bytes, sent_bytes, offchip_bytes=offchip_bytes(vertices))
 
 
 @memo

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 from ipusim.dtypes import Ints
 from ipusim.graph.instructions import Instruction
@@ -14,17 +16,52 @@ from ipusim.kernels.rounding import Rounding
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.cuts import Cut
+from ipusim.layout.shares import Group
 from ipusim.layout.views import Variable, View
+from ipusim.scheduler.offchip import IoTiles
 from ipusim.targets import Target
+
+
+class Member(NamedTuple):
+    """One of the copies of the program: a replica, and a position among the chips of tensor parallelism."""
+
+    replica: int = 0
+    rank: int = 0
+
+    def position(self, group: Group | None) -> int:
+        return 0 if group is None else self.replica if group == "replicas" else self.rank
+
+
+class Chips(NamedTuple):
+    """The chips of all copies of the program. Those of tensor parallelism, which exchange the most, are neighbours."""
+
+    ipus: int
+    replicas: int
+    tensor_parallel: int
+
+    @property
+    def members(self) -> list[Member]:
+        return [Member(replica, rank) for replica in range(self.replicas) for rank in range(self.tensor_parallel)]
+
+    def groups(self, group: Group) -> list[list[Member]]:
+        members, ranks = self.members, self.tensor_parallel
+        if group == "replicas":
+            return [members[rank::ranks] for rank in range(ranks)]
+        return [members[first : first + ranks] for first in range(0, len(members), ranks)]
+
+    def number(self, chip: int, member: Member) -> int:
+        return (member.replica * self.ipus + chip) * self.tensor_parallel + member.rank
 
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """How a schedule lies on chips. Its tables number the tiles of each chip from 0, and it describes one replica."""
+    """How a schedule lies on chips. Its tables number the tiles of each chip from 0, and it describes one member."""
 
     chips: int = 1
     replicas: int = 1
+    tensor_parallel: int = 1
     micro_batches: int = 1
+    io: IoTiles = field(default_factory=IoTiles)
     #: The chip of each variable that is not on the first.
     homes: Mapping[Variable, int] = field(default_factory=dict)
     #: The constants and flags that other chips hold a duplicate of, by duplicate.
@@ -35,6 +72,12 @@ class Placement:
     #: The inputs that are cut into parts and the outputs that are joined from such parts.
     split_inputs: Mapping[str, Cut] = field(default_factory=dict)
     joined_outputs: Mapping[str, Cut] = field(default_factory=dict)
+    #: The outputs that are joined from those of the chips of tensor parallelism.
+    shared_outputs: Mapping[str, Cut] = field(default_factory=dict)
+
+    @property
+    def machine(self) -> Chips:
+        return Chips(self.chips, self.replicas, self.tensor_parallel)
 
     def copies(self, variable: Variable) -> int:
         """How many of it are on the tiles for good."""
@@ -54,6 +97,10 @@ class Exchange:
     needs: Mapping[Variable, Boxes]
     received_bytes: Ints
     sent_bytes: Ints
+    #: What each of the step's transfers between chips carries.
+    wire_bytes: int = 0
+    #: What the chip moves to or from off-chip memory. The arrays leave that out.
+    offchip_bytes: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,10 +121,15 @@ class Superstep:
         return self.shares[-1][0]
 
     @property
+    def only_transfers(self) -> bool:
+        """Whether it is a copy between chips, or to or from off-chip memory, which takes no vertex."""
+        return self.place.sender is not None or (self.exchange.offchip_bytes > 0 and _is_move(self.vertices[0]))
+
+    @cached_property
     def lands_in_place(self) -> bool:
         """Whether it only copies, so that what a tile receives goes straight to its variable, with no buffer."""
         if self.place.uses_link:
-            return self.place.only_receives
+            return not self.place.collective or self.place.collective.kind == "all-gather"
         if not self.exchange.needs or not all(map(_is_move, self.vertices)):
             return False
         written = {variable for each in self.vertices for variable in each.outputs[0].variables}
@@ -119,5 +171,5 @@ class Schedule:
     placement: Placement
     #: How many chips `target.tiles` are the tiles of, one chip after another.
     chips: int = 1
-    #: How many replicas a step's vertices are those of, one replica after another.
-    replicas: int = 1
+    #: How many copies of the program a step's vertices are those of, one after another.
+    members: int = 1

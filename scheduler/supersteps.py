@@ -1,36 +1,37 @@
 """Gives each compute set its exchange. Those that differ only in their variables share one code, and one derivation."""
 
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
 
 from ipusim.graph.mappings import Mappings
 from ipusim.graph.tile_graph import Task
 from ipusim.layout.views import Variable, structure
+from ipusim.scheduler.chips.collectives import collective_exchange
 from ipusim.scheduler.chips.links import link_exchange
-from ipusim.scheduler.chips.replicas import collective_exchange
 from ipusim.scheduler.exchange import exchange_of
-from ipusim.scheduler.schedule import Exchange, Placement, Superstep
+from ipusim.scheduler.schedule import Exchange, Superstep
 from ipusim.targets.target import Target
 
 
-def supersteps(tasks: Iterable[Task], mappings: Mappings, target: Target, placement: Placement) -> Iterator[Superstep]:
+def supersteps(tasks: Iterable[Task], mappings: Mappings, target: Target) -> Iterator[Superstep]:
     first: dict[Hashable, tuple[int, Exchange, list[Variable]]] = {}
     for task in tasks:
         views, variables = structure(view for each in task.vertices for view in (*each.inputs, *each.outputs))
         work = tuple((each.kernel, each.shape, each.boxes, len(each.inputs)) for each in task.vertices)
-        key = work, views, tuple(map(mappings.of, variables)), task.place.uses_link and task.place
+        key = work, views, tuple(map(mappings.of, variables)), task.place.uses_link and task.place.chips
         if found := first.get(key):
             code, like, others = found
             own = dict(zip(others, variables, strict=True))
-            exchange = Exchange({own[v]: need for v, need in like.needs.items()}, like.received_bytes, like.sent_bytes)
+            exchange = replace(like, needs={own[v]: need for v, need in like.needs.items()})
         else:
-            code, exchange = len(first), _exchange(task, mappings, target.tiles, placement.replicas)
+            code, exchange = len(first), _exchange(task, mappings, target.tiles)
             first[key] = code, exchange, variables
         yield Superstep(task.name, task.shares, exchange, task.vertices, task.place, code)
 
 
-def _exchange(task: Task, mappings: Mappings, tiles: int, replicas: int) -> Exchange:
+def _exchange(task: Task, mappings: Mappings, tiles: int) -> Exchange:
     if task.place.collective:
-        return collective_exchange(task, mappings, tiles, replicas)
+        return collective_exchange(task.place.collective, task.vertices, tiles)
     if task.place.uses_link:
         return link_exchange(task.vertices, tiles)
     return exchange_of(task.vertices, mappings, tiles)

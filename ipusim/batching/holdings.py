@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from ipusim.batching.strides import forwards, one_sample, rejoined
+from ipusim.layout.strides import forwards, one_sample, rejoined
 from ipusim.layout.views import Variable, View
 
 

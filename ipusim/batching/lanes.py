@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.batching.strides import axis_of, moved
 from ipusim.dtypes import Array
 from ipusim.ir.builder import Builder
 from ipusim.ir.operators import Op
+from ipusim.ir.sharding import sharding_for
 
 
 class Strides(NamedTuple):
@@ -21,18 +21,10 @@ class Strides(NamedTuple):
 def along_lane(graph: Builder, op: Op, found: Sequence[int | None], samples: int) -> Strides | None:
     """`found` are the inputs' own strides. The first that holds the batch says which of the op's lanes that is in."""
     position, stride = next((position, stride) for position, stride in enumerate(found) if stride)
-    if op.primitive.is_elementwise:
-        return Strides([stride] * len(op.inputs), [stride])
-    shape = op.inputs[position].shape
-    axis = axis_of(shape, stride, samples)
-    for result_axis, axes in op.primitive.lanes(*graph.tensors(op.inputs)):
-        if axis is not None and axes[position] == axis and op.outputs[0].shape[result_axis] == shape[axis]:
-            pairs = zip(op.inputs, axes, strict=True)
-            return Strides(
-                [None if own is None else moved(stride, shape, axis, view.shape, own) for view, own in pairs],
-                [moved(stride, shape, axis, view.shape, result_axis) for view in op.outputs],
-            )
-    return None
+    sharding = sharding_for(graph, op, position, stride, samples)
+    if sharding is None or sharding.combining:
+        return None
+    return Strides([each or None for each in sharding.inputs], sharding.outputs)
 
 
 def by_own_rows(op: Op, table_stride: int | None, indices: Array, samples: int) -> Strides | None:

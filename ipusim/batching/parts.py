@@ -10,13 +10,13 @@ from ipusim.batching.following import PER_PART, Fault, FaultError, Following, Se
 from ipusim.batching.inputs import RECURRENT, Batch
 from ipusim.batching.numbers import PartNumbers
 from ipusim.batching.own_rows import check_own_rows
-from ipusim.batching.strides import axis_of
 from ipusim.deployment import Deployment
 from ipusim.dtypes import Array, Shape
 from ipusim.errors import Error
 from ipusim.frontend.onnx.model import Lowered, OnnxModel
 from ipusim.ir.operators import OperatorGraph, Origin, all_ops
 from ipusim.layout.cuts import Cut
+from ipusim.layout.strides import axis_of
 from ipusim.layout.views import Variable
 from ipusim.options import Options
 from ipusim.passes.composites import expand_composites

@@ -3,9 +3,9 @@
 from collections import defaultdict
 
 from ipusim.batching.holdings import Holdings
-from ipusim.batching.strides import REPEATED, axis_of, backwards, moved
 from ipusim.ir.operators import Op
 from ipusim.ir.tensor import Tensor
+from ipusim.layout.strides import REPEATED, axis_of, backwards, moved
 from ipusim.layout.views import Variable, View
 from ipusim.ops.primitives.draw import Draw
 from ipusim.tracing.tracer import Tracer

@@ -21,7 +21,7 @@ def option_parameters() -> Iterator[inspect.Parameter]:
         if option.help:
             kind, flag = option.kind, _flag(name, option)
             shown = typer.Option(flag, metavar=kind.metavar, help=option.help, rich_help_panel=option.panel)
-            default = False if kind is SWITCH else None if kind.entry else option.default
+            default = False if kind is SWITCH else None if kind.flag_type == list[str] else option.default
             annotation = Annotated[kind.flag_type | None, shown]  # type: ignore[name-defined]
             yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 

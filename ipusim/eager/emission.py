@@ -82,6 +82,7 @@ class Emitter(Graph):
     def _emit_once(self, op: Op) -> tuple[View, ...]:
         key, variables = self._structures[op]
         free_bytes = self.target.tile_memory_bytes - self._code_bytes - self._occupancy.held_bytes
+        free_bytes -= sum(variable.chip_bytes for variable in variables if variable.is_offchip) / self.target.tiles
         self.room = Room(
             int(min(free_bytes, self._rooms.get(key, free_bytes))),
             max(self._left[key] / self.deployment.chips, 1),

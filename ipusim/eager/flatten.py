@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from ipusim.eager.programs import Execute, If, Program, Repeat, RepeatWhile, Sequence
 from ipusim.errors import Error
 from ipusim.graph.instructions import Branch, Loop, While, check_trips
-from ipusim.graph.tile_graph import Block, Task, counted_trips
+from ipusim.graph.tile_graph import Block, Place, Task, counted_trips
+from ipusim.kernels.collective import Collective
 
 _MAX_DEPTH = 200
 
@@ -26,7 +27,8 @@ def flatten(program: Program, blocks: tuple[Block, ...] = (), depth: int = 0) ->
                 tuple(source.vertices),
                 blocks,
                 writes,
-                is_backward=source.is_backward,
+                Place(collective=kernel if isinstance(kernel := source.vertices[0].kernel, Collective) else None),
+                source.is_backward,
             )
     elif isinstance(program, Repeat):
         if program.count:

@@ -21,7 +21,7 @@ from ipusim.eager.room import Room
 from ipusim.errors import Error
 from ipusim.graph.mappings import Mappings
 from ipusim.graph.tile_graph import TileGraph
-from ipusim.ir.builder import Builder
+from ipusim.ir.builder import Builder, is_small
 from ipusim.ir.operators import Loader, Op, OperatorGraph, Origin
 from ipusim.ir.precision import half_scalar, storage_of
 from ipusim.ir.tensor import Axes, Tensor, integers
@@ -29,7 +29,7 @@ from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.mappings import blocked, ceil_div, from_owners
 from ipusim.layout.views import Variable, View
-from ipusim.options import GraphOptions, all_options, target_of
+from ipusim.options import GraphOptions, all_options, check_offchip, chip_of, target_of
 from ipusim.targets.target import Target
 
 _KEPT_BACK = 0.4
@@ -64,7 +64,7 @@ class Graph(Builder):
 
     def tile_graph(self) -> TileGraph:
         return TileGraph(
-            target=self.target,
+            target=chip_of(self.options),
             tasks=tuple(flatten(self.program)),
             mappings=self.mappings,
             inputs={name: each.variable for name, each in self.inputs.items()},
@@ -73,7 +73,8 @@ class Graph(Builder):
             split_inputs={name: each.cut for name, each in self.inputs.items() if each.cut},
             joined_outputs={name: cut for name, cut in self.cuts.items() if name in self.outputs},
             per_part=frozenset(each.variable for each in self.carried.values()),
-            totals=tuple(self.totals),
+            totals=dict(self.totals),
+            shared_outputs=self._start.shared_outputs,
             numbers=self._numbers,
         )
 
@@ -112,14 +113,32 @@ class Graph(Builder):
         the tiles, and each run finds what the last one left. `full_precision` exempts it from the graph's precision.
         """
         variable = self._variable(shape, dtype, name, wide=full_precision)
-        if initial is not None:
-            try:
-                value = np.broadcast_to(np.array(initial, variable.dtype), variable.shape)
-            except (ValueError, TypeError, OverflowError) as error:
-                wanted = f"{variable.dtype}{list(variable.shape)}"
-                raise Error(f"the initial value of {variable.name} is not {wanted}: {error}") from None
-            self._keep(self.state, [variable], lambda: value)
-        return Tensor(self, View.of(variable))
+        return Tensor(self, View.of(variable)) if initial is None else self._with_initial(variable, initial)
+
+    def remote_buffer(
+        self, shape: Axes, dtype: DTypeLike = "float32", name: str | None = None, *, initial: ArrayLike = 0
+    ) -> Tensor:
+        """Adds a variable in off-chip memory, where each run finds what the last one left.
+
+        It is streamed in for the operations that read it, and out after those that write it. Of a slice just that
+        slice moves, and `ops.gather` and `ops.scatter_into` move just their rows.
+        """
+        check_offchip(self.target, "for a remote buffer")
+        variable = self._variable(shape, dtype, name, wide=False)
+        return self._with_initial(replace(variable, is_offchip=True), initial)
+
+    def lazy_constant(self, shape: Axes, dtype: DTypeLike, load: Loader, name: str | None = None) -> Tensor:
+        variable = self._variable(shape, dtype, name, wide=False)
+        is_offchip = "weights" in self.options["offload"] and not is_small(variable)
+        return self.keep(self.constants, replace(variable, is_offchip=is_offchip), load)
+
+    def _with_initial(self, variable: Variable, initial: ArrayLike) -> Tensor:
+        try:
+            value = np.broadcast_to(np.array(initial, variable.dtype), variable.shape)
+        except (ValueError, TypeError, OverflowError) as error:
+            wanted = f"{variable.dtype}{list(variable.shape)}"
+            raise Error(f"the initial value of {variable.name} is not {wanted}: {error}") from None
+        return self.keep(self.state, variable, lambda: value)
 
     def _variable(self, shape: Axes, dtype: DTypeLike, name: str | None, *, wide: bool) -> Variable:
         variable = super()._variable(shape, dtype, name, wide=wide)
@@ -209,7 +228,7 @@ class Graph(Builder):
 
     def _room_for(self, op: Op) -> Room:
         """It counts what stays on the tiles and the op's operands. What follows is not known yet, and gets a share."""
-        operands = {variable for variable in op.reads if variable not in self.constants and variable not in self.state}
+        operands = {v for v in op.reads if v.is_offchip or (v not in self.constants and v not in self.state)}
         held_bytes = self.resident_bytes / self.deployment.chips + sum(variable.chip_bytes for variable in operands)
         free_bytes = self.target.tile_memory_bytes - self.target.code.base_bytes - held_bytes / self.target.tiles
         spare_bytes = max(free_bytes - sum(variable.chip_bytes for variable in op.writes) / self.target.tiles, 0)

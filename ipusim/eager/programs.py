@@ -10,6 +10,8 @@ from ipusim.eager.compute_set import ComputeSet
 from ipusim.errors import Error
 from ipusim.graph.instructions import MAX_TRIPS
 from ipusim.ir.tensor import Tensor, check_tensors
+from ipusim.layout.mappings import blocked
+from ipusim.options import chip_of
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,8 @@ class _Conditional:
         if not isinstance(predicate, Tensor) or predicate.size != 1 or predicate.dtype != BOOL:
             raise Error(f"the predicate of {kind} must be a bool tensor of one element, not {predicate}")
         graph: Any = predicate.graph
-        flags = graph.variable(graph.target.tiles, BOOL, f"{kind} predicate")
-        graph.map_blocked(flags, graph.target.tiles)
+        flags = graph.variable(chip_of(graph.options).tiles, BOOL, f"{kind} predicate")
+        graph.mappings.assign(flags.view, blocked(flags.shape, (1,)))
         compute_set = graph.compute_set("predicate", type=kind)
         compute_set.map(lambda x: x, predicate.reshape(1), out=flags)
         (self.flag,) = flags.view.variables

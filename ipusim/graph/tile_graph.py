@@ -6,11 +6,11 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from ipusim.graph.instructions import Loop, Nest
 from ipusim.graph.mappings import Mappings
 from ipusim.ir.operators import Origin
+from ipusim.kernels.collective import Collective
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.cuts import Cut
 from ipusim.layout.views import Variable, View
@@ -29,8 +29,10 @@ class Place:
     sender: int | None = None
     #: For a step that each of several micro-batches runs, its stage of the pipeline.
     stage: int | None = None
-    #: For one of the two halves of an all-reduce among replicas.
-    collective: Literal["reduce-scatter", "all-gather"] | None = None
+    #: For a step that a group of chips runs together.
+    collective: Collective | None = None
+    #: Whether the chip's I/O tiles run it alone, while the others go on.
+    is_background: bool = False
 
     @property
     def chips(self) -> tuple[int, ...]:
@@ -39,11 +41,6 @@ class Place:
     @property
     def uses_link(self) -> bool:
         return self.sender is not None or self.collective is not None
-
-    @property
-    def only_receives(self) -> bool:
-        """Whether what arrives lands in its variable, and so takes no buffer and no vertex."""
-        return self.sender is not None or self.collective == "all-gather"
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,11 +96,13 @@ class TileGraph:
     #: The variables that are loaded once and stay on the tiles.
     resident: frozenset[Variable]
     #: Where a batch runs in parts, the graph is for one. These inputs are cut and these outputs joined, and these
-    #: variables add up a term from each part.
+    #: variables add up a term from each micro-batch and, where it says so, from each replica.
     split_inputs: Mapping[str, Cut]
     joined_outputs: Mapping[str, Cut]
-    totals: tuple[Variable, ...]
+    totals: Mapping[Variable, bool]
     #: The resident variables of which each part has its own.
     per_part: frozenset[Variable]
+    #: The outputs that are joined from those of the chips of tensor parallelism.
+    shared_outputs: Mapping[str, Cut]
     #: Numbers for further variables.
     numbers: Iterator[int]

@@ -47,7 +47,7 @@ class Builder:
         self.inputs, self.outputs, self.names = dict(start.inputs), dict(start.outputs), dict(start.names)
         self.constants: MutableMapping[Variable, Loader] = dict(start.constants)
         self.known: MutableMapping[Variable, Array] = dict(start.known)
-        self.state, self.totals, self.deciding = dict(start.state), list(start.totals), dict(start.deciding)
+        self.state, self.totals, self.deciding = dict(start.state), dict(start.totals), dict(start.deciding)
         self.cuts, self.carried = dict(start.cuts), start.carried
         #: The op that gives each value, with a number that is higher for later ops.
         self.producers: MutableMapping[Variable, tuple[int, Op]] = {}
@@ -70,7 +70,7 @@ class Builder:
             state=dict(self.state),
             known=dict(self.known),
             cuts=dict(self.cuts),
-            totals=tuple(self.totals),
+            totals=dict(self.totals),
             names=dict(self.names),
             deciding=dict(self.deciding),
             next_number=self.next_number(),
@@ -99,22 +99,20 @@ class Builder:
 
     def lazy_constant(self, shape: Axes, dtype: DTypeLike, load: Loader, name: str | None = None) -> Tensor:
         """Adds a constant whose value is read only when it is put on the tiles, so never by an estimate."""
-        tensor = self.new(shape, dtype, name)
-        self._keep(self.constants, tensor.view.variables, load)
-        return tensor
+        return self.keep(self.constants, self._variable(shape, dtype, name, wide=False), load)
 
     def new_state(
         self, shape: Axes, dtype: DTypeLike, load: Loader, name: str | None = None, *, wide: bool = False
     ) -> Tensor:
         """Adds a variable that stays on the tiles, where each run finds what the last one left."""
-        tensor = self.new(shape, dtype, name, wide=wide)
-        self._keep(self.state, tensor.view.variables, load)
-        return tensor
+        return self.keep(self.state, self._variable(shape, dtype, name, wide=wide), load)
 
-    def _keep(self, table: MutableMapping[Variable, Loader], variables: Iterable[Variable], load: Loader) -> None:
-        for variable in variables:
+    def keep(self, table: MutableMapping[Variable, Loader], variable: Variable, load: Loader) -> Tensor:
+        """Makes a variable one of the constants, or of the state."""
+        if variable.size:
             table[variable] = load
-            self.resident_bytes += variable.chip_bytes
+            self.resident_bytes += variable.chip_bytes * (not variable.is_offchip)
+        return Tensor(self, View.of(variable))
 
     def full(self, shape: Axes, value: object, dtype: DTypeLike = "float32") -> Tensor:
         """A read-only tensor of one value. Like padding, it takes no memory."""
@@ -141,7 +139,8 @@ class Builder:
 
     def whole_shape(self, name: str) -> Shape:
         """The shape in which the host gives an input."""
-        return (self.inputs[name].cut or self.inputs[name].variable).shape
+        variable, _, cut = self.inputs[name]
+        return cut.shape if cut else variable.whole_shape
 
     def output(self, name: str, tensor: Tensor) -> None:
         """Has the host read a tensor after each run."""

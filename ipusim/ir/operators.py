@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -35,7 +36,7 @@ class Origin:
         )
 
     def answers_to(self, pattern: str) -> bool:
-        """A piece answers to the name of its node too, and an idiom to that of each of its nodes."""
+        """A piece or a collective answers to the name of its node too, and an idiom to that of each of its nodes."""
         return any(matches(name, pattern) for name in (self.name, _whole(self.name), *self.joined))
 
     def pin(self, pins: Mapping[str, int]) -> int | None:
@@ -55,7 +56,7 @@ class Origin:
 
 
 def _whole(name: str) -> str:
-    return name.partition(" (piece ")[0]
+    return re.split(r" \((?:piece |all-|reduce-scatter|own share)", name)[0]
 
 
 class Result(NamedTuple):
@@ -101,6 +102,10 @@ class Primitive:
 
     def lanes(self, *inputs: Any) -> Iterable[Lane]:
         """Takes the input tensors. For an op that is not elementwise, the axes along which it works independently."""
+        return ()
+
+    def reductions(self, *inputs: Any) -> Iterable[tuple[str, tuple[int | None, ...]]]:
+        """As `lanes`, for the axes that it reduces. In place of the result's axis, each has its operation."""
         return ()
 
     def gradient(self, *arguments: Any, **keywords: Any) -> Any:
@@ -200,8 +205,10 @@ class OperatorGraph:
     state: Mapping[Variable, Loader] = field(default_factory=dict)
     #: The small constants whose values are at hand.
     known: Mapping[Variable, Array] = field(default_factory=dict)
-    #: The variables that add up a term from each part of the batch.
-    totals: tuple[Variable, ...] = ()
+    #: The variables that add up a term from each micro-batch and, where it says so, from each replica.
+    totals: Mapping[Variable, bool] = field(default_factory=dict)
+    #: The outputs that are joined from those of the chips of tensor parallelism.
+    shared_outputs: Mapping[str, Cut] = field(default_factory=dict)
     #: The outputs that are joined from the parts', and the samples in all parts together.
     cuts: Mapping[str, Cut] = field(default_factory=dict)
     samples: int = 0
@@ -219,4 +226,28 @@ class OperatorGraph:
 
     @property
     def resident_bytes(self) -> int:
-        return sum(variable.chip_bytes for variable in (*self.constants, *self.state))
+        """On the tiles."""
+        return sum(variable.chip_bytes for variable in (*self.constants, *self.state) if not variable.is_offchip)
+
+    @property
+    def offchip_bytes(self) -> int:
+        return sum(variable.chip_bytes for variable in (*self.constants, *self.state) if variable.is_offchip)
+
+    def with_variables(self, change: Callable[[Variable], Variable]) -> OperatorGraph:
+        """The graph with another variable of the same shape in place of each."""
+        changed = functools.cache(change)
+
+        def view(old: View) -> View:
+            return old.swapped({variable: changed(variable) for variable in old.variables})
+
+        return replace(
+            self,
+            ops=tuple(op.with_views(view) for op in self.ops),
+            inputs={name: each._replace(variable=changed(each.variable)) for name, each in self.inputs.items()},
+            carried={name: each._replace(variable=changed(each.variable)) for name, each in self.carried.items()},
+            outputs={name: view(old) for name, old in self.outputs.items()},
+            constants={changed(variable): load for variable, load in self.constants.items()},
+            state={changed(variable): load for variable, load in self.state.items()},
+            known={changed(variable): value for variable, value in self.known.items()},
+            totals={changed(variable): is_whole for variable, is_whole in self.totals.items()},
+        )

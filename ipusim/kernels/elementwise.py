@@ -1,5 +1,6 @@
 """The map kernel: a formula applied to each element. A copy is the formula that does nothing."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,9 @@ from ipusim.kernels.formula import Formula
 from ipusim.kernels.moving import copy
 from ipusim.kernels.rounding import Rounder
 from ipusim.kernels.threads import Chunk, chunks, share
-from ipusim.kernels.vertices import Cycles, Kernel, Work
+from ipusim.kernels.vertices import Cycles, Kernel, Vertices, Work
+from ipusim.layout.boxes import Boxes
+from ipusim.layout.views import View
 from ipusim.targets import Target
 
 
@@ -69,6 +72,15 @@ class Map(Kernel):
 
     def flops(self, work: Work) -> int:
         return self.formula.flops * work.boxes.size
+
+
+def copy_vertices(source: View, destination: View, boxes: Boxes) -> Vertices:
+    return Vertices(_copying(source.dtype), source.shape, boxes, (source,), (destination,))
+
+
+@functools.cache
+def _copying(dtype: DType) -> Map:
+    return Map(Formula.trace(lambda x: x, dtype))
 
 
 @dataclass(frozen=True)

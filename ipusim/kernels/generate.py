@@ -38,6 +38,10 @@ class Generate(Kernel):
     key: int
     shape: Shape
     is_normal: bool
+    #: For a chip's share of a tensor: which of how many chips it is, and how many elements each has in turn.
+    rank: int = 0
+    ranks: int = 1
+    run_length: int = 1
 
     pointwise = False
 
@@ -51,7 +55,10 @@ class Generate(Kernel):
         offsets = [np.arange(start, start + size, dtype=np.uint64) * int(stride) for start, size, stride in axes]
         for chunk in chunks(out.shape):
             cut = [*(each[part] for each, part in zip(offsets, chunk, strict=False)), *offsets[len(chunk) :]]
-            bits = random_bits(key, np.asarray(sum(np.meshgrid(*cut, indexing="ij", sparse=True))))
+            positions = np.asarray(sum(np.meshgrid(*cut, indexing="ij", sparse=True)))
+            if self.ranks > 1:
+                positions = positions + (positions // self.run_length * (self.ranks - 1) + self.rank) * self.run_length
+            bits = random_bits(key, positions)
             out[chunk] = (_normal if self.is_normal else _uniform)(bits, out.dtype)
 
     def cycles(self, target: Target, work: Work) -> Cycles:

@@ -15,6 +15,7 @@ from ipusim.errors import Error
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.memo import memo
 from ipusim.layout.regions import stack
+from ipusim.layout.shares import Share
 from ipusim.layout.steps import Broadcast, Embed, Reverse, Slice, Step, Transpose, chain
 
 # Counts of elements and bytes stay exact in float64, and products of two stay far from int64's end.
@@ -47,6 +48,10 @@ class Variable:
     dtype: DType
     storage: DType
     is_wide: bool = False
+    #: Whether it lies in off-chip memory. Its mapping then says which tiles it is streamed to.
+    is_offchip: bool = False
+    #: For a weight or a state that is a part of a larger one: the cuts that lead from that to it.
+    shares: tuple[Share, ...] = ()
 
     def __hash__(self) -> int:
         return self.index
@@ -54,6 +59,11 @@ class Variable:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def whole_shape(self) -> Shape:
+        """The shape in which the host gives and takes it."""
+        return self.shares[0].whole if self.shares else self.shape
 
     @property
     def chip_bytes(self) -> int:
@@ -281,4 +291,5 @@ def structure(views: Iterable[View]) -> tuple[Hashable, list[Variable]]:
             source = part.source
             found += numbers.setdefault(source, len(numbers)) if isinstance(source, Variable) else source, part.steps
         found.append(view.dtype.num if not view.parts else None)
-    return (*found, *((each.shape, each.dtype, each.storage, each.is_wide) for each in numbers)), list(numbers)
+    found += ((each.shape, each.dtype, each.storage, each.is_wide, each.is_offchip) for each in numbers)
+    return tuple(found), list(numbers)

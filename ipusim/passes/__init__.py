@@ -11,8 +11,10 @@ from ipusim.passes.dead_code import drop_dead_code
 from ipusim.passes.gradients import add_gradients
 from ipusim.passes.idioms import join_idioms
 from ipusim.passes.large_weights import cut_large_weights
+from ipusim.passes.offload import offload
 from ipusim.passes.precision import narrow_precision
 from ipusim.passes.state import keep_state
+from ipusim.passes.tensor_parallel import share_tensors
 
 #: In the order in which they run.
 PASSES: tuple[Callable[[OperatorGraph, Options], OperatorGraph], ...] = (
@@ -24,7 +26,9 @@ PASSES: tuple[Callable[[OperatorGraph, Options], OperatorGraph], ...] = (
     keep_state,
     fold_constants,
     drop_dead_code,
+    share_tensors,
     narrow_precision,
+    offload,
 )
 
 

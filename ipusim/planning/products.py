@@ -58,6 +58,10 @@ class Multiplying(Primitive):
         axes = (axis for axis in self.axes(a, b) if axis.window == Sliding())
         return [(axis.result, (axis.first, axis.second)) for axis in axes if axis.result is not None]
 
+    def reductions(self, a: Tensor, b: Tensor) -> list[tuple[str, tuple[int | None, ...]]]:
+        axes = (axis for axis in self.axes(a, b) if axis.window == Sliding())
+        return [("sum", (axis.first, axis.second)) for axis in axes if axis.result is None]
+
     def tile_cycles(self, target: Target, types: tuple[DType, DType], lengths: Ints) -> Cycles:
         """For each of many blocks, given their lengths along each axis and the types of operands and partials."""
         raise NotImplementedError
@@ -107,11 +111,14 @@ class Product:
         return tuple(axis.size for axis in self.axes)
 
 
+def stays_on_tiles(graph: Graph, x: Tensor) -> bool:
+    return all((v in graph.constants or v in graph.state) and not v.is_offchip for v in x.view.variables)
+
+
 def _operand(graph: Graph, x: Tensor, axes: Collection[int | None]) -> Operand:
     mappings, variables = graph.mappings, x.view.variables
     taps = math.prod(size for axis, size in enumerate(x.shape) if axis not in axes)
-    is_weight = all(variable in graph.constants or variable in graph.state for variable in variables)
-    operand = Operand(device_bytes(x.view.storage), taps, is_weight, None)
+    operand = Operand(device_bytes(x.view.storage), taps, stays_on_tiles(graph, x), None)
     if not mappings.is_mapped(x.view):
         return operand
     tables, tiles = [mappings.of(variable) for variable in variables], graph.target.tiles

@@ -6,6 +6,7 @@ from ipusim.dtypes import INT64, DType, Shape, device_bytes
 from ipusim.kernels.gather import lookup_cycles, scatter_cycles
 from ipusim.kernels.window import Sliding, count_taps, window_cycles
 from ipusim.layout.boxes import column
+from ipusim.layout.mappings import ceil_div, piece_shape
 from ipusim.layout.memo import memo
 from ipusim.planning.grids import Limits, best_block, combining, even_grids
 from ipusim.scheduler.costs.steps import exchange_cycles
@@ -58,6 +59,12 @@ def plan_lookup(
     cycles = exchange_cycles(target, received_bytes, sent_bytes) + lookup_cycles(target, outer * indices, inner * size)
     memory_bytes = outputs * size + np.maximum(received_bytes, combine_bytes)
     return best_block(limits, lengths, parts, cycles + combine_cycles, memory_bytes)
+
+
+def plan_offchip_lookup(shape: Shape, tiles: int) -> Shape:
+    """A tile's block of the result (outer, index, inner). It fetches its rows itself, so the table's are not split."""
+    outer, inner = piece_shape((shape[0], shape[2]), tiles)
+    return outer, ceil_div(shape[1], tiles // (ceil_div(shape[0], outer) * ceil_div(shape[2], inner))), inner
 
 
 @memo

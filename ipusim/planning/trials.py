@@ -15,7 +15,7 @@ from ipusim.kernels import expr
 from ipusim.kernels.elementwise import Rearrange
 from ipusim.layout.mappings import ceil_div
 from ipusim.layout.views import Variable
-from ipusim.planning.products import Product, Slicing
+from ipusim.planning.products import Product, Slicing, stays_on_tiles
 from ipusim.scheduler.costs.steps import for_each_step, step_cost
 from ipusim.scheduler.liveness import lifetimes
 from ipusim.scheduler.schedule import Placement
@@ -120,7 +120,7 @@ def _cost(
         tables = ((variable, mappings.of(variable)) for variable in variables)
         return sum((bytes_by_tile(table, v, target.tiles) for v, table in tables), np.zeros(target.tiles))
 
-    steps = list(supersteps(tasks, mappings, target, Placement()))
+    steps = list(supersteps(tasks, mappings, target))
     cycles = for_each_step(steps, lambda step: step_cost(step, target, Placement()).total)
     lives = lifetimes(tasks, (), ())
     temporaries = {v: lives[v] for task in tasks for v in task.writes if v not in result.view.variables}
@@ -131,7 +131,7 @@ def _cost(
     lasting, weights = results * held(result.view.variables), np.zeros(target.tiles)
     for operand, (x, count) in laid_out.items():
         own = count * held(x.view.variables)
-        pile = weights if all(v in graph.constants or v in graph.state for v in operand.view.variables) else lasting
+        pile = weights if stays_on_tiles(graph, operand) else lasting
         pile += own - own.mean()
     rearranging = sum(
         each for each, step in zip(cycles, steps, strict=True) if isinstance(step.vertices[0].kernel, Rearrange)

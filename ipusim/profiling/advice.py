@@ -5,7 +5,7 @@ import shlex
 from ipusim.profiling.profile import Profile
 
 # The settings that are counts but no dimension of the model.
-_COUNTS = ("ipus", "micro_batches", "replicas", "seed")
+_COUNTS = ("ipus", "micro_batches", "replicas", "tensor_parallel", "io_tiles", "seed")
 
 
 def suggest(*changes: str) -> str:

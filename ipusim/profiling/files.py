@@ -80,10 +80,14 @@ _hints = functools.cache(typing.get_type_hints)
 def _check(profile: Profile) -> None:
     """Positions must point at something, arrays must have their lengths, and what is divided by must be positive."""
     chip, memory, steps = profile.chip, profile.memory, range(len(profile.steps))
-    if min(chip.tiles, chip.ipus, chip.replicas, memory.capacity_bytes, profile.micro_batches) < 1:
+    if (
+        min(chip.tiles, chip.ipus, chip.replicas, chip.tensor_parallel, memory.capacity_bytes, profile.micro_batches)
+        < 1
+    ):
         raise ValueError("not positive")
-    chips, rows = range(chip.replica_ipus), range(len(profile.operators))
+    chips, rows = range(chip.shown_ipus), range(len(profile.operators))
     rates = chip.peak_flops_per_second, chip.exchange_bytes_per_second, chip.link_bytes_per_second
+    sizes = chip.io_tiles, chip.offchip_bytes, chip.offchip_bytes_per_second, *memory.offchip_bytes
 
     def has_arrays(owner: object, count: int) -> bool:
         arrays = (value for value in vars(owner).values() if isinstance(value, np.ndarray))
@@ -93,14 +97,18 @@ def _check(profile: Profile) -> None:
         return (
             has_arrays(step, len(step.chips))
             and all(each in chips for each in step.chips)
-            and min(step.hidden_trips, step.trips - step.hidden_trips, step.sync_cycles, step.flops) >= 0
+            and min(step.hidden_trips, step.trips - step.hidden_trips, step.sync_cycles, step.flops, step.offchip_bytes)
+            >= 0
             and bool(step.shares)
             and all(row in rows and 0 < weight < np.inf for row, weight in step.shares)
         )
 
     if not (
         0 < chip.clock_hz < np.inf
-        and all(0 <= rate < np.inf for rate in rates)
+        and all(0 <= rate < np.inf for rate in (*rates, *sizes))
+        and (chip.offchip_bytes_per_second > 0 or not any(memory.offchip_bytes))
+        and len(memory.offchip_bytes) in (0, len(chips))
+        and all(0 < wire.bytes_per_second < np.inf and wire.size_bytes >= 0 for wire in profile.wires)
         and has_arrays(memory, len(chips))
         and 0 <= memory.fullest_tile < len(memory.peak_bytes)
         and (memory.fullest_step is None or memory.fullest_step in steps)

@@ -53,20 +53,22 @@ class Balance(NamedTuple):
 def findings(profile: Profile) -> list[Finding]:
     """Ranked by cycles. Memory comes first if the program does not fit, and otherwise last."""
     total = profile.cycles.total
-    rules = _exchange_bound, _idle_tiles, _unbalanced_tiles, _sync, _arithmetic, _slow_type, _host, _links, _chips
+    rules: tuple[Callable[[Profile], Iterator[Finding]], ...]
+    rules = (_exchange_bound, _idle_tiles, _unbalanced_tiles, _sync, _arithmetic, _slow_type)
+    rules += (_host, _offchip, _links, _chips)
     found = [each for rule in rules for each in rule(profile) if each.cycles >= _MIN_SHARE * total] if total else []
     found.sort(key=lambda each: -each.cycles)
     return [*found, _memory(profile)] if profile.memory.fits else [_memory(profile), *found]
 
 
 def _exchange_bound(profile: Profile) -> Iterator[Finding]:
-    exchange = _by_operator(profile, lambda step: 0 if step.link_bytes else step.trip_cycles.exchange)
+    exchange = _by_operator(profile, lambda step: step.trip_cycles.exchange * _is_on_chip(step))
     compute = _by_operator(profile, lambda step: step.trip_cycles.compute)
     bound = Counter({row: cycles for row, cycles in exchange.items() if cycles > compute[row]})
     evidence = "Their tiles spend longer fetching data from other tiles than computing on it."
     fixed = 0
     if rate := profile.chip.exchange_bytes_per_second / profile.chip.clock_hz / profile.chip.tiles:
-        moving = _by_operator(profile, lambda step: 0 if step.link_bytes else _most_moved_bytes(step) / rate)
+        moving = _by_operator(profile, lambda step: _most_moved_bytes(step) / rate * _is_on_chip(step))
         fixed = bound.total() - sum(moving[row] for row in bound)
     if fixed > 0:
         evidence += f" Of that time, {share(fixed, bound.total())} is the fixed cost of starting exchanges."
@@ -76,6 +78,10 @@ def _exchange_bound(profile: Profile) -> Iterator[Finding]:
     )
     title = f"Exchange takes longer than compute in {counted(len(bound), 'operator')}"
     yield _blaming(bound, "exchange-bound", title, evidence, advice)
+
+
+def _is_on_chip(step: Step) -> bool:
+    return not step.link_bytes and not step.offchip_bytes
 
 
 def _most_moved_bytes(step: Step) -> int:
@@ -171,26 +177,52 @@ def _slow_type(profile: Profile) -> Iterator[Finding]:
 
 
 def _host(profile: Profile) -> Iterator[Finding]:
-    if profile.host_cycles >= _MIN_HOST_SHARE * profile.cycles.total:
+    if (cycles := profile.cycles_with_host - profile.cycles.total) >= _MIN_HOST_SHARE * profile.cycles.total:
         yield Finding(
             "host",
             "Moving inputs and outputs to and from the host takes long",
             "The host's transfers are not in the total. They add this much, unless they overlap another run.",
-            suggest("smaller or fewer inputs and outputs", "--set host.bytes_per_second=X, if your host is faster"),
-            profile.host_cycles,
+            suggest(
+                "smaller or fewer inputs and outputs",
+                _io_tiles(profile),
+                "--set host.bytes_per_second=X, if your host is faster",
+            ),
+            cycles,
         )
 
 
+def _io_tiles(profile: Profile) -> str:
+    return "" if profile.chip.io_tiles else "--io-tiles N, which lets transfers overlap compute"
+
+
+def _offchip(profile: Profile) -> Iterator[Finding]:
+    yield _blaming(
+        _by_operator(profile, lambda step: step.trip_cycles.exchange if step.offchip_bytes else 0),
+        "offchip-bound",
+        "The run waits for off-chip memory",
+        "It is much slower than the tiles' own memory, and no other work hides these transfers.",
+        suggest(
+            f"{batch(profile, 'larger')}, which does more work for each transfer",
+            _io_tiles(profile),
+            half(profile, "which halves the bytes"),
+            "more chips, each with a channel of its own (--tensor-parallel N)",
+        ),
+    )
+
+
 def _links(profile: Profile) -> Iterator[Finding]:
-    between_replicas = any(step.link_bytes and len(step.chips) == 1 for step in profile.steps)
+    between_replicas = any(
+        step.link_bytes and len(step.chips) == 1 and step.group != "tensor_parallel" for step in profile.steps
+    )
     yield _blaming(
         _by_operator(profile, lambda step: step.trip_cycles.total if step.link_bytes else 0),
         "link-bound",
         "The run waits for the links between chips",
         "Links are much slower than the exchange within a chip, and no other work hides these copies.",
         suggest(
-            "cutting the model where its tensors are small (--pin NODE=CHIP)" * (profile.chip.replica_ipus > 1),
+            "cutting the model where its tensors are small (--pin NODE=CHIP)" * (profile.chip.shown_ipus > 1),
             f"{batch(profile, 'larger')}, as replicas share their gradients once for each update" * between_replicas,
+            "a smaller --tensor-parallel N, with more --ipus" * (profile.chip.tensor_parallel > 1),
             half(profile, "which halves the bytes"),
         ),
     )
@@ -233,13 +265,14 @@ def _memory(profile: Profile) -> Finding:
         title = f"The fullest tile, {tile}, needs {size(needed)} of its {size(capacity)}"
         advice = f"Nothing needs to change: it has {size(capacity - needed)} to spare."
         return Finding("memory", title, evidence, advice, size_bytes=needed, operators=operators)
-    excess = needed - capacity
+    excess, can_offload = needed - capacity, profile.chip.offchip_bytes > 0 and not any(memory.offchip_bytes)
     advice = suggest(
         batch(profile, "smaller")
         * (held["temporary"] + held["input"] + held["exchange"] > excess and profile.samples != 1),
         half(profile, "which halves the tensors"),
         "a lower --memory-proportion, which shrinks the buffers of products" * (held["exchange"] > excess),
         "--recompute" * (has_gradients(profile) and held["temporary"] > excess and not setting(profile, "recompute")),
+        "--offload weights" * (can_offload and held["resident"] > excess),
         "more chips (--ipus auto)",
     )
     title = f"The model does not fit: {tile} needs {size(needed)} and has {size(capacity)}"

@@ -34,7 +34,7 @@ class Remedy:
 def tile_name(profile: Profile, position: int) -> str:
     """For a position in the arrays of `Memory`."""
     chip, tile = divmod(position, profile.chip.tiles)
-    return f"tile {tile}" + f" of chip {chip}" * (profile.chip.replica_ipus > 1)
+    return f"tile {tile}" + f" of chip {chip}" * (profile.chip.shown_ipus > 1)
 
 
 def peak_moment(profile: Profile) -> str:

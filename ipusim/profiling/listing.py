@@ -13,7 +13,7 @@ def schedule_lines(profile: Profile) -> Iterator[str]:
     """The supersteps under their operators. These are lines, as rich takes seconds over a table of this length."""
     chip = profile.chip
     few = chip.tiles <= _MAX_TILES_LISTED
-    chips = f"{chip.replica_ipus} chips of " if chip.replica_ipus > 1 else ""
+    chips = f"{chip.shown_ipus} chips of " if chip.shown_ipus > 1 else ""
     yield f"Schedule: {counted(len(profile.steps), 'step')} on {chips}{counted(chip.tiles, 'tile')}"
     yield "In a step, tiles sync and exchange if any data must move, and then compute."
     if profile.micro_batches > 1:
@@ -23,6 +23,8 @@ def schedule_lines(profile: Profile) -> Iterator[str]:
         yield "A step's cycles leave out the runs that another chip's work hides."
     if chip.replicas > 1:
         yield f"Each of the {chip.replicas} replicas runs these steps."
+    if chip.tensor_parallel > 1:
+        yield f"Each chip stands for {chip.tensor_parallel}, which run its steps on their shares of the tensors."
     if few:
         yield "Holds, sends and receives are in bytes; exchange and compute are in cycles."
     else:
@@ -63,6 +65,11 @@ def _all_tiles(number: int, step: Step) -> str:
 def _remarks(step: Step, usual_trips: int) -> Iterator[str]:
     if step.link_bytes:
         yield f"        {step.link_bytes:,} bytes cross the links between chips"
+    if step.offchip_bytes:
+        yield (
+            f"        {step.offchip_bytes:,} bytes move on or off the chip"
+            + ", beside other steps" * step.is_background
+        )
     if step.trips == 1 != usual_trips:
         yield "        runs once"
     elif step.trips != usual_trips:

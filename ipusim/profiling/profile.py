@@ -16,7 +16,7 @@ from ipusim.errors import Error
 class Chip:
     """`tiles` and the rates are those of one chip; a rate of 0 is unknown. `ipus` counts the chips of all replicas.
 
-    Replicas do the same work, so a profile's steps and memory describe the first.
+    Replicas do the same work, as the chips of tensor parallelism do, so steps and memory describe the first.
     """
 
     name: str
@@ -29,10 +29,25 @@ class Chip:
     #: What all tiles together can receive.
     exchange_bytes_per_second: float = 0.0
     link_bytes_per_second: float = 0.0
+    tensor_parallel: int = 1
+    #: So many of `tiles`, the last, only transfer data.
+    io_tiles: int = 0
+    #: The size and the rate of its off-chip memory.
+    offchip_bytes: int = 0
+    offchip_bytes_per_second: float = 0.0
 
     @property
     def replica_ipus(self) -> int:
         return self.ipus // self.replicas
+
+    @property
+    def copies(self) -> int:
+        """How many chips do the work of each that a profile shows."""
+        return self.replicas * self.tensor_parallel
+
+    @property
+    def shown_ipus(self) -> int:
+        return self.ipus // self.copies
 
 
 @dataclass(frozen=True)
@@ -76,15 +91,26 @@ class Step:
     #: How the work is divided among the tiles, in words.
     split: str = ""
     chips: tuple[int, ...] = (0,)
-    #: What crosses IPU-Links, in all replicas together. With one chip in `chips`, it passes between replicas.
+    #: What crosses IPU-Links, in all replicas together. With one chip in `chips`, it is a collective.
     link_bytes: int = 0
     #: Of the trips, those that other chips' work hides. The rest lie on the critical path.
     hidden_trips: int = 0
+    #: The chips of a collective: "replicas" or "tensor_parallel".
+    group: str = ""
+    #: What its chip moves to or from off-chip memory.
+    offchip_bytes: int = 0
+    #: Whether the I/O tiles run it, while the others go on.
+    is_background: bool = False
 
     @property
     def operator(self) -> int:
         """The operator that the step finishes."""
         return self.shares[-1][0]
+
+    @property
+    def is_transfer(self) -> bool:
+        """Whether it only moves data to or from off-chip memory."""
+        return self.offchip_bytes > 0 and not self.trip_cycles.compute
 
     @cached_property
     def trip_cycles(self) -> Phases:
@@ -126,6 +152,20 @@ class Repetition:
             for span in listed[self.first_span : self.stop_span]:
                 start_cycle, part = span.start_cycle + time * self.cycles, span.micro_batch or 0
                 yield Span(span.first_step, span.stop_step, start_cycle, part + time * self.micro_batches)
+
+
+@dataclass(frozen=True)
+class WireLoad:
+    """One direction of a link, and what it carries in a run. Its ends count through the chips of all replicas."""
+
+    sender: int
+    receiver: int
+    bytes_per_second: float
+    size_bytes: int
+
+    @property
+    def seconds(self) -> float:
+        return self.size_bytes / self.bytes_per_second
 
 
 class Event(NamedTuple):
@@ -180,6 +220,8 @@ class Memory:
     #: What the fullest tile holds at its peak, largest first.
     fullest_tensors: tuple[LiveTensor, ...]
     lifetimes: tuple[Lifetime, ...] = ()
+    #: What each chip keeps in off-chip memory.
+    offchip_bytes: tuple[int, ...] = ()
 
     @property
     def max_tile_bytes(self) -> int:
@@ -208,6 +250,9 @@ class Profile:
     #: When each step runs. If there are none, the steps run in order.
     spans: tuple[Span, ...] = ()
     repetition: Repetition = Repetition()
+    wires: tuple[WireLoad, ...] = ()
+    #: With I/O tiles, those of the host's cycles for which compute still stops. Without, it stops for all.
+    host_wait_cycles: int | None = None
 
     def __repr__(self) -> str:
         verdict = "fits" if self.memory.fits else "does not fit"
@@ -222,6 +267,12 @@ class Profile:
     @property
     def cycles(self) -> Phases:
         return Phases(*(sum(step.cycles[phase] for step in self.steps) for phase in range(3)))
+
+    @property
+    def cycles_with_host(self) -> int:
+        """From one run to the next."""
+        waiting = self.host_cycles if self.host_wait_cycles is None else self.host_wait_cycles
+        return max(self.cycles.total + waiting, self.host_cycles)
 
     @property
     def latency_cycles(self) -> int:
@@ -240,10 +291,10 @@ class Profile:
         return max((ends[part] - starts[part] for part in starts), default=self.cycles.total)
 
     def busy_cycles(self) -> list[int]:
-        """For each chip of a replica, the cycles in which it takes part in a step. The rest are bubbles."""
-        busy = [0] * self.chip.replica_ipus
+        """For each chip that is shown, the cycles in which it takes part in a step. The rest are bubbles."""
+        busy = [0] * self.chip.shown_ipus
         for step in self.steps:
-            for chip in step.chips:
+            for chip in () if step.is_background else step.chips:
                 busy[chip] += step.trips * step.trip_cycles.total
         return busy
 
@@ -281,7 +332,7 @@ class Profile:
         on_chip_bytes = sum(int(s.received_bytes.sum()) * s.trips for s in self.steps if not s.link_bytes)
         link_bytes = sum(step.link_bytes * step.trips for step in self.steps)
         seconds, busy = cycles.total / chip.clock_hz, self.busy_cycles()
-        with_host = (cycles.total + self.host_cycles) / chip.clock_hz
+        with_host = self.cycles_with_host / chip.clock_hz
         return {
             "target": {"name": chip.name, "tiles": chip.tiles, "ipus": chip.ipus, "clock_hz": chip.clock_hz},
             "cycles": {"total": cycles.total, **cycles._asdict(), "host": self.host_cycles},
@@ -290,17 +341,20 @@ class Profile:
             "latency_seconds": self.latency_cycles / chip.clock_hz,
             "samples_per_second": self.samples / seconds if self.samples and seconds else None,
             "samples_per_second_with_host": self.samples / with_host if self.samples and with_host else None,
-            "flops": chip.replicas * sum(step.flops * step.trips for step in self.steps),
-            "exchange_bytes": chip.replicas * on_chip_bytes + link_bytes,
+            "flops": chip.copies * sum(step.flops * step.trips for step in self.steps),
+            "exchange_bytes": chip.copies * on_chip_bytes + link_bytes,
             "link_bytes": link_bytes,
+            "offchip_bytes": chip.copies * sum(step.offchip_bytes * step.trips for step in self.steps),
             "supersteps": sum(step.trips for step in self.steps),
             "memory": {
                 "fits": memory.fits,
                 "tile_capacity": memory.capacity_bytes,
                 "max_tile_bytes": memory.max_tile_bytes,
-                "total_bytes": chip.replicas * int(memory.peak_bytes.sum()),
+                "total_bytes": chip.copies * int(memory.peak_bytes.sum()),
+                "offchip_bytes": chip.copies * sum(memory.offchip_bytes),
             },
             "replicas": chip.replicas,
+            "tensor_parallel": chip.tensor_parallel,
             "micro_batches": self.micro_batches,
             "bubble_share": 1 - sum(busy) / (len(busy) * cycles.total) if cycles.total else 0.0,
             "chips": [
@@ -311,6 +365,7 @@ class Profile:
                     memory.resident_bytes.reshape(len(busy), -1),
                     strict=True,
                 )
+                for _ in range(chip.tensor_parallel)
             ],
             "ops": [
                 {"name": operator.name, "type": operator.type, "cycles": phases.total}

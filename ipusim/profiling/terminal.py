@@ -7,7 +7,15 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ipusim.profiling.chips import chip_loads, describe_machine, link_loads, name_tile
+from ipusim.profiling.chips import (
+    chip_loads,
+    describe_busiest_wire,
+    describe_machine,
+    describe_offchip,
+    limiting_side,
+    link_loads,
+    name_tile,
+)
 from ipusim.profiling.comparison import describe_run, operator_changes, total_changes
 from ipusim.profiling.findings import findings
 from ipusim.profiling.fit import peak_moment
@@ -74,15 +82,15 @@ def _cycles(profile: Profile) -> Iterator[RenderableType]:
         lines.append(_headed("Latency", f"{latency} for each of {profile.micro_batches:,} micro-batches"))
     if rate := figures["samples_per_second"]:
         own, with_host = (f"{x:,.{0 if x >= 100 else 2}f}" for x in (rate, figures["samples_per_second_with_host"]))
-        limit = "host" if profile.host_cycles > cycles.total else "IPU"
         lines.append(_headed("Throughput", f"{own} samples/s"))
-        lines.append(_headed("With the host", f"{with_host} samples/s; the {limit} is the limit"))
-    if profile.chip.replica_ipus > 1:
+        lines.append(_headed("With the host", f"{with_host} samples/s; the {limiting_side(profile)} is the limit"))
+    if profile.chip.shown_ipus > 1:
         lines.append(_headed("Bubbles", f"chips wait for each other {figures['bubble_share']:.0%} of the time"))
     yield Group(*lines)
     meanings = (
         "tiles work on their own data",
-        f"tiles receive {size(figures['exchange_bytes'])} from each other",
+        f"tiles receive {size(figures['exchange_bytes'])} from each other"
+        + ", and wait for off-chip memory" * bool(figures["offchip_bytes"]),
         "tiles meet before each exchange",
     )
     rows = [
@@ -95,7 +103,7 @@ def _cycles(profile: Profile) -> Iterator[RenderableType]:
 
 def _chips(profile: Profile) -> Iterator[RenderableType]:
     total, rows = profile.cycles.total, []
-    if profile.chip.replica_ipus > 1:
+    if profile.chip.shown_ipus > 1:
         for chip, load in enumerate(chip_loads(profile)):
             first = profile.operators[load.operators[0]].name if load.operators else "-"
             held = size(load.resident_bytes), size(load.max_tile_bytes)
@@ -109,6 +117,8 @@ def _chips(profile: Profile) -> Iterator[RenderableType]:
         yield table(
             ["Link", "Carries", "Cycles"], [(name, size(moved), f"{cycles:,}") for name, moved, cycles in groups]
         )
+    if wire := describe_busiest_wire(profile):
+        yield _headed("Busiest wire", wire)
 
 
 def _operators(profile: Profile) -> Iterator[RenderableType]:
@@ -126,7 +136,7 @@ def _operators(profile: Profile) -> Iterator[RenderableType]:
     if rest := [cost for _, cost in ranked[_OPERATORS_SHOWN:]]:
         rows.append([counted(len(rest), "other"), *figures(rest)])
     legend = Text("Share is of all cycles. Compute, Exchange and Sync split the row's own.", "dim")
-    if profile.chip.replica_ipus > 1:
+    if profile.chip.shown_ipus > 1:
         legend.append("\nCycles that another chip's work hides are not counted.")
     yield Group(table(["Costliest operators", *columns], rows), legend)
 
@@ -160,8 +170,10 @@ def _memory(profile: Profile) -> Iterator[RenderableType]:
         ("When", peak_moment(profile)),
         ("Average tile", f"needs {size(mean)}, {_of(mean, capacity)}"),
         ("Weights", f"{size(resident)} in all; the tiles have {size(capacity * tiles)} together"),
+        ("Off the chip", describe_offchip(profile)),
     ):
-        facts.add_row(heading, Text(_shortened(printable(fact))))
+        if fact:
+            facts.add_row(heading, Text(_shortened(printable(fact))))
     yield Group(_headed("Memory", verdict, "green" if memory.fits else "bold red"), facts)
 
     held = memory.fullest_tensors

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from ipusim.profiling.chips import chip_loads, describe_machine, link_loads, name_tile
+from ipusim.profiling.chips import (
+    chip_loads,
+    describe_busiest_wire,
+    describe_machine,
+    describe_offchip,
+    limiting_side,
+    link_loads,
+    name_tile,
+)
 from ipusim.profiling.comparison import describe_run, operator_changes, total_changes
 from ipusim.profiling.findings import Balance, findings
 from ipusim.profiling.fit import peak_moment
@@ -35,6 +43,9 @@ def page_data(profile: Profile, baseline: Profile | None) -> dict[str, Any]:
         "memory": _memory(profile),
         "chips": [load._asdict() for load in chip_loads(profile)],
         "links": [{**load._asdict(), "name": load.name} for load in link_loads(profile)],
+        "busiest_wire": describe_busiest_wire(profile),
+        "offchip": describe_offchip(profile),
+        "limiting_side": limiting_side(profile),
         "comparison": baseline and _comparison(baseline, profile),
     }
 
@@ -52,6 +63,8 @@ def _step(step: Step) -> dict[str, Any]:
         "mean_cycles": round(mean_cycles),
         "received_bytes": int(step.received_bytes.sum()),
         "link_bytes": step.link_bytes,
+        "offchip_bytes": step.offchip_bytes,
+        "is_background": step.is_background,
     }
 
 
@@ -77,9 +90,10 @@ def _operators(profile: Profile) -> list[dict[str, Any]]:
     longest = [0] * len(rows)
     for number, step in enumerate(profile.steps):
         cycles = step.trip_cycles.total
-        received_bytes = step.link_bytes // profile.chip.replicas or int(step.received_bytes.sum())
-        # The roofline is that of one chip, so work over links stays off it.
-        work = {"flops": step.flops, "received_bytes": received_bytes, "work_cycles": 0 if step.link_bytes else cycles}
+        received_bytes = step.link_bytes // profile.chip.copies or int(step.received_bytes.sum())
+        # The roofline is that of one chip, so what leaves the chip stays off it.
+        work_cycles = 0 if step.link_bytes or step.is_transfer else cycles
+        work = {"flops": step.flops, "received_bytes": received_bytes, "work_cycles": work_cycles}
         for key, amount in work.items():
             for (row, _), part in zip(step.shares, shared(step, amount * step.trips), strict=True):
                 rows[row][key] += part

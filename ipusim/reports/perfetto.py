@@ -17,7 +17,7 @@ FORMAT = 1
 #: A superstep takes about 1 kB. Later ones are summed up in one slice.
 MAX_SUPERSTEPS = 20_000
 _MAX_TEXT_CHARACTERS = 200
-_TRACKS = ("Micro-batches", "Operators", "Supersteps", "Phases")
+_TRACKS = ("Micro-batches", "Operators", "Supersteps", "Phases", "I/O tiles")
 
 
 @dataclass
@@ -34,7 +34,7 @@ def save_trace(profile: Profile, path: str | os.PathLike[str]) -> None:
     drawn = heapq.nsmallest(
         MAX_SUPERSTEPS, enumerate(profile.events(with_repeats=False)), key=lambda pair: pair[1].start_cycle
     )
-    by_chip: list[list[Event]] = [[] for _ in range(profile.chip.replica_ipus)]
+    by_chip: list[list[Event]] = [[] for _ in range(profile.chip.shown_ipus)]
     for _, event in drawn:
         for chip in profile.steps[event.step].chips:
             by_chip[chip].append(event)
@@ -47,6 +47,7 @@ def save_trace(profile: Profile, path: str | os.PathLike[str]) -> None:
             "target": _text(profile.chip.name),
             "clock_hz": profile.chip.clock_hz,
             "replicas": profile.chip.replicas,
+            "tensor_parallel": profile.chip.tensor_parallel,
             "exact": profile.exact,
             "complete": not rest and not profile.repetition.times,
         },
@@ -79,11 +80,14 @@ def _process(profile: Profile, chip: int, events: Sequence[Event], rest: _Slice 
     name = f"Chip {chip} ({_text(profile.chip.name)})"
     yield {"ph": "M", "name": "process_name", "pid": pid, "tid": pid, "args": {"name": name}}
     yield {"ph": "M", "name": "process_sort_index", "pid": pid, "tid": pid, "args": {"sort_index": chip}}
+    background = [event for event in events if profile.steps[event.step].is_background]
+    events = [event for event in events if not profile.steps[event.step].is_background]
     tracks = (
         _joined(_micro_batches(profile, events)),
         _joined(_operators(profile, events)),
         [*_supersteps(profile, chip, events), *([rest] if rest else [])],
         list(_phases(profile, events)),
+        list(_supersteps(profile, chip, background)),
     )
     for tid, (track, slices) in enumerate(zip(_TRACKS, tracks, strict=True), pid + 1):
         place = {"pid": pid, "tid": tid}
@@ -145,6 +149,10 @@ def _supersteps(profile: Profile, chip: int, events: Sequence[Event]) -> Iterato
             args["split"] = _text(step.split)
         if step.link_bytes:
             args["link_bytes"] = step.link_bytes * event.trips
+        if step.group:
+            args["group"] = _text(step.group)
+        if step.offchip_bytes:
+            args["offchip_bytes"] = step.offchip_bytes * event.trips
         if len(step.chips) == 2:
             args["from_chip"], args["to_chip"] = step.chips
         yield _Slice(step.name, event.start_cycle, _stop_cycle(profile, event), args)
@@ -156,7 +164,7 @@ def _phases(profile: Profile, events: Sequence[Event]) -> Iterator[_Slice]:
         compute, exchange, sync = step.trip_cycles
         for name, cycles in (
             ("sync", sync),
-            ("link" if step.link_bytes else "exchange", exchange),
+            ("link" if step.link_bytes else "off-chip" if step.offchip_bytes else "exchange", exchange),
             ("compute", compute),
         ):
             if cycles:

@@ -34,8 +34,8 @@ def save_operators(profile: Profile, path: str | os.PathLike[str]) -> None:
     chip, total = profile.chip, profile.cycles.total
     parts: list[list[tuple[Step, int, int]]] = [[] for _ in profile.operators]
     for step in profile.steps:
-        flops = shared(step, chip.replicas * step.flops * step.trips)
-        moved = shared(step, (step.link_bytes or chip.replicas * int(step.received_bytes.sum())) * step.trips)
+        flops = shared(step, chip.copies * step.flops * step.trips)
+        moved = shared(step, (step.link_bytes or chip.copies * int(step.received_bytes.sum())) * step.trips)
         for (row, _), own_flops, own_bytes in zip(step.shares, flops, moved, strict=True):
             parts[row].append((step, own_flops, own_bytes))
     rows = []

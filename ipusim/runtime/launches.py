@@ -90,7 +90,7 @@ class Router:
             in_place = len(step.vertices) == 1 and isinstance(vertices.kernel, Map) and view == vertices.outputs[0]
             return not in_place and not written.isdisjoint(view.variables)
 
-        launches, each_replica = [], max(len(step.vertices) // self.schedule.replicas, 1)
+        launches, each_replica = [], max(len(step.vertices) // self.schedule.members, 1)
         for number, each in enumerate(step.vertices):
             rounds = not self.schedule.rounding.is_ieee and each.kernel.rounds(each.work)
             endangered = tuple(is_endangered(view, each) for view in each.inputs)

@@ -44,7 +44,7 @@ class Carrier:
             parts = cut.split(value, len(names)) if cut and value.shape == cut.shape else [value] * len(names)
             with np.errstate(over="ignore"):
                 state.update(
-                    zip(names, (x.reshape(variable.shape).astype(variable.storage) for x in parts), strict=True)
+                    zip(names, (x.reshape(variable.whole_shape).astype(variable.storage) for x in parts), strict=True)
                 )
         self._runner.restore(state.items())
         self._last = compiled
@@ -69,6 +69,6 @@ class Carrier:
             assert self._last
             names = self._last.part_names(name)
             saved = dict(self._runner.state(names))
-            parts = [saved.get(each, np.zeros(variable.shape, variable.storage)) for each in names]
+            parts = [saved.get(each, np.zeros(variable.whole_shape, variable.storage)) for each in names]
             found[name] = (cut.join_arrays(parts) if cut else parts[0]).astype(variable.dtype)
         return found

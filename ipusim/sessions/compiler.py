@@ -1,9 +1,9 @@
 """Compiles a source for the shapes at hand."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any
 
@@ -17,6 +17,7 @@ from ipusim.errors import Error
 from ipusim.frontend.inputs import bound_shapes, checked_dims, gives_same_shapes, random_feeds
 from ipusim.ir.operators import Loader, OperatorGraph, Origin
 from ipusim.layout.memo import compiling
+from ipusim.layout.shares import Share, cut
 from ipusim.layout.views import Variable
 from ipusim.options import changed_options
 from ipusim.planning.search import check_products
@@ -50,12 +51,12 @@ class Compiled:
 
     @cached_property
     def resident_bytes(self) -> int:
-        """Of one replica, with each constant once."""
+        """On the tiles of one copy of the program, with each constant once."""
         duplicates = self.priced.placement.originals
         return sum(
             variable.chip_bytes * self.priced.placement.copies(variable)
             for variable in self.priced.resident
-            if variable not in duplicates
+            if variable not in duplicates and not variable.is_offchip
         )
 
     @property
@@ -80,17 +81,22 @@ class Compiled:
         return self._unrolled.feeds(arrays)
 
     @cached_property
-    def state(self) -> dict[str, Variable]:
-        """The variables that one run leaves for the next, by names that are the same for any shapes of the inputs."""
-        found, seen = dict[str, Variable](), Counter[str]()
+    def state(self) -> dict[str, list[Variable]]:
+        """What one run leaves for the next, by names that are the same for any shapes of the inputs and any chips.
+
+        Each has the variables that hold it: as copies, or as shares.
+        """
+        found, seen = defaultdict[str, list[Variable]](list), Counter[tuple[str, tuple[Share, ...]]]()
         carried = {each.variable for each in self.graph.carried.values()}
         for variable in sorted(self.priced.resident, key=lambda variable: variable.index):
             if variable in carried:
                 found.update(zip(self.part_names(variable.name), self._unrolled.copies(variable), strict=True))
             elif variable in self.graph.state and variable in self.graph.overwritten:
-                found[variable.name + "\0" * seen[variable.name]] = variable
-                seen[variable.name] += 1
-        return found
+                # The pieces of a weight that spans chips have one name.
+                key = variable.name, tuple(each for each in variable.shares[:1] if not each.group)
+                found[variable.name + "\0" * seen[key]] += self._unrolled.copies(variable)[0]
+                seen[key] += 1
+        return dict(found)
 
     def part_names(self, name: str) -> list[str]:
         """What `state` calls each part's copy of an input that is carried from run to run."""
@@ -98,15 +104,22 @@ class Compiled:
 
     def loaders(self, state: Mapping[str, Loader]) -> dict[Variable, Loader]:
         """How to get each resident variable's value, if `state` replaces the first values of some of the state."""
-        given = {variable: state[name] for name, variable in self.state.items() if name in state}
-        own = self.graph.loaders | given
-        return {variable: given.get(variable, own[first]) for variable, first in self._unrolled.originals().items()}
+        given = {each: state[name] for name, variables in self.state.items() if name in state for each in variables}
+        own = self.graph.loaders
+        return {
+            variable: partial(_own_share, variable, given.get(variable) or own[first])
+            for variable, first in self._unrolled.originals().items()
+        }
 
     def profile_of(self, trips: Mapping[int, int]) -> Profile:
         """The profile of a run in which the schedule's steps ran so often."""
         if self.profile.exact:
             return self.profile
         return timed(self.profile, self.priced, self._unrolled.source_trips(trips), exact=True)
+
+
+def _own_share(variable: Variable, load: Loader) -> Array:
+    return cut(load(), variable.shares).reshape(variable.shape) if variable.shares else load()
 
 
 class Compiler:

@@ -31,7 +31,7 @@ def plans(
         raise Error(f"node must be the name of a node, not {node!r:.80}")
     if options.get("ipus") == "auto":
         chosen = Session(model, dims=dims, gradients=gradients, progress=progress, **options).estimate(inputs)
-        options["ipus"] = chosen.chip.replica_ipus
+        options["ipus"] = chosen.chip.shown_ipus
     listing = Listing(node, given_options(options).get("planner"))
     options["planner"] = listing
     Session(model, dims=dims, gradients=gradients, progress=progress, **options).estimate(inputs)

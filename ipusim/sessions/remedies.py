@@ -78,7 +78,7 @@ def find_remedies(estimate: Estimator, misfit: Estimate, batch: Mapping[str, int
             profile = fewest_chips(lambda ipus: estimate({"ipus": ipus}), misfit, start).profile
         except Error:
             return None
-        return _if_it_fits({"ipus": profile.chip.replica_ipus}, profile)
+        return _if_it_fits({"ipus": profile.chip.shown_ipus}, profile)
 
     def smaller_batch(options: Mapping[str, Any]) -> Remedy | None:
         parts = graph.deployment.parts

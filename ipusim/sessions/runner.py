@@ -8,6 +8,7 @@ from ipusim.dtypes import Array
 from ipusim.errors import DoesNotFitError, Error, RunError
 from ipusim.ir.operators import Loader
 from ipusim.layout.memo import compiling
+from ipusim.layout.shares import joined
 from ipusim.layout.views import Variable
 from ipusim.profiling.fit import why_not
 from ipusim.profiling.profile import Profile
@@ -73,8 +74,8 @@ class Runner:
                 self._bring_state_home()
                 self._loaded = None
                 state: dict[str, Loader] = {
-                    name: partial(_value_for, variable, self._state, name)
-                    for name, variable in _state_of(compiled).items()
+                    name: partial(_value_for, variables[0], self._state, name)
+                    for name, variables in _state_of(compiled).items()
                     if name in self._state
                 }
                 hidden = {each: state[each.name] for each in hidden_state(compiled.schedule) if each.name in state}
@@ -121,8 +122,10 @@ class Runner:
 
     def _read_state(self, names: Collection[str] | None) -> Iterator[tuple[str, Array]]:
         on_tiles = _state_of(self._loaded) if self._loaded and self._is_stale else {}
-        variables = {name: variable for name, variable in on_tiles.items() if names is None or name in names}
-        yield from zip(variables, self._engine.read(list(variables.values())), strict=True)
+        wanted = {name: _one_of_each_share(each) for name, each in on_tiles.items() if names is None or name in names}
+        values = iter(self._engine.read([variable for variables in wanted.values() for variable in variables]))
+        for name, variables in wanted.items():
+            yield name, joined([(variable.shares, next(values)) for variable in variables])
         for name in self._state:
             if name not in on_tiles and (names is None or name in names):
                 yield name, self._state[name].copy()
@@ -137,15 +140,20 @@ class Runner:
         return Stash(state) if self._home.can_fail else dict(state)
 
 
-def _state_of(compiled: Compiled) -> dict[str, Variable]:
-    return compiled.state | {variable.name: variable for variable in hidden_state(compiled.schedule)}
+def _state_of(compiled: Compiled) -> dict[str, list[Variable]]:
+    return compiled.state | {variable.name: [variable] for variable in hidden_state(compiled.schedule)}
+
+
+def _one_of_each_share(variables: list[Variable]) -> list[Variable]:
+    """Of copies, the first."""
+    return list({variable.shares: variable for variable in reversed(variables)}.values())
 
 
 def _value_for(variable: Variable, state: Mapping[str, Array], name: str) -> Array:
     value = state[name]
-    if (value.shape, value.dtype) != (variable.shape, variable.storage):
+    if (value.shape, value.dtype) != (variable.whole_shape, variable.storage):
         raise Error(
             f"the saved state of {variable.name} is {value.dtype}{list(value.shape)}, "
-            f"but the program needs {variable.storage}{list(variable.shape)}"
+            f"but the program needs {variable.storage}{list(variable.whole_shape)}"
         )
     return value

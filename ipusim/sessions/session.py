@@ -154,7 +154,9 @@ class Session(BaseSession):
         feeds = checked_feeds(self.inputs, inputs, complete=True)
         feeds = with_zero_states(self, feeds)
         shapes = bound_shapes(self.inputs, feeds, {}, self._source.default_dims)
-        changes: dict[str, Any] = {"state": {}} if self._source.options["state"] else {}
+        if not self.onnx_model and self._source.options["tensor_parallel"] > 1:
+            raise Error("the numerics are followed on one chip, so not for a tile graph with tensor_parallel")
+        changes: dict[str, Any] = {"state": {}, "offload": (), "tensor_parallel": 1} if self.onnx_model else {}
         with compiling():
             return diagnose(self._source.graph(shapes, feeds, self._progress, **changes), feeds, self._progress)
 

@@ -141,7 +141,11 @@ class OnnxSource:
         lowered = self._lowered(options, shapes, feeds, progress)
         operators, deployment = run_passes(lowered, options), Deployment.of(options)
         if deployment.ipus == "auto":
-            options["ipus"] = deployment.likely_chips(operators.resident_bytes / target_of(options).memory_bytes)
+            target = target_of(options)
+            offchip_chips = operators.offchip_bytes / max(target.offchip.bytes, 1)
+            options["ipus"] = deployment.likely_chips(
+                max(operators.resident_bytes / target.memory_bytes, offchip_chips)
+            )
             operators = operators if options["ipus"] == deployment.chips else run_passes(lowered, options)
         return emitted(operators, options, progress)
 

@@ -79,6 +79,16 @@ def choice(*names: str) -> Kind:
     return Kind(words, lambda value: isinstance(value, str) and value in names, "|".join(names))
 
 
+def several(*names: str) -> Kind:
+    """One of the names, or a list of them. Its flag is repeated."""
+    one = choice(*names)
+
+    def accepts(value: Any) -> bool:
+        return one.accepts(value) or (isinstance(value, list | tuple | set) and all(map(one.accepts, value)))
+
+    return Kind(f"{one.words}, or a list of those", accepts, one.metavar, list[str])
+
+
 def by_node(entry: Kind, metavar: str) -> Kind:
     return Kind("a mapping from names of nodes", _is_table, f"NODE={metavar}", list[str], entry=entry)
 

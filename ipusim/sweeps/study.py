@@ -42,6 +42,7 @@ COLUMNS = (
     "total_ipus",
     "message",
     "samples_per_second_with_host",
+    "offchip_bytes",
 )
 
 Row = dict[str, Any]
@@ -102,7 +103,7 @@ def without_figures(status: str, message: str) -> Row:
 
 def _figures(profile: Profile) -> Row:
     summary, memory = profile.summary(), profile.memory
-    figures = summary | summary["memory"] | {f"{phase}_cycles": count for phase, count in summary["cycles"].items()}
+    figures = summary["memory"] | summary | {f"{phase}_cycles": count for phase, count in summary["cycles"].items()}
     excess_bytes = memory.max_tile_bytes - memory.capacity_bytes
     figures |= {
         "status": FITS if memory.fits else DOES_NOT_FIT,

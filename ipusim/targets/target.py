@@ -31,6 +31,18 @@ class Link:
     latency_seconds: float
     hop_seconds: float
     sync_cycles: float
+    topology: str
+    rack_chips: int
+    gateway_chips: int
+    gateway_bytes_per_second: float
+    gateway_seconds: float
+
+
+@dataclass(frozen=True)
+class Offchip:
+    bytes: int
+    bytes_per_second: float
+    latency_seconds: float
 
 
 @dataclass(frozen=True)
@@ -110,6 +122,7 @@ class Target:
     window: Window
     code: Code
     functions: Mapping[str, FunctionCycles]
+    offchip: Offchip
 
     @property
     def memory_bytes(self) -> int:

@@ -1,6 +1,6 @@
 """Builds an operator graph again, with new ops in place of some."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from ipusim.ir.operators import Op, OperatorGraph
@@ -13,9 +13,9 @@ from ipusim.tracing.tracer import Tracer
 class Rewriter(Tracer):
     """It goes through a graph's ops in order. The readers of an op that is replaced read the new results."""
 
-    def __init__(self, graph: OperatorGraph, options: Options) -> None:
+    def __init__(self, graph: OperatorGraph, options: Options, replaced: Mapping[Variable, View]) -> None:
         super().__init__(options, replace(graph, ops=()))
-        self._replaced: dict[Variable, View] = {}
+        self._replaced = dict(replaced)
 
     def tensor(self, view: View) -> Tensor:
         """What now stands for a view of the old graph."""
@@ -40,9 +40,11 @@ class Rewriter(Tracer):
 Rule = Callable[[Rewriter, Op], Tensor | None]
 
 
-def rewritten(graph: OperatorGraph, options: Options, rule: Rule) -> OperatorGraph:
-    """An op that is replaced stays in the graph until dead code is dropped."""
-    new = Rewriter(graph, options)
+def rewritten(
+    graph: OperatorGraph, options: Options, rule: Rule, replaced: Mapping[Variable, View] | None = None
+) -> OperatorGraph:
+    """An op that is replaced stays in the graph until dead code is dropped. Variables can be `replaced` too."""
+    new = Rewriter(graph, options, replaced or {})
     new.extend(new.go_through(graph.ops, rule))
     new.outputs = {name: new.tensor(view).view for name, view in graph.outputs.items()}
     new.names = {name: new.tensor(view).view for name, view in graph.names.items()}

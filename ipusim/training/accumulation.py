@@ -36,7 +36,7 @@ class Accumulation:
         """The gradient is that of a mean of so many terms."""
         with self._graph.scope(f"{weight.name}.accumulate", "Accumulate"):
             if weight not in self.sums:
-                self.sums[weight] = weight.zeros("accumulated gradient", may_be_half=True)
+                self.sums[weight] = weight.zeros("accumulated gradient", may_be_half=True, may_be_offchip=False)
             is_half = has_half_state(self._graph)
             operands = self.sums[weight], gradient, terms, self.unit
             assign(self.sums[weight], lambda total, g, n, unit: total + g * (n / unit if is_half else n), *operands)

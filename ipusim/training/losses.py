@@ -23,35 +23,49 @@ IGNORED_LABEL = -100
 @dataclass(frozen=True)
 class Terms:
     values: Tensor
-    #: How many of them count, as a float32 scalar.
-    count: Tensor
     #: Appends the gradient of their sum times a scalar, with respect to the model's output.
     gradient: Callable[[Tensor], Tensor]
 
 
-#: Takes the output and, if the batch runs in parts, how that is cut.
-Loss = Callable[[Tensor, Cut | None], Terms]
+@dataclass(frozen=True)
+class Labels:
+    #: What the loss compares the output with. The last axis goes with the output's.
+    values: Tensor
+    #: How many terms the loss has, and how many of them count, as a float32 scalar.
+    size: int
+    count: Tensor
 
 
-def _cross_entropy(logits: Tensor, cut: Cut | None) -> Terms:
+@dataclass(frozen=True)
+class Loss:
+    #: Takes the output and, if the batch runs in parts, how that is cut.
+    labels: Callable[[Tensor, Cut | None], Labels]
+    #: Takes the output and the labels' values, or some rows of both.
+    terms: Callable[[Tensor, Tensor], Terms]
+
+
+def _classes(logits: Tensor, cut: Cut | None) -> Labels:
     if not logits.ndim or logits.shape[-1] < 2:
         raise Error(
             f"cross-entropy needs two or more classes along the last axis, but the output is {list(logits.shape)}; "
             "for one logit, the loss is binary_cross_entropy"
         )
-    graph, classes = logits.graph, logits.shape[-1]
-    if cut and (cut.shape[-1] != classes or math.prod(logits.shape[:-1]) % cut.rounds):
+    if cut and (cut.shape[-1] != logits.shape[-1] or math.prod(logits.shape[:-1]) % cut.rounds):
         raise Error("cross-entropy would mix the samples: the output's last axis has the batch, and not the classes")
-    labels = graph.batch_input(LABELS, logits.shape[:-1], INT64, cut and Cut(cut.shape[:-1], cut.rounds))[..., None]
-    counts = ops.map(lambda label: label != IGNORED_LABEL, labels)
-    chosen = ops.map(lambda label, counts: expr.where(counts, label, 0), labels, counts)
-    chosen = checked(chosen, "a label", 0, classes - 1)
+    labels = logits.graph.batch_input(LABELS, logits.shape[:-1], INT64, cut and Cut(cut.shape[:-1], cut.rounds))
+    counts = ops.map(lambda label: expr.cast(label != IGNORED_LABEL, FLOAT32), labels, wide=True)
+    return Labels(labels[..., None], labels.size, ops.reduce(counts, "sum", wide=True))
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Terms:
+    chosen = ops.map(lambda label: expr.where(label != IGNORED_LABEL, label, 0), labels)
+    chosen = checked(chosen, "a label", 0, logits.shape[-1] - 1)
     top = ops.reduce(logits, "max", -1, keepdims=True)
     powers = ops.map(lambda x, top: expr.exp(x - top), logits, top, wide=True)
     total = ops.reduce(powers, "sum", -1, keepdims=True, wide=True)
     values = ops.map(
-        lambda total, top, picked, counts: expr.where(counts, expr.log(total) + (top - picked), 0),
-        *(total, top, gather_elements(logits, chosen, -1), counts),
+        lambda total, top, picked, label: expr.where(label != IGNORED_LABEL, expr.log(total) + (top - picked), 0),
+        *(total, top, gather_elements(logits, chosen, -1), labels),
         wide=True,
     )
 
@@ -59,37 +73,41 @@ def _cross_entropy(logits: Tensor, cut: Cut | None) -> Terms:
         share = power / total - expr.cast(place == label, FLOAT32)
         return expr.cast(expr.where(label == IGNORED_LABEL, 0, share * factor), logits.dtype)
 
-    count = ops.reduce(ops.map(lambda counts: expr.cast(counts, FLOAT32), counts, wide=True), "sum", wide=True)
-    places = iota(graph, logits.shape, logits.ndim - 1)
-    return Terms(values, count, lambda factor: ops.map(slope, powers, total, places, labels, factor))
+    places = iota(logits.graph, logits.shape, logits.ndim - 1)
+    return Terms(values, lambda factor: ops.map(slope, powers, total, places, labels, factor))
 
 
 def _elementwise(value: Callable[[Expr, Expr], Expr], slope: Callable[[Expr, Expr], Expr]) -> Loss:
-    def terms(y: Tensor, cut: Cut | None) -> Terms:
-        labels = y.graph.batch_input(LABELS, y.shape, y.dtype, cut)
+    def labels(y: Tensor, cut: Cut | None) -> Labels:
+        return Labels(y.graph.batch_input(LABELS, y.shape, y.dtype, cut), y.size, y.graph.full((), y.size))
 
+    def terms(y: Tensor, labels: Tensor) -> Terms:
         def gradient(factor: Tensor) -> Tensor:
             return ops.map(lambda x, label, factor: expr.cast(slope(x, label) * factor, y.dtype), y, labels, factor)
 
-        return Terms(ops.map(value, y, labels, wide=True), y.graph.full((), y.size), gradient)
+        return Terms(ops.map(value, y, labels, wide=True), gradient)
 
-    return terms
+    return Loss(labels, terms)
 
 
-def _output(y: Tensor, _cut: Cut | None) -> Terms:
+def _no_labels(y: Tensor, _cut: Cut | None) -> Labels:
+    return Labels(y.graph.full(y.shape, 0), y.size, y.graph.full((), y.size))
+
+
+def _output(y: Tensor, _labels: Tensor) -> Terms:
     def gradient(factor: Tensor) -> Tensor:
         return ops.map(lambda factor: expr.cast(factor, y.dtype), factor).broadcast_to(y.shape)
 
-    return Terms(y, y.graph.full((), y.size), gradient)
+    return Terms(y, gradient)
 
 
 LOSSES: dict[str, Loss] = {
-    "cross_entropy": _cross_entropy,
+    "cross_entropy": Loss(_classes, _cross_entropy),
     "binary_cross_entropy": _elementwise(
         lambda x, label: expr.maximum(x, 0) - x * label + expr.log1p(expr.exp(-abs(x))),
         lambda x, label: expr.sigmoid(x) - label,
     ),
     "mse": _elementwise(lambda x, label: expr.square(x - label), lambda x, label: 2 * (x - label)),
     "l1": _elementwise(lambda x, label: abs(x - label), lambda x, label: expr.sign(x - label)),
-    "output": _output,
+    "output": Loss(_no_labels, _output),
 }

@@ -1,7 +1,9 @@
 """The optimisers' formulas, as maps on the tiles that hold the weights."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from ipusim import ops
 from ipusim.dtypes import FLOAT16, FLOAT32, compute_type
@@ -11,12 +13,21 @@ from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import ExprFunction
 from ipusim.ops.primitives.assign import assign
 from ipusim.training.optimizers import LAMB, LARS, SGD, Adam, AdamW, Optimizer
-from ipusim.training.state import Weight, scalar
+from ipusim.training.state import Weight, over_shares, scalar
 
 _HALF_MAX = 65504.0
 
-#: Updates a weight's master copy, given that and its gradient.
-_Rule = Callable[[Weight, Tensor, Tensor], None]
+
+class _Piece(NamedTuple):
+    """A weight or, if that spans chips, one of its pieces."""
+
+    weight: Weight
+    master: Tensor
+    gradient: Tensor
+
+
+#: Updates the master copies of a weight's pieces.
+_Rule = Callable[[Sequence[_Piece]], None]
 
 
 def update(optimizer: Optimizer, gradients: Mapping[Weight, Tensor], factor: Tensor, rate: Tensor) -> None:
@@ -33,13 +44,29 @@ def update(optimizer: Optimizer, gradients: Mapping[Weight, Tensor], factor: Ten
     def decayed(gradient: Expr, factor: Expr, weight: Expr) -> Expr:
         return gradient * factor + weight * decay if decay else gradient * factor
 
-    for weight, gradient in gradients.items():
-        with graph.scope(f"{weight.name}.update", kind):
-            master = weight.master()
-            # Brought to the weight's tiles once, however many maps then read it.
-            rule(weight, master, assign(weight.temporary("gradient"), decayed, gradient, factor, master))
-            if master is not weight.tensor:
-                assign(weight.tensor, lambda x: x, master)
+    def piece(weight: Weight) -> _Piece:
+        master = weight.master()
+        # Brought to the weight's tiles once, however many maps then read it.
+        return _Piece(weight, master, assign(weight.temporary("gradient"), decayed, gradients[weight], factor, master))
+
+    by_name = defaultdict(list)
+    for weight in gradients:
+        by_name[weight.name].append(weight)
+    # Without norms, each piece is done with before the next begins.
+    has_norms = isinstance(optimizer, LAMB | LARS)
+    for weights in by_name.values() if has_norms else ([weight] for weight in gradients):
+        with graph.scope(f"{weights[0].name}.update", kind):
+            rule(pieces := [piece(weight) for weight in weights])
+            for weight, master, _ in pieces:
+                weight.take(master)
+
+
+def _squared_norms(pieces: Sequence[_Piece]) -> list[Tensor]:
+    """Those of the whole weight and of its whole gradient."""
+    sums = [_squares(each.master)[None] for each in pieces], [_squares(each.gradient)[None] for each in pieces]
+    own = [ops.reduce(concatenate(each), "sum", keepdims=True, wide=True) if each[1:] else each[0] for each in sums]
+    whole = over_shares(concatenate(own), "sum")
+    return [whole[position] for position in range(len(own))]
 
 
 def _squares(x: Tensor, scale: float = 1) -> Tensor:
@@ -66,7 +93,7 @@ def _clipped(factor: Tensor, gradients: Iterable[Tensor], limit: float) -> Tenso
     # The limit's square is brought low in float32's range, so that those of exploding gradients stay finite.
     scale = 2.0 ** max(min(round(math.log2(1e-12 / limit)), 0), -100)
     each = [ops.map(lambda x: expr.cast(x, FLOAT32), _squares(g, scale), wide=True)[None] for g in gradients]
-    total = ops.reduce(concatenate(each), "sum", wide=True)
+    total = over_shares(ops.reduce(concatenate(each), "sum", wide=True), "sum")
     return ops.map(
         lambda factor, total: expr.minimum(factor, limit * scale / expr.sqrt(total)), factor, total, wide=True
     )
@@ -87,18 +114,20 @@ def _lars(settings: LARS, rate: Tensor) -> _Rule:
         trust = settings.trust_coefficient * size / (slope + decay * size)
         return rate * expr.where((size > 0) & (slope > 0), trust, 1)
 
-    def rule(weight: Weight, master: Tensor, gradient: Tensor) -> None:
-        velocity = weight.zeros("momentum", may_be_half=True)
-        own = ops.map(local_rate, rate, _squares(master), _squares(gradient), wide=True)
-        operands = velocity, gradient, master, own
-        _store(velocity, lambda v, g, w, rate: v * settings.momentum + rate * (g + w * decay), *operands)
-        assign(master, lambda w, v: w - v, master, velocity)
+    def rule(pieces: Sequence[_Piece]) -> None:
+        own = ops.map(local_rate, rate, *_squared_norms(pieces), wide=True)
+        for weight, master, gradient in pieces:
+            velocity = weight.zeros("momentum", may_be_half=True)
+            operands = velocity, gradient, master, own
+            _store(velocity, lambda v, g, w, rate: v * settings.momentum + rate * (g + w * decay), *operands)
+            assign(master, lambda w, v: w - v, master, velocity)
 
     return rule
 
 
 def _sgd(settings: SGD, rate: Tensor) -> _Rule:
-    def rule(weight: Weight, master: Tensor, gradient: Tensor) -> None:
+    def rule(pieces: Sequence[_Piece]) -> None:
+        ((weight, master, gradient),) = pieces
         velocity, momentum = gradient, settings.momentum
         if momentum:
             velocity = weight.zeros("momentum", may_be_half=True)
@@ -129,19 +158,24 @@ def _adam(settings: Adam, rate: Tensor) -> _Rule:
     def trusted(rate: Expr, weights: Expr, steps: Expr) -> Expr:
         return rate * expr.where((weights > 0) & (steps > 0), expr.sqrt(weights) / expr.sqrt(steps), 1)
 
-    def rule(weight: Weight, master: Tensor, gradient: Tensor) -> None:
+    def moments(weight: Weight, gradient: Tensor) -> tuple[Tensor, ...]:
         mean, square = weight.zeros("first moment", may_be_half=True), weight.zeros("second moment")
         _store(mean, lambda mean, g: mean * beta1 + g * (1 - beta1), mean, gradient)
         assign(square, lambda square, g: square * beta2 + g * (1 - beta2) * g, square, gradient)
-        moments = mean, square, stride, boost
-        if isinstance(settings, LAMB):
-            change = assign(gradient, lambda w, *moments: step(*moments) + w * decay, master, *moments)
-            own = ops.map(trusted, rate, _squares(master), _squares(change), wide=True)
-            assign(master, lambda w, change, rate: w - rate * change, master, change, own)
-        else:
-            assign(master, moved, master, rate, *moments)
+        return mean, square, stride, boost
 
-    return rule
+    def adam(pieces: Sequence[_Piece]) -> None:
+        ((weight, master, gradient),) = pieces
+        assign(master, moved, master, rate, *moments(weight, gradient))
+
+    def lamb(pieces: Sequence[_Piece]) -> None:
+        for weight, master, gradient in pieces:  # The step takes the gradient's place.
+            assign(gradient, lambda w, *each: step(*each) + w * decay, master, *moments(weight, gradient))
+        own = ops.map(trusted, rate, *_squared_norms(pieces), wide=True)
+        for _, master, change in pieces:
+            assign(master, lambda w, change, rate: w - rate * change, master, change, own)
+
+    return lamb if isinstance(settings, LAMB) else adam
 
 
 def _correction(beta: float, count: Expr) -> Expr:

@@ -30,7 +30,8 @@ def gradients(y: Tensor, xs: Sequence[Tensor], dy: Tensor | None = None) -> list
 def gradients_from(seeds: Iterable[tuple[Tensor, Tensor]], xs: Sequence[Tensor]) -> list[Tensor]:
     """As `gradients`, for several pairs of a tensor and its gradient."""
     for x in xs:
-        if not is_float(x.dtype) or (x.size and (x.view.whole is None or x.graph.is_constant(x))):
+        is_whole = x.view.whole or all(variable.shares for variable in x.view.variables)  # Or cut for several chips.
+        if not is_float(x.dtype) or (x.size and (not is_whole or x.graph.is_constant(x))):
             raise Error(f"{x} has no gradient: it must be a whole variable of floats, not a view or a constant")
     return gradients_of_views(seeds, xs)
 

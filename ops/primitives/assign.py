@@ -77,11 +77,13 @@ def map_alike(y: Tensor, like: Tensor) -> Tensor:
     return y
 
 
-def total_over_parts(term: Tensor, weight: Tensor | None = None, total: Tensor | None = None) -> Tensor:
+def total_over_parts(
+    term: Tensor, weight: Tensor | None = None, total: Tensor | None = None, *, of_replicas: bool = True
+) -> Tensor:
     """The sum of `term * weight` over all micro-batches and replicas. It is complete after the last such sum."""
     graph = term.graph
     total = total or graph.new(term.shape, compute_type(term.dtype), wide=True)
-    graph.totals += [variable for variable in total.view.variables if variable not in graph.totals]
+    graph.totals.update(dict.fromkeys(total.view.variables, of_replicas))
     weight, dtype = weight or graph.full((), 1), compute_type(total.dtype)
     return assign(
         total, lambda t, x, w: expr.cast(t, dtype) + expr.cast(x, dtype) * expr.cast(w, dtype), total, term, weight

@@ -25,7 +25,7 @@ from ipusim.ops.primitives.operation import Gradients, operation
 from ipusim.ops.primitives.pieces import in_pieces
 from ipusim.ops.primitives.tables import iota
 from ipusim.planning.grids import Limits
-from ipusim.planning.simple import plan_lookup, plan_scatter
+from ipusim.planning.simple import plan_lookup, plan_offchip_lookup, plan_scatter
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,10 @@ class Lookup(Primitive):
         if not y.size:
             return
         rows, storage, shared = table.shape[1], table.view.storage, indices.shape[0] == 1
+        if any(variable.is_offchip for variable in table.view.variables):
+            kernel, lengths = kernels.Lookup(rows, rows, shared), plan_offchip_lookup(y.shape, graph.target.tiles)
+            launch_blocks(graph, "lookup", kernel, y, (table, indices), (1, *y.shape), (1, *lengths), storage)
+            return
         sizes, is_mapped = (rows, *y.shape), graph.mappings.is_mapped(table.view)
         own, homes = (
             _where_it_lies(graph.mappings.of_view(table.view), table.shape, y.shape[1]) if is_mapped else (None, None)

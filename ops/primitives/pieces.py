@@ -1,43 +1,67 @@
-"""Cuts a constant that is too large for one of several chips."""
+"""Cuts a constant that is too large for one of several chips, or to be streamed to a chip at once."""
 
+import contextlib
 import copy
+import math
 from collections.abc import Callable
 from functools import partial
 
+from ipusim.deployment import Deployment
 from ipusim.dtypes import device_bytes
+from ipusim.ir.builder import Builder
+from ipusim.ir.operators import Origin
 from ipusim.ir.precision import storage_of
 from ipusim.ir.tensor import Tensor, concatenate, is_wide
-from ipusim.layout.mappings import ceil_div
-from ipusim.options import target_of
+from ipusim.layout.mappings import ceil_div, round_up
+from ipusim.options import Options, target_of
 
-# A constant over the first share of a chip is cut into pieces of the second, which are small enough to pack well.
+# A weight over the first share of a chip is cut into pieces of the second, which are small enough to pack well.
 _LARGE_SHARE, _PIECE_SHARE = 1 / 2, 1 / 5
+_PIECES_PER_CHIP, _MAX_STREAMED_PIECES = 8, 1024
 
 
 def in_pieces(run: Callable[[Tensor], Tensor], weight: Tensor, axis: int, result_axis: int) -> Tensor:
     """Runs an operation on a weight or, if that is too large for a chip, on pieces of it, each placed by itself."""
     if not is_too_large(weight):
         return run(weight)
-    graph, length = weight.graph, weight.shape[axis]
-    size_bytes, chip_bytes = _size_bytes(weight), target_of(graph.options).memory_bytes
-    step = ceil_div(length, min(ceil_div(size_bytes, int(_PIECE_SHARE * chip_bytes) + 1), 8 * graph.deployment.chips))
-    starts, whole, results = range(0, length, step), graph.origin(), []
-    for number, start in enumerate(starts, 1):
-        label, source = f" (piece {number} of {len(starts)})", weight.slice(axis, start, start + step)
-        name = weight.view.variables[0].name + label
-        piece = graph.lazy_constant(source.shape, source.dtype, partial(copy.copy(graph).value, source), name)
-        with graph.attributed(None), graph.scope(whole.name + label, whole.type):
+    graph, step = weight.graph, piece_length(weight, axis)
+    starts, whole, results = range(0, weight.shape[axis], step), graph.origin(), []
+    for number, start in enumerate(starts):
+        source, name = weight.slice(axis, start, start + step), weight.view.variables[0].name
+        load = partial(copy.copy(graph).value, source)
+        piece = graph.lazy_constant(source.shape, source.dtype, load, name + _label(number, len(starts)))
+        with piece_scope(graph, whole, number, len(starts)):
             results.append(run(piece))
     return concatenate(results, result_axis)
 
 
+def piece_scope(graph: Builder, whole: Origin, number: int, count: int) -> contextlib.AbstractContextManager[None]:
+    """Each piece has a row of its own, which is placed as a node is."""
+    return graph.attributed(Origin(whole.name + _label(number, count), whole.type, graph.next_number()))
+
+
+def may_cut(options: Options) -> bool:
+    return Deployment.of(options).chips > 1 or "weights" in options["offload"]
+
+
 def is_too_large(x: Tensor) -> bool:
-    graph = x.graph
-    if graph.deployment.chips == 1 or not graph.is_constant(x):
-        return False
-    return _size_bytes(x) > _LARGE_SHARE * target_of(graph.options).memory_bytes
+    return may_cut(x.graph.options) and x.graph.is_constant(x) and _chips_filled(x) > _LARGE_SHARE
 
 
-def _size_bytes(x: Tensor) -> int:
-    storage = storage_of(x.dtype, x.graph.options, wide=is_wide(x))
-    return min(x.size, sum(variable.size for variable in x.view.variables)) * device_bytes(storage)
+def piece_length(weight: Tensor, axis: int, copies: int = 1) -> int:
+    """Along an axis of a weight that is held so many times over. It is the whole axis unless that is too large."""
+    graph, length, filled = weight.graph, weight.shape[axis], copies * _chips_filled(weight)
+    most = _MAX_STREAMED_PIECES if "weights" in graph.options["offload"] else _PIECES_PER_CHIP * graph.deployment.chips
+    count = min(math.ceil(filled / _PIECE_SHARE), most) if filled > _LARGE_SHARE else 1
+    return round_up(ceil_div(length, count), graph.deployment.tensor_parallel)
+
+
+def _label(number: int, count: int) -> str:
+    return f" (piece {number + 1} of {count})"
+
+
+def _chips_filled(x: Tensor) -> float:
+    """The share that it takes of each chip of tensor parallelism."""
+    options, size = x.graph.options, min(x.size, sum(variable.size for variable in x.view.variables))
+    size_bytes = size * device_bytes(storage_of(x.dtype, options, wide=is_wide(x)))
+    return size_bytes / (target_of(options).memory_bytes * x.graph.deployment.tensor_parallel)

@@ -31,6 +31,9 @@ class Reduce(Primitive):
         kept = (axis for axis in range(x.ndim) if axis not in self.axes)
         return [(axis if self.keepdims else position, (axis,)) for position, axis in enumerate(kept)]
 
+    def reductions(self, x: Tensor) -> list[tuple[str, tuple[int | None, ...]]]:
+        return [(self.operation, (axis,)) for axis in self.axes]
+
     def gradient(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         operation, axes = self.operation, self.axes
         dy, y = (_kept(each, x, axes) for each in (dy, y))

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
-from ipusim.ir.operators import Primitive
+from ipusim.ir.operators import Lane, Primitive
 from ipusim.ir.tensor import Tensor, check_tensors, normal_axis
 from ipusim.kernels import gather as kernels
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.mappings import blocked
+from ipusim.ops.primitives.lookup import Scatter
 from ipusim.ops.primitives.operation import operation
 from ipusim.planning.grids import Limits
 from ipusim.planning.simple import plan_update
@@ -22,6 +23,9 @@ class Update(Primitive):
     operation: str
 
     is_pure = False
+
+    def lanes(self, table: Tensor, indices: Tensor, updates: Tensor) -> list[Lane]:
+        return Scatter(self.operation, wide=False).lanes(table, indices, updates)
 
     def emit(self, graph: Graph, y: Tensor, table: Tensor, indices: Tensor, updates: Tensor) -> None:
         whole = table[None]

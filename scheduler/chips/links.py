@@ -10,20 +10,13 @@ import numpy as np
 from ipusim.graph.mappings import bytes_by_tile
 from ipusim.graph.tile_graph import Block, Place, Task, TileGraph
 from ipusim.ir.operators import Origin
-from ipusim.kernels.elementwise import Map
-from ipusim.kernels.formula import Formula
+from ipusim.kernels.elementwise import copy_vertices
 from ipusim.kernels.vertices import Vertices
-from ipusim.layout.boxes import Boxes
 from ipusim.layout.regions import disjoint
-from ipusim.layout.steps import Broadcast, Embed, Slice
 from ipusim.layout.views import Part, Variable, View
 from ipusim.scheduler.exchange import needs_of
+from ipusim.scheduler.passes.twins import in_copy, piece_of, twin, with_parts
 from ipusim.scheduler.schedule import Exchange
-
-
-def copy_vertices(source: View, destination: Variable, boxes: Boxes) -> Vertices:
-    kernel = Map(Formula.trace(lambda x: x, source.dtype))
-    return Vertices(kernel, source.shape, boxes, (source,), (View.of(destination),))
 
 
 def link_exchange(vertices: Sequence[Vertices], tiles: int) -> Exchange:
@@ -31,21 +24,7 @@ def link_exchange(vertices: Sequence[Vertices], tiles: int) -> Exchange:
     needs = needs_of(read for each in vertices for read in each.reads(each.boxes))
     none = np.zeros(tiles, np.int64)
     moved = sum((bytes_by_tile(disjoint(table), variable, tiles) for variable, table in needs.items()), none)
-    return Exchange(needs, np.concatenate([none, moved]), np.concatenate([moved, none]))
-
-
-def _piece(part: Part) -> View:
-    """The elements of its variable that a part shows, each once: the part as far as its last slice."""
-    assert isinstance(part.source, Variable)
-    size, length = part.source.size, 0
-    for number, step in enumerate(part.steps, 1):
-        if isinstance(step, Broadcast | Embed):
-            break
-        if isinstance(step, Slice):
-            size, length = size // step.size * step.count, number
-    return (
-        View((size,), part.source.dtype, (Part(part.source, part.steps[:length]),)) if length else View.of(part.source)
-    )
+    return Exchange(needs, np.concatenate([none, moved]), np.concatenate([moved, none]), int(moved.sum()))
 
 
 class Linker:
@@ -80,14 +59,14 @@ class Linker:
                     parts[part] = Part(self._duplicate(variable, chip), part.steps)
                     continue
                 key = _version(task, variable, written)
-                piece = _piece(part) if key in sliced else View.of(variable)
+                piece = piece_of(part) if key in sliced else View.of(variable)
                 if (key, piece) not in copies:
                     copies[key, piece] = wanted[self._homes[variable]][piece] = self._twin(piece, chip)
-                parts[part] = Part(copies[key, piece], part.steps[len(piece.parts[0].steps) :])
+                parts[part] = in_copy(part, piece, copies[key, piece])
             for sender, pairs in wanted.items():
                 ready = max(written.get(piece.variables[0], -1) for piece in pairs) + 1
                 self._link(*self._moment(task, sender, ready)).update(pairs)
-            tasks.append(_reading(task, parts) if parts else task)
+            tasks.append(with_parts(task, parts) if parts else task)
             written.update(dict.fromkeys(task.writes, position))
             for flag in self._flags & task.writes.keys():
                 self._tell_all(flag, task, position + 1)
@@ -109,7 +88,7 @@ class Linker:
         pieces: dict[tuple[Hashable, int], set[View]] = defaultdict(set)
         for position, task in enumerate(self._tasks):
             for variable, part in self._foreign_parts(task):
-                pieces[_version(task, variable, written), variable.size].add(_piece(part))
+                pieces[_version(task, variable, written), variable.size].add(piece_of(part))
             written.update(dict.fromkeys(task.writes, position))
         return {key for (key, size), views in pieces.items() if sum(view.size for view in views) < size}
 
@@ -117,7 +96,7 @@ class Linker:
         """Both chips take part in a copy. The sooner it is done, the longer they can then work apart; but in a
         pipeline, which keeps both busy, it waits for the end of the stage before the reader's.
         """
-        place = replace(reader.place, sender=sender)
+        place = Place(reader.place.chip, sender, reader.place.stage)
         if place.stage:
             return self._positions[place.stage][0], replace(place, stage=place.stage - 1), ()
         peers = self._positions[reader.blocks]
@@ -136,16 +115,14 @@ class Linker:
     def _link(self, position: int, place: Place, blocks: tuple[Block, ...]) -> dict[View, Variable]:
         return self._links[position].setdefault((place, blocks), {})
 
-    def _twin(self, piece: View, chip: int) -> Variable:
-        """A variable for a copy of the piece, on the same tiles."""
-        new = replace(piece.variables[0], index=next(self._graph.numbers), shape=piece.shape)
-        self._graph.mappings.fix(new, self._graph.mappings.of_view(piece))
+    def _twin(self, piece: View, chip: int, *, is_offchip: bool = False) -> Variable:
+        new = twin(self._graph, piece, is_offchip=is_offchip)
         self._homes[new] = chip
         return new
 
     def _duplicate(self, variable: Variable, chip: int) -> Variable:
         if (variable, chip) not in self._duplicates:
-            self._duplicates[variable, chip] = new = self._twin(View.of(variable), chip)
+            self._duplicates[variable, chip] = new = self._twin(View.of(variable), chip, is_offchip=variable.is_offchip)
             self.originals[new] = variable
         return self._duplicates[variable, chip]
 
@@ -153,7 +130,9 @@ class Linker:
         tasks = []
         for (place, blocks), pairs in self._links.get(position, {}).items():
             origin = Origin(f"chip {place.sender} to {place.chip}", "LinkCopy", -1)
-            vertices = tuple(copy_vertices(old, new, self._graph.mappings.of(new)) for old, new in pairs.items())
+            vertices = tuple(
+                copy_vertices(old, View.of(new), self._graph.mappings.of(new)) for old, new in pairs.items()
+            )
             writes = dict.fromkeys(pairs.values(), True)
             tasks.append(Task("link copy", ((origin, 1.0),), vertices, blocks, writes, place))
         return tasks
@@ -162,12 +141,3 @@ class Linker:
 def _version(reader: Task, variable: Variable, written: Mapping[Variable, int]) -> Hashable:
     """Equal for the reads of a variable that one copy can serve."""
     return variable, written.get(variable), reader.place.chip, reader.blocks, reader.place.stage is None
-
-
-def _reading(task: Task, parts: Mapping[Part, Part]) -> Task:
-    def changed(view: View) -> View:
-        return replace(view, parts=tuple(parts.get(part, part) for part in view.parts))
-
-    return replace(
-        task, vertices=tuple(replace(each, inputs=tuple(map(changed, each.inputs))) for each in task.vertices)
-    )

@@ -1,6 +1,7 @@
 """Cuts the row of units into one run for each chip: the most even in cycles, of those that fit."""
 
 import functools
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -34,16 +35,27 @@ class _Load:
 
 
 class Partitioner:
-    """Works from the schedule that the program has on one chip, before in-placing."""
+    """Works from the schedule that the program has on one chip, before in-placing.
+
+    `streamed` has each of the tasks with its transfers to and from off-chip memory. The schedule is of those.
+    """
 
     def __init__(
-        self, graph: TileGraph, deployment: Deployment, tasks: list[Task], units: Units, schedule: Schedule
+        self,
+        graph: TileGraph,
+        deployment: Deployment,
+        tasks: list[Task],
+        streamed: list[list[Task]],
+        units: Units,
+        schedule: Schedule,
     ) -> None:
         self._deployment = deployment
-        self._graph, self._units, self._schedule = graph, units, schedule
         self._chips, self._has_backward = deployment.chips, units.forward < len(tasks)
         found, homes = owners(tasks, units.of_task, len(units.pins) - 1, graph)
-        unit_of = [each[0] for each in found]
+        sources = [position for position, own in enumerate(streamed) for _ in own]
+        unit_of, tasks = [found[position][0] for position in sources], [task for own in streamed for task in own]
+        units = Units(bisect_left(sources, units.forward), tuple(units.of_task[n] for n in sources), units.pins)
+        self._graph, self._units, self._schedule = graph, units, schedule
         crossing_bytes = self._crossing_bytes(tasks)
         self._cuts = self._possible_cuts(crossing_bytes, homes)
         run_of = (np.searchsorted(self._cuts, range(len(units.pins)), side="right") - 1).tolist()
@@ -53,7 +65,10 @@ class Partitioner:
         self._link_cycles = (link_cycles + target.link.sync_cycles)[self._cuts] * (1 + self._has_backward)
         self._link_cycles[[0, -1]] = 0
         runs = [run_of[unit] for unit in unit_of]
-        self._cycles_before = np.cumsum([0, *np.bincount(runs, step_cycles(schedule), len(self._cuts) - 1)])
+        self._backward_end = max(position for position, unit in enumerate(units.of_task) if unit is not None)
+        cycles = np.array(step_cycles(schedule), float)
+        cycles[self._backward_end + 1 :] /= deployment.micro_batches  # What follows runs once for all of them.
+        self._cycles_before = np.cumsum([0, *np.bincount(runs, cycles, len(self._cuts) - 1)])
         self._loads, self._passing_bytes = self._memory(tasks, runs, {v: run_of[at] for v, at in homes.items()})
 
     def chips_of_units(self, limit_bytes: float) -> tuple[list[int], float]:
@@ -99,10 +114,9 @@ class Partitioner:
         schedule, count, forward = self._schedule, len(self._cuts) - 1, self._units.forward
         parts = self._deployment.micro_batches
         fixed, stash, passing = np.zeros((3, count, schedule.target.tiles), np.int64)
-        backward_end = max(position for position, unit in enumerate(self._units.of_task) if unit is not None)
-        starting, ending = defaultdict(list), defaultdict(list)
+        backward_end, starting, ending = self._backward_end, defaultdict(list), defaultdict(list)
         for variable, (first, last) in schedule.lifetimes.items():
-            if last > backward_end or first < forward <= last:
+            if first <= backward_end < last or first < forward <= last:
                 (fixed if last > backward_end else stash)[homes.get(variable, 0)] += tile_bytes(schedule, variable)
             else:
                 starting[max(first, 0)].append(variable)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ipusim.deployment import Deployment
 from ipusim.errors import Error
-from ipusim.graph.tile_graph import Place, Task, TileGraph
+from ipusim.graph.tile_graph import Task, TileGraph
 from ipusim.layout.views import Variable
 from ipusim.scheduler.chips.units import Units, owners
 
@@ -27,7 +27,7 @@ def _parts(task: Task, chips: list[int], homes: dict[Variable, int], totals: set
         members[chip].append(each)
     for chip, vertices in members.items():
         writes = {v: task.writes[v] for each in vertices for view in each.outputs for v in view.variables}
-        part = replace(task, vertices=tuple(vertices), writes=writes, place=Place(chip))
+        part = replace(task, vertices=tuple(vertices), writes=writes, place=replace(task.place, chip=chip))
         if shared := [v for v in (*writes, *part.reads) if v in task.writes and homes[v] != chip and v not in totals]:
             raise Error(
                 f"the compute set {task.name} ties {shared[0].name} to a variable on another chip; "

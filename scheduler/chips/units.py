@@ -30,7 +30,8 @@ class Units:
         tied = _tied(tasks[:forward])
         for group in outermost(tasks[:forward]):
             here, before = pins[group[0]], pins[group[0] - 1]
-            is_same_node = tasks[group[0]].shares[0][0] == tasks[group[0] - 1].shares[-1][0] and here == before
+            is_same_node = tasks[group[0]].shares[0][0].number == tasks[group[0] - 1].shares[-1][0].number
+            is_same_node = is_same_node and here == before
             is_new = not is_same_node and not (group[0] in tied and (here == before or None in (here, before)))
             of_task += [(of_task[-1] or 0) + is_new if of_task else 0] * len(group)
         pinned = {unit: pin for unit, pin in zip(of_task, pins, strict=False) if pin is not None}

@@ -18,7 +18,15 @@ from ipusim.targets import Target
 
 def tile_bytes(schedule: Schedule, variable: Variable) -> Ints:
     """On the tiles of the variable's own chip."""
-    return bytes_by_tile(schedule.mappings[variable], variable, schedule.target.tiles)
+    return bytes_by_tile(schedule.mappings[variable], variable, schedule.target.tiles) * (not variable.is_offchip)
+
+
+def offchip_held_bytes(schedule: Schedule) -> list[int]:
+    """For each chip."""
+    placement, found = schedule.placement, [0] * schedule.placement.chips
+    for variable in schedule.resident:
+        found[placement.home(variable)] += variable.is_offchip * variable.chip_bytes * placement.copies(variable)
+    return found
 
 
 def own_code(target: Target, steps: Iterable[Superstep]) -> dict[int, Array]:
@@ -45,7 +53,7 @@ def shared_code_bytes(target: Target, steps: Iterable[Superstep]) -> Array:
 
 
 def _kernels(step: Superstep, tiles: int) -> Iterator[tuple[object, Array]]:
-    for each in () if step.place.only_receives else step.vertices:
+    for each in () if step.only_transfers else step.vertices:
         yield (each.kernel.code, each.outputs[0].storage), tile_counts(each.boxes, tiles) > 0
 
 
@@ -62,6 +70,8 @@ class MemoryModel:
         self._schedule, self._pipeline = schedule, Pipeline(schedule)
         self._chips = range(schedule.placement.chips)
         self._resident_bytes = self._sum(Counter({each: schedule.placement.copies(each) for each in schedule.resident}))
+        io, tiles = schedule.placement.io, schedule.target.tiles
+        self._host_bytes = (np.arange(tiles) >= tiles - io.tiles) * io.host_bytes
         #: For each moment, a row for each of its chips: live variables, and what the exchange delivers.
         self.live_bytes = dict(self._walk())
 
@@ -92,7 +102,7 @@ class MemoryModel:
         for variable, (first, last) in schedule.lifetimes.items():
             starting[first].append(variable)
             ending[last].append(variable)
-        live, held = self._resident_bytes.copy(), self._pipeline.held_by_others(-1)
+        live, held = self._resident_bytes + self._host_bytes, self._pipeline.held_by_others(-1)
         others = self._sum(held)
         for moment in range(-1, len(schedule.steps) + 1):
             for variable in starting[moment]:
@@ -132,6 +142,7 @@ class MemoryModel:
         held = [LiveTensor(name, kind, size) for (name, kind), size in sizes.items()]
         held.append(LiveTensor("code and vertex state", "code", int(code[chip, tile])))
         held.append(LiveTensor("received data", "exchange", int(self._buffer_bytes(moment)[tile])))
+        held.append(LiveTensor("buffers for the host", "exchange", int(self._host_bytes[tile])))
         return Memory(
             capacity_bytes=schedule.target.tile_memory_bytes,
             peak_bytes=(peak_bytes + code).reshape(-1),
@@ -143,11 +154,12 @@ class MemoryModel:
                 sorted((item for item in held if item.size_bytes), key=lambda item: -item.size_bytes)
             ),
             lifetimes=tuple(lives.values()),
+            offchip_bytes=tuple(offchip_held_bytes(schedule)),
         )
 
     def _lifetimes(self, chip: int, tile: int) -> Iterator[tuple[Variable, Lifetime]]:
         schedule, inputs = self._schedule, set(self._schedule.inputs.values())
-        for variable in schedule.mappings:
+        for variable in (each for each in schedule.mappings if not each.is_offchip):
             kind = "resident" if variable not in schedule.lifetimes else "input" if variable in inputs else "temporary"
             first, last = schedule.lifetimes.get(variable, (-1, len(schedule.steps)))
             home, sizes = schedule.placement.home(variable), tile_bytes(schedule, variable)

@@ -43,16 +43,21 @@ def price(schedule: Schedule) -> Profile:
             flops=flops[number],
             split=splits[number],
             chips=step.place.chips,
-            link_bytes=_link_bytes(step, placement.replicas),
+            link_bytes=_link_bytes(step, placement.replicas * placement.tensor_parallel),
+            group=step.place.collective.group if step.place.collective else "",
+            offchip_bytes=step.exchange.offchip_bytes,
+            is_background=step.place.is_background,
         )
         for number, step in enumerate(schedule.steps)
     )
+    host_cycles, wait_cycles = _host_cycles(schedule)
     profile = Profile(
         chip=_chip(schedule, flops),
         operators=tuple(_operator(origin, own) for origin, own in places.items()),
         steps=steps,
         memory=memory.summary,
-        host_cycles=_host_cycles(schedule),
+        host_cycles=host_cycles,
+        host_wait_cycles=wait_cycles,
         notes=tuple(_notes(schedule, places)),
         micro_batches=placement.micro_batches,
     )
@@ -83,11 +88,15 @@ def _chip(schedule: Schedule, step_flops: Sequence[int]) -> Chip:
             mode = target.matrix.float16_half_partials if has_half_partials else target.matrix.float16
         flops[mode] += count
     ((mode, _),) = flops.most_common(1)
-    tile_cycles_per_second = target.tiles * target.clock_hz
+    tile_cycles_per_second = (target.tiles - schedule.placement.io.tiles) * target.clock_hz
     return Chip(
         name=target.name,
         tiles=target.tiles,
-        ipus=schedule.placement.chips * schedule.placement.replicas,
+        ipus=math.prod(schedule.placement.machine),
+        tensor_parallel=schedule.placement.tensor_parallel,
+        io_tiles=schedule.placement.io.tiles,
+        offchip_bytes=target.offchip.bytes,
+        offchip_bytes_per_second=target.offchip.bytes_per_second,
         replicas=schedule.placement.replicas,
         link_bytes_per_second=target.link.bytes_per_second,
         clock_hz=target.clock_hz,
@@ -102,16 +111,19 @@ def _operator(origin: Origin, steps: list[Superstep]) -> Operator:
     return Operator(origin.name, origin.type + "Inplace" * in_place, origin.joined)
 
 
-def _link_bytes(step: Superstep, replicas: int) -> int:
-    if not step.place.uses_link:
-        return 0
-    if step.place.collective:
-        return sum(variable.chip_bytes for variable in step.exchange.needs) * (replicas - 1)
-    return int(step.exchange.received_bytes.sum()) * replicas
+def _link_bytes(step: Superstep, members: int) -> int:
+    """What the tiles of all copies of the program receive from other chips."""
+    if (kernel := step.place.collective) and kernel.is_in_pieces:
+        size_bytes = sum(variable.chip_bytes for variable in step.exchange.needs)
+        return size_bytes * (kernel.members - 1) * members // kernel.members
+    return step.exchange.wire_bytes * members
 
 
-def _host_cycles(schedule: Schedule) -> int:
-    """One transfer of all inputs, and one of all outputs. Each replica has its own way to the host."""
+def _host_cycles(schedule: Schedule) -> tuple[int, int | None]:
+    """Those of one transfer of all inputs and one of all outputs. Each replica has its own way to the host.
+
+    Then, with I/O tiles, those for which compute stops: to hand over what their buffers hold, and for the rest.
+    """
     host, placement = schedule.target.host, schedule.placement
     sizes_bytes = [
         sum(
@@ -124,7 +136,12 @@ def _host_cycles(schedule: Schedule) -> int:
         )
     ]
     seconds = sum(host.latency_seconds + size / host.bytes_per_second for size in sizes_bytes if size)
-    return math.ceil(seconds * schedule.target.clock_hz)
+    cycles, io = math.ceil(seconds * schedule.target.clock_hz), placement.io
+    if not io.tiles or not cycles:
+        return cycles, None
+    buffered_bytes = min(io.tiles * io.host_bytes * placement.micro_batches, sum(sizes_bytes))
+    handing_cycles = buffered_bytes / io.tiles / schedule.target.exchange.send_bytes_per_cycle
+    return cycles, min(math.ceil(handing_cycles + cycles * (1 - buffered_bytes / sum(sizes_bytes))), cycles)
 
 
 def _notes(schedule: Schedule, origins: Iterable[Origin]) -> Iterator[str]:

@@ -7,8 +7,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from ipusim.dtypes import Array, Ints, device_bytes
+from ipusim.graph.mappings import tile_counts
 from ipusim.kernels.elementwise import Map
 from ipusim.kernels.vertices import Cycles, kernel_cycles
+from ipusim.scheduler.costs.wires import traffic_of
 from ipusim.scheduler.schedule import Placement, Superstep
 from ipusim.targets.target import Target
 
@@ -30,8 +32,9 @@ class StepCost(NamedTuple):
 
 def step_cost(step: Superstep, target: Target, placement: Placement) -> StepCost:
     rates = target.link if step.place.uses_link else target.exchange
-    sync_cycles = math.ceil(rates.sync_cycles) if step.exchange.needs else 0
-    return StepCost(sync_cycles, _exchange_cycles(step, target, placement), _compute_cycles(step, target))
+    has_sync = (step.exchange.needs or step.exchange.offchip_bytes) and not step.place.is_background
+    moving = _exchange_cycles(step, target, placement) + _offchip_cycles(step, target)
+    return StepCost(math.ceil(rates.sync_cycles) if has_sync else 0, moving, _compute_cycles(step, target))
 
 
 def for_each_step(steps: Iterable[Superstep], figure: Callable[[Superstep], T]) -> list[T]:
@@ -54,24 +57,32 @@ def _busy_cycles(target: Target, received_bytes: Array, sent_bytes: Array | floa
 
 
 def _exchange_cycles(step: Superstep, target: Target, placement: Placement) -> Ints:
-    """Over a link, a tile is done when the link is."""
-    exchange, place, link = step.exchange, step.place, target.link
+    """Over links, a tile is done when the busiest wire is."""
+    exchange = step.exchange
     busy = _busy_cycles(target, exchange.received_bytes, exchange.sent_bytes)
     latency_cycles = target.exchange.latency_cycles
-    if place.uses_link:
-        carried_bytes = max(exchange.sent_bytes.sum(), exchange.received_bytes.sum())
-        busy = np.where(busy, np.maximum(busy, carried_bytes / link.bytes_per_second * target.clock_hz), 0)
-        # An all-reduce goes round the replicas, whose chips for the same nodes lie a replica apart.
-        hops = placement.chips if place.sender is None else abs(place.chip - place.sender)
-        legs = placement.replicas - 1 if place.sender is None else 1
-        latency_cycles = legs * (link.latency_seconds + (hops - 1) * link.hop_seconds) * target.clock_hz
+    if step.place.uses_link:
+        traffic = traffic_of(target.link, placement.machine, step.place)
+        busy = np.where(busy, np.maximum(busy, exchange.wire_bytes * traffic.seconds_per_byte * target.clock_hz), 0)
+        latency_cycles = traffic.latency_seconds * target.clock_hz
     return np.ceil(np.where(busy, busy + latency_cycles + target.exchange.setup_cycles, 0)).astype(np.int64)
 
 
+def _offchip_cycles(step: Superstep, target: Target) -> Ints | int:
+    """The tiles share one channel, and none takes more than the exchange can deliver to it."""
+    if not (size_bytes := step.exchange.offchip_bytes):
+        return 0
+    work = np.sum([tile_counts(each.boxes, target.tiles) for each in step.vertices], axis=0)
+    own = size_bytes * (work / work.sum()) / target.exchange.receive_bytes_per_cycle
+    busy = np.maximum(own, size_bytes / target.offchip.bytes_per_second * target.clock_hz)
+    return np.ceil(np.where(work, busy + target.offchip.latency_seconds * target.clock_hz, 0)).astype(np.int64)
+
+
 def _compute_cycles(step: Superstep, target: Target) -> Ints:
-    if step.place.only_receives:
+    if step.only_transfers:
         return np.zeros_like(step.exchange.received_bytes)
-    busy = _local_copy_cycles(step, target) if step.lands_in_place else kernel_cycles(step.vertices, target)
+    is_copy = step.lands_in_place and not step.place.collective
+    busy = _local_copy_cycles(step, target) if is_copy else kernel_cycles(step.vertices, target)
     return np.ceil(np.where(busy, busy + target.tile.compute_set_cycles, 0)).astype(np.int64)
 
 

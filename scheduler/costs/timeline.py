@@ -1,4 +1,4 @@
-"""When each step runs, where chips work at once. A step starts as soon as all of its chips are free."""
+"""When each step runs, where chips work at once. A step starts as soon as all that it occupies is free."""
 
 import functools
 import itertools
@@ -7,8 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ipusim.profiling.profile import Profile, Repetition, Span, Step
+from ipusim.graph.tile_graph import Place
+from ipusim.profiling.profile import Profile, Repetition, Span, Step, WireLoad
 from ipusim.scheduler.chips.pipeline import Pipeline
+from ipusim.scheduler.costs.resources import occupied
+from ipusim.scheduler.costs.wires import Wire, traffic_of
 from ipusim.scheduler.schedule import Schedule
 
 #: Up to so many micro-batches a profile has every span. With more, the ticks that repeat are left out.
@@ -27,7 +30,7 @@ class _Mark(NamedTuple):
     """The start of a tick."""
 
     tick: int
-    #: For each chip, the position of its last work.
+    #: For each resource, the position of its last work.
     latest: tuple[int, ...]
     spans: int
 
@@ -35,11 +38,12 @@ class _Mark(NamedTuple):
 def timed(profile: Profile, schedule: Schedule, trips: Mapping[int, int], *, exact: bool) -> Profile:
     """The profile, if its steps run so many times each."""
     profile, count = profile.with_trips(trips, exact=exact), schedule.placement.micro_batches
-    if schedule.placement.chips == count == 1:
+    profile = replace(profile, wires=tuple(_wire_loads(schedule, trips)))
+    if schedule.placement.chips == count == 1 and not any(step.is_background for step in profile.steps):
         return profile
     steps, pipeline = profile.steps, Pipeline(schedule)
     each_time = [step.trips // (count if number < pipeline.length else 1) for number, step in enumerate(steps)]
-    timeline = _Timeline(steps, each_time, schedule.placement.chips)
+    timeline = _Timeline(steps, each_time, occupied(schedule))
     timeline.run_pipeline(pipeline, count)
     timeline.run(pipeline.rest, None)
     times = {number: times for stretch, times in timeline.critical_path().items() for number in stretch}
@@ -47,20 +51,32 @@ def timed(profile: Profile, schedule: Schedule, trips: Mapping[int, int], *, exa
     return replace(profile, steps=tuple(hidden), spans=tuple(timeline.spans), repetition=timeline.repetition)
 
 
+def _wire_loads(schedule: Schedule, trips: Mapping[int, int]) -> Iterator[WireLoad]:
+    link, sizes, loads = schedule.target.link, Counter[Place](), Counter[Wire]()
+    for number, step in enumerate(schedule.steps):
+        sizes[step.place] += step.exchange.wire_bytes * trips.get(number, 0)
+    for place, size_bytes in (+sizes).items():
+        crossings = traffic_of(link, schedule.placement.machine, place).crossings
+        loads.update({wire: count * size_bytes for wire, count in crossings.items()})
+    return (WireLoad(wire.sender, wire.receiver, wire.bytes_per_second(link), loads[wire]) for wire in sorted(loads))
+
+
 class _Timeline:
-    def __init__(self, steps: Sequence[Step], each_time: Sequence[int], chips: int) -> None:
-        self._steps, self._each_time = steps, each_time
-        self._done, self._latest = [_Done(0, 0, range(0))], [0] * chips
-        self._stretches = functools.cache(lambda run: list(self._on_same_chips(run)))
+    """It keeps a clock for each resource."""
+
+    def __init__(self, steps: Sequence[Step], each_time: Sequence[int], resources: Sequence[tuple[int, ...]]) -> None:
+        self._steps, self._each_time, self._resources = steps, each_time, resources
+        self._done, self._latest = [_Done(0, 0, range(0))], [0] * (max(map(max, resources), default=0) + 1)
+        self._stretches = functools.cache(lambda run: list(self._on_same_resources(run)))
         self.spans: list[Span] = []
         self.repetition = Repetition()
-        #: The ends of the period that is repeated, and the chip of each position that stands for its repeats.
+        #: The ends of the period that is repeated, and the resource of each position that stands for its repeats.
         self._period: tuple[_Mark, _Mark] | None = None
         self._leaps: dict[int, int] = {}
 
-    def _on_same_chips(self, run: range) -> Iterator[tuple[range, int]]:
+    def _on_same_resources(self, run: range) -> Iterator[tuple[range, int]]:
         """The run's stretches that take place, with their cycles."""
-        for _, group in itertools.groupby(run, lambda number: self._steps[number].chips):
+        for _, group in itertools.groupby(run, self._resources.__getitem__):
             numbers = [(number, self._each_time[number]) for number in group]
             if any(times for _, times in numbers):
                 cycles = sum(self._steps[number].trip_cycles.total * times for number, times in numbers)
@@ -69,15 +85,15 @@ class _Timeline:
     def run(self, steps: range, micro_batch: int | None) -> None:
         done, latest = self._done, self._latest
         for stretch, cycles in self._stretches(steps):
-            chips = self._steps[stretch.start].chips
-            after = max((latest[chip] for chip in chips), key=lambda position: done[position].end_cycle)
+            resources = self._resources[stretch.start]
+            after = max((latest[each] for each in resources), key=lambda position: done[position].end_cycle)
             self.spans.append(Span(stretch.start, stretch.stop, done[after].end_cycle, micro_batch))
-            for chip in chips:
-                latest[chip] = len(done)
+            for each in resources:
+                latest[each] = len(done)
             done.append(_Done(done[after].end_cycle + cycles, after, stretch))
 
     def run_pipeline(self, pipeline: Pipeline, count: int) -> None:
-        """While all stages are busy, each tick follows from how far the chips' clocks are apart. So that repeats."""
+        """While all stages are busy, each tick follows from how far the clocks are apart. So that repeats."""
         seen: dict[tuple[int, ...], list[_Mark]] = defaultdict(list)
         tick, stages = 0, pipeline.ticks - count + 1
         while tick < pipeline.ticks:
@@ -98,9 +114,9 @@ class _Timeline:
         cycles = done[max(stop.latest)].end_cycle - done[max(start.latest)].end_cycle
         times, self._period = (count - 1 - stop.tick) // ticks, (start, stop)
         self.repetition = Repetition(start.spans, stop.spans, times, cycles, ticks)
-        for chip, position in enumerate(stop.latest):
+        for resource, position in enumerate(stop.latest):
             if position:
-                self._leaps[len(done)], self._latest[chip] = chip, len(done)
+                self._leaps[len(done)], self._latest[resource] = resource, len(done)
                 done.append(_Done(done[position].end_cycle + times * cycles, 0, range(0)))
         return times * ticks
 
@@ -114,14 +130,14 @@ class _Timeline:
             position = self._done[position].after
         return found
 
-    def _back_through_repeats(self, chip: int, found: Counter[range]) -> int:
+    def _back_through_repeats(self, resource: int, found: Counter[range]) -> int:
         """Adds the path through the periods that were passed over, and returns the position before them."""
         assert self._period
         start, stop = self._period
 
         @functools.cache
-        def one_period(chip: int) -> tuple[list[range], int]:
-            stretches, position = [], stop.latest[chip]
+        def one_period(resource: int) -> tuple[list[range], int]:
+            stretches, position = [], stop.latest[resource]
             while position not in start.latest:
                 stretches.append(self._done[position].steps)
                 position = self._done[position].after
@@ -129,9 +145,9 @@ class _Timeline:
 
         ends = Counter[int]()
         for _ in range(self.repetition.times):
-            ends[chip] += 1
-            chip = one_period(chip)[1]
+            ends[resource] += 1
+            resource = one_period(resource)[1]
         for end, times in ends.items():
             for stretch in one_period(end)[0]:
                 found[stretch] += times
-        return stop.latest[chip]
+        return stop.latest[resource]

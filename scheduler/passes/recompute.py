@@ -10,9 +10,9 @@ import numpy as np
 
 from ipusim.deployment import Deployment
 from ipusim.graph.tile_graph import Task, TileGraph, outermost
+from ipusim.kernels.elementwise import copy_vertices
 from ipusim.kernels.generate import Generate
 from ipusim.layout.views import Variable, View
-from ipusim.scheduler.chips.links import copy_vertices
 from ipusim.scheduler.passes.twins import twin, with_twins
 
 
@@ -60,7 +60,7 @@ class Recomputer:
         return new
 
     def _snapshot(self, draw: Task, counter: Variable, copy: Variable) -> Task:
-        vertices = copy_vertices(View.of(counter), copy, self._graph.mappings.of(counter))
+        vertices = copy_vertices(View.of(counter), View.of(copy), self._graph.mappings.of(counter))
         return replace(draw, name="keep seed", shares=draw.shares[-1:], vertices=(vertices,), writes={copy: True})
 
     def _last_forward_reader(self, variable: Variable) -> int:

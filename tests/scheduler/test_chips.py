@@ -76,7 +76,7 @@ def test_unpinned_layers_follow_a_pin():
 def test_a_link_costs_what_the_target_says():
     model = text_model("g (float[n, 4096] x) => (float[n, 4096] y) { a = Tanh(x) y = Exp(a) }")
     link = {"link.bytes_per_second": 1e9, "link.latency_seconds": 2e-6, "link.hop_seconds": 1e-6, "link.sync_cycles": 7}
-    target = ipusim.load_target(overrides=link | {"clock_hz": 1e9, "exchange.setup_cycles": 0})
+    target = ipusim.load_target(overrides=link | {"clock_hz": 1e9, "exchange.setup_cycles": 0, "link.topology": "line"})
     profile = ipusim.estimate(model, dims={"n": 2}, target=target, ipus=4, pins={"a": 0, "y": 3})
     (step,) = (step for step in profile.steps if step.link_bytes)
     assert (step.chips, step.link_bytes) == ((0, 3), 32768)

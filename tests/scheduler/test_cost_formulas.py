@@ -41,12 +41,13 @@ def test_the_host_moves_a_replicas_whole_share_of_the_batch_and_other_inputs_onc
 
 def test_an_all_reduce_has_the_bytes_and_latencies_of_a_ring():
     model = text_model("g (float[n, 1024] x) => (float[n, 1024] y) { y = Mul(x, w) }", w=np.ones(1024, np.float32))
-    link = {"link.bytes_per_second": 1e9, "link.latency_seconds": 2e-6, "link.sync_cycles": 7}
+    link = {"link.bytes_per_second": 1e9, "link.latency_seconds": 2e-6, "link.hop_seconds": 1e-7, "link.sync_cycles": 7}
     target = ipusim.load_target(tiles=1, overrides=link | {"clock_hz": 1e9, "exchange.setup_cycles": 0})
     profile = ipusim.estimate(model, dims={"n": 4}, target=target, replicas=4, gradients=["w"])
     scatter, gather = (step for step in profile.steps if step.link_bytes)
     for step in (scatter, gather):
         assert step.received_bytes.tolist() == [3 * 1024]
-        assert step.cycles[1:] == (pytest.approx(3 * 1024 + 3 * 2000, abs=1), 7)
+        # On the ladder, the legs from chip 1 to 2 and from 3 to 0 each pass another chip.
+        assert step.cycles[1:] == (pytest.approx(3 * 1024 + 3 * 2000 + 2 * 100, abs=1), 7)
     # A replica's quarter of the sums goes to all the others, and a multicast is sent once.
     assert (scatter.sent_bytes.tolist(), gather.sent_bytes.tolist()) == ([3 * 1024], [1024])

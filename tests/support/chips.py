@@ -9,6 +9,7 @@ from onnx import numpy_helper
 import ipusim
 from ipusim.dtypes import device_bytes
 from ipusim.runtime.engine import Engine
+from support.router import check_rates
 from support.running import CountingBackend, assert_same_bits
 
 
@@ -44,6 +45,7 @@ class WeighingBackend(CountingBackend):
 
     def run(self, inputs, progress):
         self._host = {*self._schedule.inputs.values()}
+        self._host |= {variable for variable in self._schedule.resident if variable.is_offchip}
         self._host |= {variable for view in self._schedule.outputs.values() for variable in view.variables}
         return super().run(inputs, progress)
 
@@ -56,38 +58,52 @@ class WeighingBackend(CountingBackend):
         self.peak_bytes = np.maximum(self.peak_bytes, held)
 
 
-def check_rules(session, feeds, outputs):
-    """With each tile in a group of its own: the same bits, the profile's traffic, and no more than its memory."""
-    compiled = session._runner.compile(feeds)
+def check_rules(session, feeds, outputs=None):
+    """With each tile in a group of its own: the same bits, the profile's traffic, and no more than its memory.
+
+    Without `outputs` to compare with, `feeds` are those of the program itself, as for a training step.
+    """
+    compiled = session._runner.compile({name: value for name, value in feeds.items() if name in session.inputs})
     schedule, profile = compiled.schedule, compiled.profile
     backend = WeighingBackend(schedule.target.tiles)
     engine = Engine(schedule, compiled.loaders({}), backend)
-    assert_same_bits(engine.run(compiled.schedule_inputs(feeds)), outputs)
+    found = engine.run(compiled.schedule_inputs(feeds))
+    assert_same_bits(found, outputs or found)
     profile = compiled.profile_of(engine.trips)
 
-    delivered_bytes, expected_bytes = Counter(), np.zeros((profile.chip.replica_ipus, profile.chip.tiles), np.int64)
+    delivered_bytes, expected_bytes = Counter(), np.zeros((profile.chip.shown_ipus, profile.chip.tiles), np.int64)
     for number, trips in engine.trips.items():
         delivered_bytes.update({tile: trips * size for tile, size in enumerate(backend.delivered_bytes[number])})
     for step in profile.steps:
         expected_bytes[list(step.chips)] += step.trips * step.received_bytes.reshape(len(step.chips), -1)
-    assert [delivered_bytes[tile] for tile in range(expected_bytes.size)] == expected_bytes.reshape(-1).tolist()
+    chip = profile.chip
+    shown = np.arange(chip.replica_ipus * chip.tiles).reshape(-1, chip.tensor_parallel, chip.tiles)[:, 0].reshape(-1)
+    assert [delivered_bytes[tile] for tile in shown] == expected_bytes.reshape(-1).tolist()
     assert delivered_bytes.total() == profile.summary()["exchange_bytes"]
-    assert (backend.peak_bytes[: expected_bytes.size] <= profile.memory.peak_bytes - profile.memory.code_bytes).all()
+    assert (backend.peak_bytes[shown] <= profile.memory.peak_bytes - profile.memory.code_bytes).all()
     check_timeline(profile)
+    check_rates(profile, schedule.target)
 
 
 def check_timeline(profile):
-    """No chip does two things at once, every trip is drawn, and the totals are those of the last chip to finish."""
-    free, trips = Counter(), Counter()
+    """No chip does two things at once, every trip is drawn, and the totals are those of the last chip to finish.
+
+    A step waits for more than its chips only if it needs a wire or the I/O tiles, and then for an earlier step's end.
+    """
+    free, trips, ends = Counter(), Counter(), {0}
     for event in profile.events():
         step = profile.steps[event.step]
-        assert event.start_cycle == max(free[chip] for chip in step.chips)
-        for chip in step.chips:
-            free[chip] = event.start_cycle + event.trips * step.trip_cycles.total
+        users = [(chip, step.is_background) for chip in step.chips]
+        earliest = max(free[user] for user in users)
+        assert event.start_cycle == earliest or (step.link_bytes or profile.chip.io_tiles)
+        assert event.start_cycle >= earliest
+        assert event.start_cycle in ends
+        ends.add(end := event.start_cycle + event.trips * step.trip_cycles.total)
+        free.update({user: end - free[user] for user in users})
         trips[event.step] += event.trips
     assert [trips[number] for number in range(len(profile.steps))] == [step.trips for step in profile.steps]
     summary = profile.summary()
-    assert summary["cycles"]["total"] == max(free.values(), default=0) == sum(op["cycles"] for op in summary["ops"])
+    assert summary["cycles"]["total"] == max(ends) == sum(op["cycles"] for op in summary["ops"])
 
 
 def run_on_chips(model, feeds, **options):

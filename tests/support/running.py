@@ -21,7 +21,12 @@ class CountingBackend(LocalBackend):
     def exchange(self, step):
         inboxes = super().exchange(step)
         self.delivered_bytes[step] = [
-            sum(array.size * device_bytes(array.dtype) for message in inbox.values() for array in message.values())
+            sum(
+                array.size * device_bytes(array.dtype)
+                for message in inbox.values()
+                for variable, array in message.items()
+                if not variable.is_offchip  # The tiles of any group reach off-chip memory without the exchange.
+            )
             for inbox in inboxes
         ]
         return inboxes

@@ -78,7 +78,7 @@ def test_state_counts_towards_memory_on_the_tiles_of_its_weights(optimizer, opti
     assert 0 <= session.estimate().memory.resident_bytes.sum() - elements * bytes_each < 200
     compiled = session._runner.compile({})
     for name in session.trainable:
-        alike = [compiled.schedule.mappings[v] for key, v in compiled.state.items() if key.startswith(name)]
+        alike = [compiled.schedule.mappings[v] for key, (v,) in compiled.state.items() if key.startswith(name)]
         assert alike == alike[:1] * -(-bytes_each // 4)
 
 

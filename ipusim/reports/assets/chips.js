@@ -2,7 +2,7 @@
 
 const CHIP_ROWS = 8;
 
-function showChips({ chip, chips, links, operators, summary: { cycles, memory } }) {
+function showChips({ chip, chips, links, operators, busiest_wire, summary: { cycles, memory } }) {
   const layer = (row) => (row === undefined ? "–" : operatorLink(operators[row]));
   const fullest = ({ max_tile_bytes: bytes }) =>
     element(
@@ -41,10 +41,13 @@ function showChips({ chip, chips, links, operators, summary: { cycles, memory } 
     byId("chips-caption"),
     chips.length > 1 &&
       "Each chip holds some of the layers; bubbles are the cycles in which it waits for another chip. ",
+    chip.tensor_parallel > 1 &&
+      `Each row stands for ${chip.tensor_parallel} chips, which do its work on their shares of the tensors. `,
     chip.replicas > 1 &&
       `${chip.replicas} replicas each do this work on a part of the batch, and the page shows the first.`,
   );
   if (!links.length) return;
+  fill(byId("links-caption"), busiest_wire && `The busiest wire leads ${busiest_wire}.`);
   showTable(
     byId("link-table"),
     [

@@ -14,6 +14,7 @@ function showMemory(data) {
       : element("b", { className: "bad" }, `${count(over)} of ${counted(peak_bytes.length, "tile")} would overflow. `),
     `The fullest, ${fullest_name}, needs ${count(max_tile_bytes)} of its ${count(tile_capacity)} bytes. `,
     `The average tile needs ${share(sum(peak_bytes) / peak_bytes.length, tile_capacity)} of its memory.`,
+    data.offchip && ` Off-chip memory ${data.offchip}.`,
   );
   return Promise.all([drawTileMemory(data), drawChipMap(data)]);
 }

@@ -11,6 +11,7 @@ function unpackEvents({ events, steps }) {
 }
 
 const tripCycles = (step) => step.sync + step.exchange + step.compute;
+const leavesChip = (step) => step.link_bytes > 0 || step.offchip_bytes > 0;
 const binsPerChip = (data) => Math.ceil(data.chip.tiles / data.tiles_per_bin);
 
 /** On the tile axis a chip is a band of its tiles, and a gap parts it from the next. */
@@ -58,7 +59,7 @@ function paintTimeline(data, events, { left, right, top, bottom }, width, height
       for (const { row, bin } of rowsOfChip[chip]) {
         const at = position * bins + bin;
         stroke(row, SYNC, x, step.sync * stretch);
-        stroke(row, step.link_bytes ? LINK : EXCHANGE, x + step.sync * stretch, exchange[at] * stretch);
+        stroke(row, leavesChip(step) ? LINK : EXCHANGE, x + step.sync * stretch, exchange[at] * stretch);
         stroke(row, COMPUTE, x + (step.sync + step.exchange) * stretch, compute[at] * stretch);
       }
     });

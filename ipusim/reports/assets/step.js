@@ -24,6 +24,10 @@ function showStep(data, number, microBatch) {
       step.split && ["Work is split", step.split],
       step.busy_tiles > 0 && ["Balance", `${count(step.busy_tiles)} of ${counted(tiles, "tile")} compute; ${balance}`],
       step.link_bytes ? ["Over links", size(step.link_bytes)] : ["Exchanged", size(step.received_bytes)],
+      step.offchip_bytes > 0 && [
+        "On or off the chip",
+        size(step.offchip_bytes) + (step.is_background ? ", by the I/O tiles while the others go on" : ""),
+      ],
     ]),
   );
 
@@ -49,7 +53,7 @@ function showStep(data, number, microBatch) {
   };
   const lines = [
     line("compute", data.arrays[step.compute_array]),
-    line(step.link_bytes ? "link" : "exchange", data.arrays[step.exchange_array]),
+    line(leavesChip(step) ? "link" : "exchange", data.arrays[step.exchange_array]),
   ];
   return draw("balance-chart", 190, lines, {
     xaxis: countingAxis("tiles, from the slowest to the quickest", tiles, { fixedrange: true }),

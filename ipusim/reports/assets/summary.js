@@ -1,6 +1,6 @@
 // The headline figures and the findings.
 
-function showSummary({ model, machine, settings, samples, chip, summary }) {
+function showSummary({ model, machine, settings, samples, chip, summary, limiting_side }) {
   const { cycles, memory } = summary;
   document.title = model ? `${model} · ipusim report` : document.title;
   fill(byId("model"), model || "Profile");
@@ -48,7 +48,7 @@ function showSummary({ model, machine, settings, samples, chip, summary }) {
           [
             `samples a second, in batches of ${count(samples)}; `,
             figure("samples_per_second_with_host", perSecond(summary.samples_per_second_with_host)),
-            ` with the host, and the ${cycles.host > cycles.total ? "host" : "IPU"} is the limit`,
+            ` with the host, and the ${limiting_side} is the limit`,
           ],
         )
       : card("Throughput", summary.seconds ? perSecond(1 / summary.seconds) : "–", "runs a second"),
@@ -59,7 +59,12 @@ function showSummary({ model, machine, settings, samples, chip, summary }) {
           `${metric(flopRate, "FLOP/s")} of ${metric(peak, "FLOP/s")}`,
         )
       : card("Arithmetic", metric(flopRate, "FLOP/s"), "the profile lacks the chip's peak"),
-    summary.chips.length > 1 &&
+    memory.offchip_bytes > 0 &&
+      card("Off-chip memory", figure("memory.offchip_bytes", size(memory.offchip_bytes)), [
+        "are held, and a run moves ",
+        figure("offchip_bytes", size(summary.offchip_bytes)),
+      ]),
+    summary.chips.length > chip.tensor_parallel &&
       card(
         "Bubbles",
         figure("bubble_share", share(summary.bubble_share, 1)),
@@ -69,7 +74,11 @@ function showSummary({ model, machine, settings, samples, chip, summary }) {
 
   const meanings = {
     compute: "tiles work on their own data",
-    exchange: ["tiles receive ", figure("exchange_bytes", size(summary.exchange_bytes)), " from each other"],
+    exchange: [
+      "tiles receive ",
+      figure("exchange_bytes", size(summary.exchange_bytes)),
+      summary.offchip_bytes ? " from each other, and wait for off-chip memory" : " from each other",
+    ],
     sync: "tiles meet before each exchange",
     host: "inputs and outputs; not in the total",
   };
@@ -100,7 +109,7 @@ function showSummary({ model, machine, settings, samples, chip, summary }) {
 }
 
 // An option, with its value if that is a placeholder or one of the words that advice uses.
-const OPTION = /(--[a-z-]+(?: (?:\S+=[A-Z]+|N\b|float16|auto))?)/;
+const OPTION = /(--[a-z-]+(?: (?:\S+=[A-Z]+|N\b|float16|auto|weights))?)/;
 
 function showFindings({ findings, operators, summary }) {
   const { cycles, memory } = summary;

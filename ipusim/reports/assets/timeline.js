@@ -29,7 +29,7 @@ async function showTimeline(data) {
     const runs = [];
     for (let index = 0; chips === 1 && index < events.step.length; index++) {
       const [start, end] = [Math.max(events.start[index], view.left), Math.min(events.end[index], view.right)];
-      if (start >= end) continue;
+      if (start >= end || stepOf(index).is_background) continue;
       if (runs.at(-1)?.operator === operatorOf(index)) runs.at(-1).end = end;
       else runs.push({ operator: operatorOf(index), start, end });
     }
@@ -111,11 +111,14 @@ async function showTimeline(data) {
     const [chip, tile] = [Math.floor((y + 0.5) / bandPitch(data)), Math.floor((y + 0.5) % bandPitch(data))];
     if (Math.min(across, down) < 0 || Math.max(across, down) >= 1 || tile >= data.chip.tiles) return { index: -1 };
     const holds = (_, index) => events.start[index] <= x && x < events.end[index] && stepOf(index).chips.includes(chip);
-    return { index: events.step.findIndex(holds), tile, cycle: x };
+    const isIoTile = tile >= data.chip.tiles - data.chip.io_tiles;
+    const own = events.step.findIndex((_, index) => holds(_, index) && stepOf(index).is_background === isIoTile);
+    return { index: own >= 0 ? own : events.step.findIndex(holds), tile, cycle: x };
   }
 
   const legend = { compute: "compute", exchange: "exchange", sync: "sync", waiting: "waiting for other tiles" };
-  if (data.links.length) Object.assign(legend, { waiting: "waiting", link: "copy between chips" });
+  const away = [data.links.length > 0 && "copy between chips", data.offchip && "off-chip memory"].filter(Boolean);
+  if (away.length) Object.assign(legend, { waiting: "waiting", link: away.join(", or ") });
   fill(
     byId("timeline-legend"),
     Object.entries(legend).map(([colour, text]) => element("span", {}, swatch(colour), text)),

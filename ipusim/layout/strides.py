@@ -1,4 +1,4 @@
-"""Where the batch lies in a tensor, and how views move it.
+"""Where the batch lies in a tensor, and how views move it. The same goes for the shares of several chips.
 
 A tensor holds the batch with a *stride* if its element number `n` belongs to sample `n // stride % samples`. A reshape
 does not change that, so it holds also where the batch is merged with other axes.
@@ -6,6 +6,7 @@ does not change that, so it holds also where the batch is merged with other axes
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ipusim.dtypes import Shape
 from ipusim.layout.steps import Broadcast, Embed, Reverse, Slice, Step, Transpose
@@ -39,6 +40,45 @@ def backwards(steps: tuple[Step, ...], stride: int, samples: int) -> int | None:
     for step in reversed(steps):
         found = found and _through(step, found, samples, is_forwards=False)
     return found
+
+
+def part_shape(shape: Shape, stride: int, samples: int) -> Shape:
+    """That of one sample's elements."""
+    if (axis := axis_of(shape, stride, samples)) is None:
+        return (math.prod(shape) // samples,)
+    return (*shape[:axis], shape[axis] // samples, *shape[axis + 1 :])
+
+
+def part_steps(steps: tuple[Step, ...], stride: int, samples: int) -> tuple[tuple[Step, ...], int]:
+    """For a view that has a stride `backwards`: the steps on one sample's elements alone, and the source's stride."""
+    found: list[Step | None] = []
+    for step in reversed(steps):
+        found.append(_for_one(step, stride, samples) if stride else step)
+        stride = stride and (_through(step, stride, samples, is_forwards=False) or REPEATED)
+    return tuple(step for step in reversed(found) if step), stride
+
+
+def _for_one(step: Step, stride: int, samples: int) -> Step | None:
+    """`stride` is that of the step's result."""
+    match step:
+        case Transpose():
+            back = step.inverse()
+            smaller = Transpose.of(part_shape(back.shape, stride, samples), back.order)
+            return smaller and smaller.inverse()
+        case Embed(where):
+            return Embed(_slice_for_one(where, where.size, stride, samples))
+        case Slice():
+            return _slice_for_one(step, step.count, stride, samples)
+        case Broadcast(count, inner) if _is_within(stride, samples, count, inner):
+            return Broadcast(count // samples, inner) if count > samples else None
+    return replace(step, inner=step.inner // samples) if step.inner % (stride * samples) == 0 else step
+
+
+def _slice_for_one(step: Slice, length: int, stride: int, samples: int) -> Slice:
+    if not _is_within(stride, samples, length, step.inner):
+        return replace(step, inner=step.inner // samples) if step.inner % (stride * samples) == 0 else step
+    start, count = step.start // samples if step.step == 1 else step.start, step.count // samples
+    return Slice(step.size // samples, step.inner, start, count, step.step if count > 1 else 1)
 
 
 def one_sample(steps: tuple[Step, ...], stride: int, samples: int) -> tuple[int, tuple[Step, ...]] | None:

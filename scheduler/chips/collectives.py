@@ -1,0 +1,61 @@
+"""The all-reduce of the replicas' totals, and what any collective moves. Every chip of a group gets the same bits."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ipusim.deployment import Deployment
+from ipusim.dtypes import device_bytes
+from ipusim.graph.mappings import tile_counts
+from ipusim.graph.tile_graph import Place, Task, TileGraph
+from ipusim.ir.operators import Origin
+from ipusim.kernels.collective import Collective, in_pieces, pieces
+from ipusim.kernels.vertices import Vertices
+from ipusim.layout.boxes import Boxes
+from ipusim.layout.views import Variable, View
+from ipusim.scheduler.schedule import Exchange
+
+# The terms that arrive need a buffer, so the variables go in batches of about this share of a chip.
+_BATCH_SHARE = 1 / 32
+
+
+def all_reduce(
+    graph: TileGraph, deployment: Deployment, variables: Sequence[Variable], homes: Mapping[Variable, int]
+) -> Iterator[Task]:
+    shares = ((Origin("all-reduce", "AllReduce", -1), 1.0),)
+    for chip in range(deployment.chips):
+        for batch in _batches(graph, [variable for variable in variables if homes[variable] == chip]):
+            for kernel in in_pieces("replicas", deployment.replicas, "sum"):
+                vertices = (
+                    Vertices(kernel, v.shape, graph.mappings.of(v), (View.of(v),), (View.of(v),)) for v in batch
+                )
+                place = Place(chip, collective=kernel)
+                yield Task(kernel.kind, shares, tuple(vertices), (), dict.fromkeys(batch, False), place)
+
+
+def _batches(graph: TileGraph, variables: list[Variable]) -> list[list[Variable]]:
+    batches: dict[float, list[Variable]] = {}
+    before_bytes, batch_bytes = 0, _BATCH_SHARE * graph.target.memory_bytes
+    for variable in variables:
+        batches.setdefault(before_bytes // batch_bytes, []).append(variable)
+        before_bytes += variable.chip_bytes
+    return list(batches.values())
+
+
+def collective_exchange(kernel: Collective, vertices: Sequence[Vertices], tiles: int) -> Exchange:
+    """What the first member's tiles receive and send. Round a ring, each leg carries all the shares but one."""
+    (own, whole), needs, wire_bytes = np.zeros((2, tiles), np.int64), dict[Variable, Boxes](), 0
+    for each in vertices:
+        volumes, element_bytes = each.boxes.volumes, device_bytes(each.inputs[0].storage)
+        needs |= dict.fromkeys(each.inputs[0].variables, each.boxes)
+        own += tile_counts(kernel.boxes_of(0, each.boxes), tiles) * element_bytes
+        whole += tile_counts(each.boxes, tiles) * element_bytes * (1 if kernel.is_in_pieces else kernel.members)
+        if kernel.is_in_pieces:
+            table, numbers = pieces(each.boxes, kernel.members)
+            carried = volumes.sum() - np.bincount(numbers, table.volumes, kernel.members).min()
+        else:
+            carried = volumes.sum() * (kernel.members - 1)
+        wire_bytes += int(carried) * element_bytes
+    if kernel.kind == "reduce-scatter":
+        return Exchange(needs, own * (kernel.members - 1), whole - own, wire_bytes)
+    return Exchange(needs, whole - own, own, wire_bytes)
