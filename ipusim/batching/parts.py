@@ -12,17 +12,18 @@ from ipusim.batching.numbers import PartNumbers
 from ipusim.batching.own_rows import check_own_rows
 from ipusim.deployment import Deployment
 from ipusim.dtypes import Array, Shape
-from ipusim.errors import Error
+from ipusim.errors import Error, NotStaticError
 from ipusim.frontend.onnx.model import Lowered, OnnxModel
 from ipusim.ir.operators import OperatorGraph, Origin, all_ops
 from ipusim.layout.cuts import Cut
 from ipusim.layout.strides import axis_of
 from ipusim.layout.views import Variable
+from ipusim.ops.onnx.slicing import window_checks
 from ipusim.options import Options
 from ipusim.passes.composites import expand_composites
 from ipusim.passes.dead_code import drop_dead_code
 from ipusim.support.progress import Progress
-from ipusim.tracing.tracer import Tracer
+from ipusim.tracing.tracer import Tracer, condition_name
 
 _NAMES_SHOWN = 8
 
@@ -51,7 +52,20 @@ class Job:
         )
         outputs = {name: graph.names[name] for name in self.outputs}
         notes = self.model.stale_shapes({**shapes, **{name: view.shape for name, view in outputs.items()}})
-        return Lowered(replace(graph, outputs=outputs, notes=tuple(notes)), builder)
+        graph = replace(graph, outputs=outputs, notes=tuple(notes))
+        _check_windows_are_read(graph, self.options)
+        return Lowered(graph, builder)
+
+
+def _check_windows_are_read(graph: OperatorGraph, options: Options) -> None:
+    """The check of a window's start is dropped with the window, but its shape may have been used all the same."""
+    checks = [op for op in window_checks(graph.ops) if condition_name(*op.writes) not in graph.deciding]
+    live = set(window_checks(drop_dead_code(graph, options).ops)) if checks else set()
+    for op in (op for op in checks if op not in live):
+        raise NotStaticError(
+            f"{op.origin.type} node {op.origin.name}: its start is known only at run time and no output reads its "
+            "elements, so nothing would check that ONNX gives it this shape"
+        )
 
 
 def lower_for_a_part(job: Job, batch: Batch) -> Lowered:

@@ -129,5 +129,8 @@ def random_feeds(inputs: Mapping[str, Input], shapes: Mapping[str, Shape], seed:
 
 
 def gives_same_shapes(deciding: Mapping[str, Array], feeds: Mapping[str, Array]) -> bool:
-    """Whether the inputs that a shape depends on have these values again."""
-    return all(name in feeds and np.array_equal(feeds[name], value) for name, value in deciding.items())
+    """Whether the inputs that a shape depends on have these values again, and pass what `Tracer.expect` noted."""
+    return all(
+        value.item()(feeds) if value.dtype == object else name in feeds and np.array_equal(feeds[name], value)
+        for name, value in deciding.items()
+    )

@@ -1,13 +1,16 @@
 """The builder that only collects ops."""
 
+import copy
+import itertools
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
 from ipusim.dtypes import Array
 from ipusim.eager.graph import Graph
-from ipusim.errors import MissingInputError, NotStaticError
+from ipusim.errors import Error, MissingInputError, NotStaticError
 from ipusim.ir.builder import SMALL_ELEMENTS, Builder, is_small
 from ipusim.ir.operators import Op, OperatorGraph
 from ipusim.ir.tensor import Tensor
@@ -21,6 +24,11 @@ R = TypeVar("R")
 
 class _NeedsTiles(BaseException):
     """A user's function wants what only a `Graph` has. It is no `Exception`, so that their own handlers let it by."""
+
+
+def condition_name(check: Variable) -> str:
+    """Under this name `deciding` holds, as an array of one object, a function that says whether feeds pass a check."""
+    return f"\0{check.index}"
 
 
 class Tracer(Builder):
@@ -45,14 +53,50 @@ class Tracer(Builder):
 
     def fed(self, variable: Variable) -> Array:
         name = variable.name
-        is_fed = name in self.inputs and name not in self.options["state"].values()
-        if not is_fed or self.inputs[name].variable != variable or variable.size > SMALL_ELEMENTS:
+        if not self._is_small_input(variable):
             raise NotStaticError(
                 f"a shape depends on the values in {name}, but an IPU's shapes are fixed when it compiles"
             )
         if name not in self.feeds:
             raise MissingInputError(f"a shape depends on the value of the input {name}; give that input")
         return self.deciding.setdefault(name, np.array(self.feeds[name]))
+
+    def expect(self, check: Tensor) -> bool:
+        """Takes the result of a run-time check. False if the inputs at hand fail it, so that another way is needed.
+
+        Where small inputs decide the check, the graph is only for those that pass it.
+        """
+        for each in self.ancestors(check.view.variables):
+            if each.primitive.why_not_static if isinstance(each, Op) else not self._can_read(each):
+                return True
+        # The builder goes on to the passes, and numbers taken from it would change the draws of random nodes.
+        snapshot = copy.copy(self)
+        snapshot._numbers = itertools.count(self.next_number())
+        passes = partial(snapshot._passes, check.view)
+        if not passes(self.feeds):
+            return False
+        self.deciding[condition_name(*check.view.variables)] = np.array(passes)
+        return True
+
+    def _passes(self, check: View, feeds: Mapping[str, Array]) -> bool:
+        def given(variable: Variable) -> Array:
+            if variable.name not in feeds or feeds[variable.name].shape != variable.shape:
+                raise MissingInputError(variable.name)
+            return feeds[variable.name]
+
+        try:
+            evaluate(self, check, given)
+        except Error as error:
+            return isinstance(error, MissingInputError)
+        return True
+
+    def _can_read(self, variable: Variable) -> bool:
+        return variable in self.constants or variable in self.known or self._is_small_input(variable)
+
+    def _is_small_input(self, variable: Variable) -> bool:
+        name = variable.name
+        is_fed = name in self.inputs and name not in self.options["state"].values()
+        return is_fed and self.inputs[name].variable == variable and variable.size <= SMALL_ELEMENTS
 
     def call(self, function: Callable[..., R], *arguments: Any) -> R:
         """A function that sets mappings, adds vertices or asks about the target becomes one opaque op."""

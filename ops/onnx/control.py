@@ -9,6 +9,7 @@ from ipusim.errors import Error, LimitError, MissingInputError, NotStaticError
 from ipusim.graph.instructions import MAX_TRIPS, check_trips
 from ipusim.ir.builder import Builder
 from ipusim.ir.tensor import Tensor, concatenate, normal_axis
+from ipusim.ops.onnx.slicing import window_checks
 from ipusim.ops.primitives.assign import Store, assign_all
 from ipusim.ops.primitives.control import Loop, check_alike, counted_trips, new_like, select
 from ipusim.ops.registry import Node, Subgraph, Value, operator
@@ -117,8 +118,16 @@ def _rolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, ini
         _check_keeps_step(node)
     else:
         check_trips(node.expansion.trips * trips * counted_trips(body))
-    graph.append(graph.op(Loop(trips, len(state)), conditions, state, start, body))
-    return list(state)
+
+    def scheduled_once() -> list[Value]:
+        graph.append(graph.op(Loop(trips, len(state)), conditions, state, start, body))
+        return list(state)
+
+    # A window that moves from trip to trip may reach the end of its axis, and only unrolling can cut it short there.
+    sources = graph.ancestors(variable for check in window_checks(body) for variable in check.reads)
+    if any(variable in sources for x in (trip, *state) for variable in x.view.variables):
+        return _either(lambda: _unrolled_loop(node, limit, condition, initial), scheduled_once, node)
+    return scheduled_once()
 
 
 def _unrolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, state: list[Value]) -> list[Value]:

@@ -4,7 +4,7 @@ import itertools
 import math
 
 from ipusim.errors import Error
-from ipusim.ir.tensor import Tensor, broadcast_shape, concatenate, normal_axes, normal_axis
+from ipusim.ir.tensor import Tensor, broadcast_shape, concatenate, normal_axis
 from ipusim.layout.mappings import ceil_div
 from ipusim.ops.registry import Node, operator
 
@@ -64,20 +64,6 @@ def _split(node: Node, x: Tensor, split: Tensor | None = None) -> list[Tensor]:
     if sum(sizes) != size or min(sizes) < 0 or len(sizes) != node.outputs:
         raise Error(f"cannot split an axis of size {size} into {sizes} for {node.outputs} outputs")
     return [x.slice(axis, *ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
-
-
-@operator("Slice")
-def _slice(node: Node, x: Tensor, *inputs: Tensor | None) -> Tensor:
-    given = dict(itertools.zip_longest(("starts", "ends", "axes", "steps"), inputs))
-    starts, ends = (node.required_ints(name, given[name]) for name in ("starts", "ends"))
-    axes = normal_axes(node.ints("axes", given["axes"]) or range(len(starts)), x.ndim)
-    steps = node.ints("steps", given["steps"]) or [1] * len(starts)
-    if not len(starts) == len(ends) == len(axes) == len(steps):
-        raise Error("starts, ends, axes and steps must have the same length")
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        # Python agrees with ONNX, except that it lets a backward slice start before the axis.
-        x = x.slice(axis, max(start, -x.shape[axis]), end, step)
-    return x
 
 
 def _block_size(node: Node, x: Tensor) -> int:
