@@ -4,6 +4,11 @@ The files are committed, so the tests need no PyTorch. To write them again, in a
 
     pip install torch==2.13.0 onnxscript==0.7.2 transformers==5.27.1
     python scripts/export_test_models.py [MODEL ...]
+
+distilbert_hollow.onnx is the full-size export of docs/training.md, without its weights. Make that export with
+optimum-onnx==0.1.0, transformers==4.57.6 and the same PyTorch, and then:
+
+    python scripts/export_test_models.py --distilbert distilbert/model.onnx
 """
 
 import argparse
@@ -231,10 +236,28 @@ def strip(message) -> None:
                 strip(part)
 
 
+def hollow(path: Path) -> onnx.ModelProto:
+    """The model with its weights in the external file `weights`, one after another. That file is not written."""
+    model, offset = onnx.load(path), 0
+    for tensor in model.graph.initializer:
+        length = len(tensor.raw_data)
+        onnx.external_data_helper.set_external_data(tensor, "weights", offset, length)
+        tensor.ClearField("raw_data")
+        offset += length
+    model.graph.ClearField("value_info")
+    strip(model)
+    return model
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS)}; all by default")
-    names = parser.parse_args().models or list(MODELS)
+    parser.add_argument("--distilbert", type=Path, metavar="F.onnx", help="only take the weights out of this export")
+    arguments = parser.parse_args()
+    if arguments.distilbert:
+        (FOLDER / "distilbert_hollow.onnx").write_bytes(hollow(arguments.distilbert).SerializeToString())
+        return
+    names = arguments.models or list(MODELS)
     if unknown := set(names) - set(MODELS):
         parser.error(f"there is no model called {min(unknown)}")
     FOLDER.mkdir(parents=True, exist_ok=True)
