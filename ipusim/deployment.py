@@ -51,8 +51,11 @@ class Deployment:
         return min(self.micro_batches, 2 * (self.chips - chip) - 1)
 
     def stashes(self, chip: int) -> float:
-        """About how many times over a chip holds the activations that its backward pass reads."""
-        return self.waiting(chip) * (_CHECKPOINT_SHARE if self.recompute else 1)
+        """About how many times over a chip holds the activations that its backward pass reads.
+
+        Recomputation takes longer segments where more micro-batches wait, so what it keeps grows by the square root.
+        """
+        return _CHECKPOINT_SHARE * math.sqrt(self.waiting(chip)) if self.recompute else self.waiting(chip)
 
     @property
     def most_chips(self) -> int:

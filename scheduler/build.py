@@ -115,7 +115,9 @@ def _deployed(
         tasks, forward = Recomputer(graph, deployment, tasks, forward, homes).tasks()
     totals = [variable for variable in graph.totals if variable in homes]
     # Each part of the batch runs the program as far as the last term of a total; what follows runs once.
-    end = max((n + 1 for n, task in enumerate(tasks) if not task.writes.keys().isdisjoint(totals)), default=len(tasks))
+    end = max(
+        (n + 1 for n, task in enumerate(tasks) if not graph.totals.keys().isdisjoint(task.writes)), default=len(tasks)
+    )
     (body, merges, local_totals), rest = with_local_totals(graph, tasks[:end], homes), tasks[end:]
     graph = replace(graph, totals={**graph.totals, **dict.fromkeys(local_totals, False)})
     if deployment.parts > 1 and (steered := [task for task in body if task.flags]):

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ipusim.graph.instructions import Loop, Nest
 from ipusim.graph.mappings import Mappings
@@ -68,7 +69,7 @@ class Task:
         """The predicates that steer the program here."""
         return [block.nest.flag for block in self.blocks if not isinstance(block.nest, Loop)]
 
-    @property
+    @cached_property
     def reads(self) -> list[Variable]:
         """With a variable once for each view of it, and with the flags."""
         return [variable for each in self.vertices for view in each.inputs for variable in view.variables] + self.flags

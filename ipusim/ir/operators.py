@@ -37,7 +37,11 @@ class Origin:
 
     def answers_to(self, pattern: str) -> bool:
         """A piece or a collective answers to the name of its node too, and an idiom to that of each of its nodes."""
-        return any(matches(name, pattern) for name in (self.name, _whole(self.name), *self.joined))
+        return any(matches(name, pattern) for name in self._names)
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        return {self.name, _whole(self.name), *self.joined}
 
     def pin(self, pins: Mapping[str, int]) -> int | None:
         """Of the patterns that it answers to, the last decides."""

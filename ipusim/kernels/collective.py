@@ -16,8 +16,7 @@ from ipusim.kernels.elementwise import Map, copy_vertices
 from ipusim.kernels.formula import Formula
 from ipusim.kernels.vertices import Cycles, Kernel, Vertices, Work
 from ipusim.layout.boxes import Boxes
-from ipusim.layout.mappings import subdivide
-from ipusim.layout.memo import memo
+from ipusim.layout.mappings import one_piece
 from ipusim.layout.shares import Group
 from ipusim.layout.views import View
 from ipusim.targets import Target
@@ -56,8 +55,8 @@ class Collective(Kernel):
                 yield copy_vertices(source, out if in_pieces else _share(out, other), self.boxes_of(other, own.boxes))
 
     def boxes_of(self, member: int, boxes: Boxes) -> Boxes:
-        """Those of a member's share. The first member's are the largest."""
-        return _piece(boxes, member, self.members) if self.is_in_pieces else boxes
+        """Those of a member's share. The first member's are the largest, and the last one's the smallest."""
+        return one_piece(boxes, member, self.members) if self.is_in_pieces else boxes
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
         raise AssertionError("a run has each member's own vertices")
@@ -83,15 +82,6 @@ def in_pieces(group: Group, members: int, operation: str) -> tuple[Collective, C
 
 def _share(view: View, member: int) -> View:
     return view.slice(0, range(member, member + 1)).reshape(view.shape[1:])
-
-
-pieces = memo(subdivide)
-
-
-@memo
-def _piece(table: Boxes, member: int, members: int) -> Boxes:
-    found, numbers = pieces(table, members)
-    return found.take(numbers == member)
 
 
 @functools.lru_cache

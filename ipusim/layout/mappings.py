@@ -97,6 +97,18 @@ def subdivide(table: Boxes, pieces: int) -> tuple[Boxes, Ints]:
 
 
 @memo
+def one_piece(table: Boxes, number: int, pieces: int) -> Boxes:
+    """The pieces with one number, of those that `subdivide` gives."""
+    longest = (table.stop - table.start).max(axis=1, initial=1).tolist()
+    lengths = piece_shape(tuple(longest), pieces)
+    counts = tuple(map(ceil_div, longest, lengths))
+    if number >= math.prod(counts):
+        return table.take(np.arange(0))
+    start = table.start + column(np.unravel_index(number, counts)) * column(lengths)
+    return Boxes.of(table.dims, table.label, start, np.minimum(table.stop, start + column(lengths)))
+
+
+@memo
 def shared_out(need: Boxes) -> Boxes:
     """Deals each box out among the tiles that all need it. Needs that are equal or disjoint give a mapping."""
     if not len(need):

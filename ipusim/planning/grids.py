@@ -56,13 +56,22 @@ def block_lengths(size: int, tiles: int, grain: int) -> Ints:
     return np.unique(np.minimum(grains * grain, size))[::-1]
 
 
-def grids(sizes: Sequence[int], tiles: int, options: Iterable[Ints]) -> tuple[Ints, Ints]:
-    """Every grid of blocks of these lengths with at most one for each tile: its lengths and its parts, by axis."""
-    lengths, used = np.empty((0, 1), np.int64), np.ones(1, np.int64)
-    for size, choices in zip(sizes, options, strict=True):
-        parts = -(-size // choices)
-        old, new = np.nonzero(used[:, None] * parts <= tiles)
-        lengths, used = np.concatenate([lengths.take(old, axis=1), choices[None, new]]), used[old] * parts[new]
+def grids(sizes: Sequence[int], tiles: int, options: Iterable[Ints], least_share: float = 0) -> tuple[Ints, Ints]:
+    """Every grid of blocks of these lengths with at most one for each tile: its lengths and its parts, by axis.
+
+    Those that use under `least_share` of the most tiles that any uses are left out.
+    """
+    rows, used = list[tuple[Ints, Ints]](), np.ones(1, np.int64)
+    for axis, (size, choices) in enumerate(zip(sizes, options, strict=True), 1):
+        counts = used[:, None] * -(-size // choices)
+        allowed = counts <= tiles
+        if least_share and axis == len(sizes):
+            allowed &= counts >= least_share * counts.max(where=allowed, initial=0)
+        old, new = np.nonzero(allowed)
+        rows, used = [*rows, (old, choices[new])], counts[allowed]
+    lengths, kept = np.empty((len(sizes), len(used)), np.int64), np.arange(len(used))
+    for axis, (old, own) in reversed(list(enumerate(rows))):
+        lengths[axis], kept = own[kept], old[kept]
     return lengths, -(-column(sizes) // lengths)
 
 

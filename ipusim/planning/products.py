@@ -29,6 +29,9 @@ from ipusim.planning.grids import block_lengths, combining, grids
 from ipusim.scheduler.costs.steps import exchange_cycles
 from ipusim.targets.target import Target
 
+# Slices are for saving memory, which a grid of few tiles does not.
+_LEAST_SHARE_FOR_SLICES = 0.8
+
 
 class Axis(NamedTuple):
     """An axis of the work, and the axes of the two operands and the result that run along it."""
@@ -186,7 +189,7 @@ def estimates(
         block_lengths(size, target.tiles, own) if parts is None else np.array([length_for(size, parts, own)])
         for size, own, parts in zip(sizes, grains, forced, strict=True)
     )
-    lengths, parts = grids(sizes, target.tiles, choices)
+    lengths, parts = grids(sizes, target.tiles, choices, _LEAST_SHARE_FOR_SLICES * (slicing.slices > 1))
     count, sliced = product.sizes[slicing.axis] / sizes[slicing.axis], product.axes[slicing.axis]
     received_bytes, sent_bytes, lasting_bytes, weights_bytes = np.zeros((4, lengths.shape[1]))
     counts_on_layout = np.zeros(lengths.shape[1], bool)

@@ -6,9 +6,8 @@ emitted on trial and priced as the schedule will be, until the formula promises 
 
 import difflib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +71,6 @@ class Search:
         self._forced, self._slicing = forced_parts(product, split, graph.target.tiles, self._grain)
         self._estimates: dict[Slicing, Estimates] = {}
         self._costs: dict[Choice, Cost] = {}
-        self._is_cramped = False
         self._add_estimates()
 
     def best(self) -> Choice:
@@ -81,7 +79,7 @@ class Search:
             return candidates[0].choice
         best = self._best_on_trial(candidates)
         for _ in range(_MAX_RETRIES):
-            unseen_bytes = self._total_bytes(self._costs[best.choice], self._room) - best.total_bytes
+            unseen_bytes = _total_bytes(self._costs[best.choice], self._room) - best.total_bytes
             if best.total_bytes + unseen_bytes <= self._free_bytes or unseen_bytes <= self._unseen_bytes:
                 break
             self._unseen_bytes = unseen_bytes
@@ -107,12 +105,31 @@ class Search:
         cost = self._costs[candidate.choice]
         return self._excess_bytes(candidate), cost.cycles + CYCLES_PER_BYTE * cost.temporary_bytes, candidate.choice
 
-    def suits(self, choice: Choice, other: Room) -> bool:
-        """Whether this search would make the same choice in another room, or one as good."""
-        if is_close(other.free_bytes, self._room.free_bytes) or (self._is_full and other.free_bytes <= 0):
-            return True
-        cost = self._costs.get(choice)
-        return not self._is_cramped and (cost is None or self._total_bytes(cost, other) <= other.free_bytes)
+    def suits(self, choice: Choice) -> Callable[[Room], bool]:
+        """Tells whether this search would make the same choice in another room, or one as good."""
+        figures, cost, planned_bytes, is_full = (
+            self._figures(),
+            self._costs.get(choice),
+            self._room.free_bytes,
+            self._is_full,
+        )
+        within_share = figures.temporary_bytes <= self._share_bytes
+        has_room = figures.total_bytes + self._unseen_bytes <= self._free_bytes
+        quickest, best = (
+            figures.cycles.min(where=each, initial=np.inf) for each in (within_share, within_share & has_room)
+        )
+        is_cramped = best > _WORTHWHILE * quickest or not has_room.any()
+
+        def test(other: Room) -> bool:
+            if is_close(other.free_bytes, planned_bytes) or (is_full and other.free_bytes <= 0):
+                return True
+            if cost is None:
+                return not is_cramped
+            return _total_bytes(cost, other) <= other.free_bytes and not (
+                is_cramped and other.free_bytes > planned_bytes
+            )
+
+        return test
 
     def plans(self, best: Choice) -> dict[Choice, Plan]:
         """The best, the next few, and some that trade cycles for less memory. All are priced exactly."""
@@ -133,9 +150,7 @@ class Search:
         tiles = math.prod(split.values())
         if choice.slicing.slices > 1:
             split[names[choice.slicing.axis] + SLICES] = choice.slicing.slices
-        fits = (
-            cost.temporary_bytes <= self._share_bytes and self._total_bytes(cost, self._room) <= self._room.free_bytes
-        )
+        fits = cost.temporary_bytes <= self._share_bytes and _total_bytes(cost, self._room) <= self._room.free_bytes
         return Plan(split, cost.cycles, cost.temporary_bytes, tiles, fits)
 
     def _add_slices(self, slicing: Slicing) -> Estimates:
@@ -150,7 +165,6 @@ class Search:
             return
         whole = self._add_slices(Slicing())
         quickest, best = whole.cycles.min(), self._quickest_that_fits(whole)
-        self._is_cramped = best > quickest
         tiles = whole.parts.prod(axis=0)[whole.cycles.argmin()]
         for position, axis in enumerate(self._product.axes):
             least = quickest
@@ -166,25 +180,22 @@ class Search:
                     break
                 least, best = found.cycles.min(), min(best, self._quickest_that_fits(found))
 
-    def _total_bytes(self, of: Estimates | Cost, room: Room) -> Any:
-        return of.temporary_bytes + of.lasting_bytes + of.weights_bytes * room.repeats
-
     def _quickest_that_fits(self, found: Estimates) -> float:
-        has_room = self._total_bytes(found, self._room) + self._unseen_bytes <= self._free_bytes
+        has_room = _total_bytes(found, self._room) + self._unseen_bytes <= self._free_bytes
         return float(found.cycles.min(where=has_room & (found.temporary_bytes <= self._share_bytes), initial=np.inf))
 
     def _excess_bytes(self, candidate: Candidate) -> float:
         """By how much its trial is over what is free, or over the proportion where the formula kept within that."""
         cost = self._costs[candidate.choice]
         over_share = cost.temporary_bytes - self._share_bytes if candidate.temporary_bytes <= self._share_bytes else 0
-        return float(max(self._total_bytes(cost, self._room) - self._free_bytes, over_share, 0))
+        return float(max(_total_bytes(cost, self._room) - self._free_bytes, over_share, 0))
 
     def _figures(self) -> Figures:
         rows = [
             Figures(
                 each.cycles,
                 each.temporary_bytes,
-                self._total_bytes(each, self._room),
+                _total_bytes(each, self._room),
                 each.parts.prod(axis=0),
                 each.counts_on_layout,
             )
@@ -211,10 +222,14 @@ class Search:
             if position < len(found.cycles):
                 length = slice_length(self._product, slicing, self._grain)
                 choice = Choice(tuple(found.lengths[:, position].tolist()), slicing, length)
-                total_bytes = self._total_bytes(found, self._room)[position]
+                total_bytes = _total_bytes(found, self._room)[position]
                 return Candidate(choice, found.cycles[position], found.temporary_bytes[position], total_bytes)
             position -= len(found.cycles)
         raise IndexError(position)
+
+
+def _total_bytes(of: Estimates | Cost, room: Room) -> Any:
+    return of.temporary_bytes + of.lasting_bytes + of.weights_bytes * room.repeats
 
 
 def forced_parts(
@@ -267,7 +282,7 @@ def emit_product(graph: Graph, primitive: Multiplying, y: Tensor, a: Tensor, b: 
         if listing:
             listing.plans[origin.product] = [replace(plans[each], is_chosen=each == choice) for each in ranked]
     # A later op that repeats this one asks whether the choice holds for its own room.
-    graph.room.suits = partial(search.suits, choice)
+    graph.room.suits = search.suits(choice)
     return run(graph, product, choice, y, a, b)
 
 

@@ -9,7 +9,7 @@ from ipusim.dtypes import device_bytes
 from ipusim.graph.mappings import tile_counts
 from ipusim.graph.tile_graph import Place, Task, TileGraph
 from ipusim.ir.operators import Origin
-from ipusim.kernels.collective import Collective, in_pieces, pieces
+from ipusim.kernels.collective import Collective, in_pieces
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import Variable, View
@@ -45,17 +45,14 @@ def _batches(graph: TileGraph, variables: list[Variable]) -> list[list[Variable]
 def collective_exchange(kernel: Collective, vertices: Sequence[Vertices], tiles: int) -> Exchange:
     """What the first member's tiles receive and send. Round a ring, each leg carries all the shares but one."""
     (own, whole), needs, wire_bytes = np.zeros((2, tiles), np.int64), dict[Variable, Boxes](), 0
+    members = kernel.members
     for each in vertices:
-        volumes, element_bytes = each.boxes.volumes, device_bytes(each.inputs[0].storage)
+        element_bytes = device_bytes(each.inputs[0].storage)
         needs |= dict.fromkeys(each.inputs[0].variables, each.boxes)
         own += tile_counts(kernel.boxes_of(0, each.boxes), tiles) * element_bytes
-        whole += tile_counts(each.boxes, tiles) * element_bytes * (1 if kernel.is_in_pieces else kernel.members)
-        if kernel.is_in_pieces:
-            table, numbers = pieces(each.boxes, kernel.members)
-            carried = volumes.sum() - np.bincount(numbers, table.volumes, kernel.members).min()
-        else:
-            carried = volumes.sum() * (kernel.members - 1)
-        wire_bytes += int(carried) * element_bytes
+        whole += tile_counts(each.boxes, tiles) * element_bytes * (1 if kernel.is_in_pieces else members)
+        smallest = int(kernel.boxes_of(members - 1, each.boxes).volumes.sum())
+        wire_bytes += (each.boxes.size * (1 if kernel.is_in_pieces else members) - smallest) * element_bytes
     if kernel.kind == "reduce-scatter":
-        return Exchange(needs, own * (kernel.members - 1), whole - own, wire_bytes)
+        return Exchange(needs, own * (members - 1), whole - own, wire_bytes)
     return Exchange(needs, whole - own, own, wire_bytes)
