@@ -2,6 +2,7 @@
 
 python scripts/fuzz.py graphs 0 20000 > graphs.jsonl
 python scripts/fuzz.py batches 0 5000 > batches.jsonl     with micro-batches, replicas, pins and threads
+python scripts/fuzz.py systems 0 5000 > systems.jsonl     with tensor parallelism, offloading and I/O tiles
 python scripts/fuzz.py profile 0 1000 > profiles.jsonl
 python scripts/fuzz.py count graphs.jsonl profiles.jsonl
 python scripts/fuzz.py graphs 17                          one seed, with its model and its traceback
@@ -22,8 +23,13 @@ sys.path[:1] = [str(ROOT), str(ROOT / "tests")]  # In its own folder, this scrip
 from fuzz.batches import check_in_parts, make_batch_trial  # noqa: E402
 from fuzz.damaged import KINDS, Hang, try_file  # noqa: E402
 from fuzz.graphs import check_trial, make_trial  # noqa: E402
+from fuzz.systems import check_system, make_system_trial  # noqa: E402
 
-GRAPHS = {"graphs": (make_trial, check_trial), "batches": (make_batch_trial, check_in_parts)}
+GRAPHS = {
+    "graphs": (make_trial, check_trial),
+    "batches": (make_batch_trial, check_in_parts),
+    "systems": (make_system_trial, check_system),
+}
 
 
 def attempt(kind, seed, folder, line):

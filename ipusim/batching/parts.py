@@ -23,7 +23,7 @@ from ipusim.options import Options
 from ipusim.passes.composites import expand_composites
 from ipusim.passes.dead_code import drop_dead_code
 from ipusim.support.progress import Progress
-from ipusim.tracing.tracer import Tracer, condition_name
+from ipusim.tracing.tracer import Tracer
 
 _NAMES_SHOWN = 8
 
@@ -59,7 +59,7 @@ class Job:
 
 def _check_windows_are_read(graph: OperatorGraph, options: Options) -> None:
     """The check of a window's start is dropped with the window, but its shape may have been used all the same."""
-    checks = [op for op in window_checks(graph.ops) if condition_name(*op.writes) not in graph.deciding]
+    checks = [op for op in window_checks(graph.ops) if op.writes[0] not in graph.conditions]
     live = set(window_checks(drop_dead_code(graph, options).ops)) if checks else set()
     for op in (op for op in checks if op not in live):
         raise NotStaticError(

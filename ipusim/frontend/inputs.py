@@ -126,11 +126,3 @@ def random_feeds(inputs: Mapping[str, Input], shapes: Mapping[str, Shape], seed:
         values = random.standard_normal(shape, np.float32) if is_float(dtype) else random.integers(2, size=shape)
         feeds[name] = np.asarray(values).astype(dtype, copy=False)
     return feeds
-
-
-def gives_same_shapes(deciding: Mapping[str, Array], feeds: Mapping[str, Array]) -> bool:
-    """Whether the inputs that a shape depends on have these values again, and pass what `Tracer.expect` noted."""
-    return all(
-        value.item()(feeds) if value.dtype == object else name in feeds and np.array_equal(feeds[name], value)
-        for name, value in deciding.items()
-    )

@@ -48,7 +48,7 @@ class Builder:
         self.constants: MutableMapping[Variable, Loader] = dict(start.constants)
         self.known: MutableMapping[Variable, Array] = dict(start.known)
         self.state, self.totals, self.deciding = dict(start.state), dict(start.totals), dict(start.deciding)
-        self.cuts, self.carried = dict(start.cuts), start.carried
+        self.cuts, self.carried, self.conditions = dict(start.cuts), start.carried, dict(start.conditions)
         #: The op that gives each value, with a number that is higher for later ops.
         self.producers: MutableMapping[Variable, tuple[int, Op]] = {}
         #: The variables that are written in place, so that no op stands for their value.
@@ -73,6 +73,7 @@ class Builder:
             totals=dict(self.totals),
             names=dict(self.names),
             deciding=dict(self.deciding),
+            conditions=dict(self.conditions),
             next_number=self.next_number(),
         )
 

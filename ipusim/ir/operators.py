@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from ipusim.dtypes import Array, DType, Shape
 from ipusim.layout.cuts import Cut
 from ipusim.layout.views import Variable, View
@@ -224,6 +226,8 @@ class OperatorGraph:
     names: Mapping[str, View] = field(default_factory=dict)
     #: The values of the inputs that a shape depends on.
     deciding: Mapping[str, Array] = field(default_factory=dict)
+    #: The run-time checks that small inputs decide, each with a test of whether some feeds pass it.
+    conditions: Mapping[Variable, Callable[[Mapping[str, Array]], bool]] = field(default_factory=dict)
     #: Above the number of every variable and origin.
     next_number: int = 0
     backward: Backward | None = None
@@ -236,6 +240,11 @@ class OperatorGraph:
     @property
     def offchip_bytes(self) -> int:
         return sum(variable.chip_bytes for variable in (*self.constants, *self.state) if variable.is_offchip)
+
+    def suits(self, feeds: Mapping[str, Array]) -> bool:
+        """Whether the inputs that a shape depends on have the same values, and pass the conditions."""
+        is_same = all(name in feeds and np.array_equal(feeds[name], value) for name, value in self.deciding.items())
+        return is_same and all(passes(feeds) for passes in self.conditions.values())
 
     def with_variables(self, change: Callable[[Variable], Variable]) -> OperatorGraph:
         """The graph with another variable of the same shape in place of each."""

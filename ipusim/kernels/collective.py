@@ -69,9 +69,10 @@ class Collective(Kernel):
         return kernel.cycles_for(target, (storage,) * terms, work.output_types[0], elements * has_work)
 
     def flops(self, work: Work) -> int:
-        kernel = _combining(self.operation, work.input_types[0], self.members)
+        if self.kind == "all-gather":
+            return 0
         elements = work.boxes.size // (self.members if self.is_in_pieces else 1)
-        return kernel.formula.flops * elements * (self.kind == "reduce-scatter")
+        return _combining(self.operation, work.input_types[0], self.members).formula.flops * elements
 
 
 def in_pieces(group: Group, members: int, operation: str) -> tuple[Collective, Collective]:

@@ -104,7 +104,7 @@ def one_piece(table: Boxes, number: int, pieces: int) -> Boxes:
     counts = tuple(map(ceil_div, longest, lengths))
     if number >= math.prod(counts):
         return table.take(np.arange(0))
-    start = table.start + column(np.unravel_index(number, counts)) * column(lengths)
+    start = table.start + column(map(int, np.unravel_index(number, counts))) * column(lengths)
     return Boxes.of(table.dims, table.label, start, np.minimum(table.stop, start + column(lengths)))
 
 

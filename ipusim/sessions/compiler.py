@@ -14,7 +14,7 @@ from ipusim.dtypes import Array, Shape
 from ipusim.eager.emission import emitted
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
-from ipusim.frontend.inputs import bound_shapes, checked_dims, gives_same_shapes, random_feeds
+from ipusim.frontend.inputs import bound_shapes, checked_dims, random_feeds
 from ipusim.ir.operators import Loader, OperatorGraph, Origin
 from ipusim.layout.memo import compiling
 from ipusim.layout.shares import Share, cut
@@ -65,7 +65,7 @@ class Compiled:
         return self._unrolled.schedule
 
     def suits(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]) -> bool:
-        return shapes == self.shapes and gives_same_shapes(self.graph.deciding, feeds)
+        return shapes == self.shapes and (not self.graph.emitted or self.graph.emitted.suits(feeds))
 
     def schedule_inputs(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """The inputs of `schedule`: with the defaults of those that are not fed, and the batch cut into its parts."""

@@ -26,11 +26,6 @@ class _NeedsTiles(BaseException):
     """A user's function wants what only a `Graph` has. It is no `Exception`, so that their own handlers let it by."""
 
 
-def condition_name(check: Variable) -> str:
-    """Under this name `deciding` holds, as an array of one object, a function that says whether feeds pass a check."""
-    return f"\0{check.index}"
-
-
 class Tracer(Builder):
     """What follows from constants alone counts as a constant, and is worked out if its value is asked for."""
 
@@ -75,7 +70,7 @@ class Tracer(Builder):
         passes = partial(snapshot._passes, check.view)
         if not passes(self.feeds):
             return False
-        self.deciding[condition_name(*check.view.variables)] = np.array(passes)
+        self.conditions[check.view.variables[0]] = passes
         return True
 
     def _passes(self, check: View, feeds: Mapping[str, Array]) -> bool:

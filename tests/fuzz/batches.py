@@ -62,7 +62,7 @@ def check_in_parts(trial):
     if any("statistics from each part" in note for note in session.profile.notes):
         return ["ran, with statistics of each part"]
     for name, value in expected.items():
-        assert _is_close(outputs[name], value, trial), f"{name} differs: {outputs[name]} for {value}"
+        assert is_close(outputs[name], value, trial), f"{name} differs: {outputs[name]} for {value}"
     notes = ["ran as the whole batch does", *(f"with {key}" for key in ("pins",) if trial.options.get(key))]
     if g.chance(0.2):
         _check_threads(session, feeds, outputs)
@@ -70,7 +70,7 @@ def check_in_parts(trial):
     return notes + ["with gradients"] * bool(trial.gradients)
 
 
-def _is_close(found, expected, trial):
+def is_close(found, expected, trial):
     """Another split of a sum rounds differently."""
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return False
@@ -107,7 +107,7 @@ def _why_not(trial, expected, error):
         alone = [run(sample) for sample in range(samples)]
     except ipusim.Error:
         return "the model works for the whole batch only"
-    if any(all(_is_close(each[name], alone[0][name], trial) for each in alone) for name in alone[0]):
+    if any(all(is_close(each[name], alone[0][name], trial) for each in alone) for name in alone[0]):
         return "an output hides the samples, by NaN, ties or its size"
     if all(_makes_up([each[name] for each in alone], expected[name], trial) for name in alone[0]):
         return f"although these samples seem independent: {error}"
@@ -119,4 +119,4 @@ def _makes_up(parts, whole, trial):
         return False
     rounds = (each for each in range(1, parts[0].size + 1) if parts[0].size % each == 0)
     joined = (np.concatenate([part.reshape(each, -1) for part in parts], 1).reshape(whole.shape) for each in rounds)
-    return any(_is_close(each, whole, trial) for each in joined)
+    return any(is_close(each, whole, trial) for each in joined)

@@ -41,9 +41,8 @@ def feeds_for(batch, width=16, seed=1):
 class WeighingBackend(CountingBackend):
     """Also notes the most that each group ever holds of what the tiles have computed or keep."""
 
-    peak_bytes = np.zeros(1, np.int64)
-
     def run(self, inputs, progress):
+        self.peak_bytes = np.zeros(self.groups, np.int64)
         self._host = {*self._schedule.inputs.values()}
         self._host |= {variable for variable in self._schedule.resident if variable.is_offchip}
         self._host |= {variable for view in self._schedule.outputs.values() for variable in view.variables}

@@ -10,7 +10,7 @@ import onnx
 from ipusim.deployment import Deployment
 from ipusim.dtypes import Array, DType, Shape, is_float
 from ipusim.errors import Error
-from ipusim.frontend.inputs import Input, gives_same_shapes
+from ipusim.frontend.inputs import Input
 from ipusim.frontend.onnx.coverage import check_supported
 from ipusim.frontend.onnx.load import Model
 from ipusim.frontend.onnx.lower import Lowering, initializers_of
@@ -83,7 +83,7 @@ class OnnxModel:
             dict(options["state"]),
         )
         for earlier, lowered in self._lowered:
-            if earlier == key and gives_same_shapes(lowered.graph.deciding, feeds):
+            if earlier == key and lowered.graph.suits(feeds):
                 return lowered
         # Cutting weights over chips is left to its pass.
         builder = Tracer({**options, "ipus": 1, "pins": {}})
