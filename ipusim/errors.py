@@ -23,3 +23,7 @@ class NotStaticError(Error):
 
 class MissingInputError(NotStaticError):
     """A value is needed while compiling, and would be known if the user gave an input."""
+
+
+class OffchipFullError(Error):
+    """A chip would keep more in off-chip memory than it has."""

@@ -4,12 +4,12 @@ from dataclasses import replace
 from itertools import chain
 
 from ipusim.deployment import Deployment
-from ipusim.errors import Error
+from ipusim.errors import Error, OffchipFullError
 from ipusim.graph.tile_graph import Task, TileGraph
 from ipusim.layout.views import Variable
 from ipusim.options import Options
 from ipusim.scheduler.assembly import assemble, variables_of
-from ipusim.scheduler.chips.collectives import all_reduce
+from ipusim.scheduler.chips.collectives import all_reduce, check_in_step
 from ipusim.scheduler.chips.links import Linker
 from ipusim.scheduler.chips.partition import Partitioner
 from ipusim.scheduler.chips.pipeline import staged
@@ -36,6 +36,8 @@ def build_schedule(graph: TileGraph, options: Options, progress: Progress = sile
     tasks, deployment = _optimized(graph, options), Deployment.of(options)
     steps, tiles = len(tasks), graph.target.tiles
     require_host_memory(steps * tiles * _PROFILE_BYTES, f"a profile of {steps:,} step(s) on {tiles:,} tiles")
+    if deployment.tensor_parallel > 1:
+        check_in_step(graph, tasks)
     placement = Placement(
         replicas=deployment.replicas,
         tensor_parallel=deployment.tensor_parallel,
@@ -80,7 +82,7 @@ def _streamed(graph: TileGraph, tasks: list[Task], homes: dict[Variable, int], i
 def _check_offchip(schedule: Schedule) -> None:
     held, capacity_bytes = offchip_held_bytes(schedule), schedule.target.offchip.bytes
     if max(held) > capacity_bytes:
-        raise Error(
+        raise OffchipFullError(
             f"chip {held.index(max(held))} would keep {max(held):,} bytes in off-chip memory, but has "
             f"{capacity_bytes:,} (offchip.bytes); offload less, or use more chips"
         )

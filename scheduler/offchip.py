@@ -28,7 +28,7 @@ class IoTiles(NamedTuple):
     def of(graph: TileGraph, count: int) -> "IoTiles":
         if not count:
             return IoTiles()
-        usable_bytes = int(_BUFFER_SHARE * graph.target.tile_memory_bytes)
+        usable_bytes = int(_BUFFER_SHARE * max(graph.target.tile_memory_bytes - graph.target.code.base_bytes, 0))
         views = (*map(View.of, graph.inputs.values()), *graph.outputs.values())
         needed_bytes = sum(view.size * device_bytes(view.storage) for view in views)
         users = 1 + any(variable.is_offchip for variable in graph.resident)

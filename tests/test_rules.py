@@ -15,6 +15,7 @@ from support.chips import feeds_for, residual_network, text_model
 from support.models import onnxruntime_outputs
 from support.nodes import Constant, model_of, one_node
 from support.running import assert_same_bits, graph_of, run_by_the_rules, run_in_groups
+from support.systems import language_model, tokens
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -77,6 +78,26 @@ def test_actors_train_a_replicated_pipeline_to_the_local_bits(ray):
     model, batch = residual_network(), (feeds_for(6), np.arange(6) % 5)
     local = ipusim.TrainingSession(model, ipusim.Adam(), **options)
     with ipusim.TrainingSession(model, ipusim.Adam(), backend="ray", actors=3, **options) as remote:
+        assert [remote.step(*batch) for _ in range(2)] == [local.step(*batch) for _ in range(2)]
+        assert_same_bits(remote.weights(), local.weights())
+        assert remote.profile.summary() == local.profile.summary()
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        {"tensor_parallel": 2, "replicas": 2, "shard_optimizer": True, "offload": ["optimizer"], "io_tiles": 1},
+        pytest.param(
+            {"tensor_parallel": 3, "ipus": 2, "micro_batches": 2, "offload": ["weights"]}, marks=pytest.mark.thorough
+        ),
+    ],
+    ids=["sharded", "streamed"],
+)
+def test_actors_train_a_whole_system_to_the_local_bits(ray, system):
+    options = {"tiles": 3, "spread": True, "precision": "float16", "stochastic_rounding": True, **system}
+    model, batch = language_model(dropout=True), tokens(2)
+    local = ipusim.TrainingSession(model, ipusim.LAMB(), **options)
+    with ipusim.TrainingSession(model, ipusim.LAMB(), backend="ray", actors=3, **options) as remote:
         assert [remote.step(*batch) for _ in range(2)] == [local.step(*batch) for _ in range(2)]
         assert_same_bits(remote.weights(), local.weights())
         assert remote.profile.summary() == local.profile.summary()

@@ -18,6 +18,8 @@ from ipusim.support.patterns import matches
 Loader = Callable[[], Array]
 #: An axis of an op's results, and the axis of each input that runs along it. None is for one that is read whole.
 Lane = tuple[int, tuple[int | None, ...]]
+#: The reduction that combines the chips' results, if they are terms; and the axis of each input and then each output.
+PositionalLane = tuple[str, tuple[int | None, ...]]
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,14 @@ class Primitive:
     def reductions(self, *inputs: Any) -> Iterable[tuple[str, tuple[int | None, ...]]]:
         """As `lanes`, for the axes that it reduces. In place of the result's axis, each has its operation."""
         return ()
+
+    def positional_lanes(self, *inputs: Any) -> Iterable[PositionalLane]:
+        """The axes along which chips can share its work if each knows which positions it has."""
+        return ()
+
+    def dealt(self, ranks: int, stride: int, first_input: Shape, /) -> Primitive:
+        """The primitive for one of so many chips, among which its first input is shared with this stride."""
+        return self
 
     def gradient(self, *arguments: Any, **keywords: Any) -> Any:
         """Takes the result's gradient, the result, and then the inputs. Returns `Gradients`.

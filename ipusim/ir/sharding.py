@@ -28,7 +28,9 @@ class Sharding(NamedTuple):
         return Sharding((stride,) * len(op.inputs), (stride,) * len(op.outputs))
 
 
-def sharding_for(graph: Builder, op: Op, position: int, stride: int, parts: int) -> Sharding | None:
+def sharding_for(
+    graph: Builder, op: Op, position: int, stride: int, parts: int, *, on_chips: bool = False
+) -> Sharding | None:
     """The one in which a view has this stride, if the op has one. `position` counts the inputs, then the outputs."""
     if op.primitive.is_elementwise:
         return Sharding.uniform(op, stride)
@@ -37,6 +39,7 @@ def sharding_for(graph: Builder, op: Op, position: int, stride: int, parts: int)
         return None
     ways = [("", (*axes, *[result] * len(op.outputs))) for result, axes in op.primitive.lanes(*inputs)]
     ways += [(combining, (*axes, None)) for combining, axes in op.primitive.reductions(*inputs)]
+    ways += op.primitive.positional_lanes(*inputs) if on_chips else ()
     for combining, axes in ways:
         pairs = list(zip(views, axes, strict=True))
         if axes[position] == axis and all(own is None or view.shape[own] == shape[axis] for view, own in pairs):

@@ -8,6 +8,7 @@ import numpy as np
 
 from ipusim.dtypes import Array, Ints, Shape, compute_type, device_bytes, is_float
 from ipusim.errors import Error
+from ipusim.kernels.dealing import UNDEALT, Dealing
 from ipusim.kernels.reduce import COMBINE
 from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work, by_tile
 from ipusim.targets import Target
@@ -20,6 +21,10 @@ def checked_indices(indices: Array, size: int) -> Ints:
         raise Error(f"index {indices[outside][0]} is outside [{-size}, {size - 1}], the range of an axis of {size:,}")
     signed = indices.astype(np.int64)
     return np.where(signed < 0, signed + size, signed)
+
+
+def _own_rows(indices: Array, rows: int, dealing: Dealing) -> Ints:
+    return dealing.in_share(checked_indices(indices, rows * dealing.ranks))
 
 
 def lookup_cycles(target: Target, lookups: Ints, row_bytes: Ints) -> Cycles:
@@ -39,6 +44,7 @@ class Lookup(Kernel):
     rows: int
     part_rows: int
     shared_indices: bool = True
+    dealing: Dealing = UNDEALT
 
     pointwise = False
 
@@ -48,10 +54,10 @@ class Lookup(Kernel):
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
         (table, indices), (out,) = inputs, outputs
-        rows = checked_indices(indices, self.rows) - origin[0] * self.part_rows
+        rows = _own_rows(indices, self.rows, self.dealing) - origin[0] * self.part_rows
         rows = np.broadcast_to(rows, out.shape[1:3])
         outer, index = np.nonzero((rows >= 0) & (rows < table.shape[1]))
-        if self.part_rows < self.rows:
+        if self.part_rows < self.rows * self.dealing.ranks:
             out[...] = -0.0
         held = rows[outer, index]
         out[held // self.part_rows, outer, index] = table[outer, held]
@@ -101,6 +107,7 @@ class Scatter(Kernel):
     shared_indices: bool
     #: Whether the result is the table itself, so that no tile copies its block.
     in_place: bool = False
+    dealing: Dealing = UNDEALT
 
     pointwise = False
 
@@ -110,7 +117,7 @@ class Scatter(Kernel):
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
         (table, indices, updates), (out,) = inputs, outputs
-        rows = np.broadcast_to(checked_indices(indices, self.rows) - origin[2], updates.shape[:2])
+        rows = np.broadcast_to(_own_rows(indices, self.rows, self.dealing) - origin[2], updates.shape[:2])
         outer, index = np.nonzero((rows >= 0) & (rows < out.shape[2]))
         place = index // self.part_indices, outer, rows[outer, index]
         out[...] = table

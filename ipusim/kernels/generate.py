@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.dtypes import Array, DType, Shape
+from ipusim.kernels.dealing import UNDEALT, Dealing
 from ipusim.kernels.elementwise import whole_rounds
 from ipusim.kernels.functions import FUNCTIONS
 from ipusim.kernels.rounding import random_bits
@@ -38,10 +39,7 @@ class Generate(Kernel):
     key: int
     shape: Shape
     is_normal: bool
-    #: For a chip's share of a tensor: which of how many chips it is, and how many elements each has in turn.
-    rank: int = 0
-    ranks: int = 1
-    run_length: int = 1
+    dealing: Dealing = UNDEALT
 
     pointwise = False
 
@@ -56,9 +54,7 @@ class Generate(Kernel):
         for chunk in chunks(out.shape):
             cut = [*(each[part] for each, part in zip(offsets, chunk, strict=False)), *offsets[len(chunk) :]]
             positions = np.asarray(sum(np.meshgrid(*cut, indexing="ij", sparse=True)))
-            if self.ranks > 1:
-                positions = positions + (positions // self.run_length * (self.ranks - 1) + self.rank) * self.run_length
-            bits = random_bits(key, positions)
+            bits = random_bits(key, np.asarray(self.dealing.in_whole(positions)))
             out[chunk] = (_normal if self.is_normal else _uniform)(bits, out.dtype)
 
     def cycles(self, target: Target, work: Work) -> Cycles:

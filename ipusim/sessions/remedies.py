@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
 from ipusim.eager.graph import Graph
-from ipusim.errors import Error
+from ipusim.errors import Error, OffchipFullError
 from ipusim.profiling.fit import Remedy
 from ipusim.profiling.profile import Profile
 
@@ -52,7 +52,11 @@ def fewest_chips(estimate: Callable[[int], E], like: Estimate, count: int) -> E:
         best = estimate(count)
     while count - too_few > 1:
         middle = (too_few + count + 1) // 2
-        if (other := estimate(middle)).profile.memory.fits:
+        try:
+            other = estimate(middle)
+        except OffchipFullError:
+            other = None
+        if other and other.profile.memory.fits:
             count, best = middle, other
         else:
             too_few = middle

@@ -10,7 +10,7 @@ from ipusim.ir.tensor import Tensor
 from ipusim.layout.strides import part_shape
 from ipusim.layout.views import Variable, View
 from ipusim.ops.autodiff.backward import backpropagate
-from ipusim.ops.autodiff.views import total
+from ipusim.ops.primitives.assign import assign
 from ipusim.ops.primitives.map import Map
 from ipusim.ops.primitives.matmul import MatMul
 from ipusim.options import target_of
@@ -70,7 +70,9 @@ class Head:
                 seeds.append((Tensor(graph, View.of(variable)), term))
                 return
             with graph.scope(f"{variable.name}.grad", "GradSum"):
-                sums[variable] = total([sums[variable], term]) if variable in sums else term
+                if variable not in sums:
+                    sums[variable] = graph.new(term.shape, term.dtype, wide=True)
+                assign(sums[variable], lambda total, term: total + term, sums[variable], term)
 
         for number in range(self.slices):
             y = self._slice(number)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ipusim import ops
 from ipusim.dtypes import FLOAT32, INT64
@@ -28,23 +29,21 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Labels:
-    #: What the loss compares the output with. The last axis goes with the output's.
-    values: Tensor
-    #: How many terms the loss has, and how many of them count, as a float32 scalar.
+class Loss:
+    #: What it compares the output with. Their last axis goes with the output's.
+    labels: Tensor
+    #: How many terms it has, and how many of them count, as a float32 scalar.
     size: int
     count: Tensor
-
-
-@dataclass(frozen=True)
-class Loss:
-    #: Takes the output and, if the batch runs in parts, how that is cut.
-    labels: Callable[[Tensor, Cut | None], Labels]
-    #: Takes the output and the labels' values, or some rows of both.
+    #: Takes the output and the labels, or some rows of both.
     terms: Callable[[Tensor, Tensor], Terms]
 
 
-def _classes(logits: Tensor, cut: Cut | None) -> Labels:
+#: Takes the output and, if the batch runs in parts, how that is cut.
+_Kind = Callable[[Tensor, Cut | None], Loss]
+
+
+def _cross_entropy(logits: Tensor, cut: Cut | None) -> Loss:
     if not logits.ndim or logits.shape[-1] < 2:
         raise Error(
             f"cross-entropy needs two or more classes along the last axis, but the output is {list(logits.shape)}; "
@@ -54,10 +53,11 @@ def _classes(logits: Tensor, cut: Cut | None) -> Labels:
         raise Error("cross-entropy would mix the samples: the output's last axis has the batch, and not the classes")
     labels = logits.graph.batch_input(LABELS, logits.shape[:-1], INT64, cut and Cut(cut.shape[:-1], cut.rounds))
     counts = ops.map(lambda label: expr.cast(label != IGNORED_LABEL, FLOAT32), labels, wide=True)
-    return Labels(labels[..., None], labels.size, ops.reduce(counts, "sum", wide=True))
+    terms = partial(_log_likelihoods, iota(logits.graph, logits.shape[-1:], 0))
+    return Loss(labels[..., None], labels.size, ops.reduce(counts, "sum", wide=True), terms)
 
 
-def _cross_entropy(logits: Tensor, labels: Tensor) -> Terms:
+def _log_likelihoods(places: Tensor, logits: Tensor, labels: Tensor) -> Terms:
     chosen = ops.map(lambda label: expr.where(label != IGNORED_LABEL, label, 0), labels)
     chosen = checked(chosen, "a label", 0, logits.shape[-1] - 1)
     top = ops.reduce(logits, "max", -1, keepdims=True)
@@ -73,41 +73,40 @@ def _cross_entropy(logits: Tensor, labels: Tensor) -> Terms:
         share = power / total - expr.cast(place == label, FLOAT32)
         return expr.cast(expr.where(label == IGNORED_LABEL, 0, share * factor), logits.dtype)
 
-    places = iota(logits.graph, logits.shape, logits.ndim - 1)
     return Terms(values, lambda factor: ops.map(slope, powers, total, places, labels, factor))
 
 
-def _elementwise(value: Callable[[Expr, Expr], Expr], slope: Callable[[Expr, Expr], Expr]) -> Loss:
-    def labels(y: Tensor, cut: Cut | None) -> Labels:
-        return Labels(y.graph.batch_input(LABELS, y.shape, y.dtype, cut), y.size, y.graph.full((), y.size))
-
+def _elementwise(value: Callable[[Expr, Expr], Expr], slope: Callable[[Expr, Expr], Expr]) -> _Kind:
     def terms(y: Tensor, labels: Tensor) -> Terms:
         def gradient(factor: Tensor) -> Tensor:
             return ops.map(lambda x, label, factor: expr.cast(slope(x, label) * factor, y.dtype), y, labels, factor)
 
         return Terms(ops.map(value, y, labels, wide=True), gradient)
 
-    return Loss(labels, terms)
+    def loss(y: Tensor, cut: Cut | None) -> Loss:
+        return Loss(y.graph.batch_input(LABELS, y.shape, y.dtype, cut), y.size, y.graph.full((), y.size), terms)
+
+    return loss
 
 
-def _no_labels(y: Tensor, _cut: Cut | None) -> Labels:
-    return Labels(y.graph.full(y.shape, 0), y.size, y.graph.full((), y.size))
+def _output(y: Tensor, _cut: Cut | None) -> Loss:
+    return Loss(y.graph.full(y.shape, 0), y.size, y.graph.full((), y.size), _as_they_are)
 
 
-def _output(y: Tensor, _labels: Tensor) -> Terms:
+def _as_they_are(y: Tensor, _labels: Tensor) -> Terms:
     def gradient(factor: Tensor) -> Tensor:
         return ops.map(lambda factor: expr.cast(factor, y.dtype), factor).broadcast_to(y.shape)
 
     return Terms(y, gradient)
 
 
-LOSSES: dict[str, Loss] = {
-    "cross_entropy": Loss(_classes, _cross_entropy),
+LOSSES: dict[str, _Kind] = {
+    "cross_entropy": _cross_entropy,
     "binary_cross_entropy": _elementwise(
         lambda x, label: expr.maximum(x, 0) - x * label + expr.log1p(expr.exp(-abs(x))),
         lambda x, label: expr.sigmoid(x) - label,
     ),
     "mse": _elementwise(lambda x, label: expr.square(x - label), lambda x, label: 2 * (x - label)),
     "l1": _elementwise(lambda x, label: abs(x - label), lambda x, label: expr.sign(x - label)),
-    "output": Loss(_no_labels, _output),
+    "output": _output,
 }

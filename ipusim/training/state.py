@@ -12,6 +12,7 @@ from ipusim.ir.operators import Loader
 from ipusim.ir.precision import storage_of
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
+from ipusim.kernels.formula import ExprFunction
 from ipusim.layout.mappings import ceil_div
 from ipusim.layout.shares import Group, Share
 from ipusim.layout.views import Variable
@@ -26,6 +27,11 @@ def master_name(name: str) -> str:
 
 def scalar(graph: Builder, name: str, initial: float = 0, dtype: DTypeLike = FLOAT32) -> Tensor:
     return graph.new_state((), dtype, lambda: np.array(initial, dtype), f"({name})", wide=True)
+
+
+def wide_scalar(graph: Builder, name: str, function: ExprFunction, *scalars: Tensor) -> Tensor:
+    """Unlike `ops.map`, this is never folded to a constant, which would be stored in half precision."""
+    return assign(graph.new((), FLOAT32, f"({name})", wide=True), function, *scalars)
 
 
 def has_half_state(graph: Builder) -> bool:

@@ -92,7 +92,8 @@ def _clipped(factor: Tensor, gradients: Iterable[Tensor], limit: float) -> Tenso
     """The factor that brings the gradients' norm, taken over all of them, down to the limit."""
     # The limit's square is brought low in float32's range, so that those of exploding gradients stay finite.
     scale = 2.0 ** max(min(round(math.log2(1e-12 / limit)), 0), -100)
-    each = [ops.map(lambda x: expr.cast(x, FLOAT32), _squares(g, scale), wide=True)[None] for g in gradients]
+    sums = (_squares(gradient, scale)[None] for gradient in gradients)
+    each = [x if x.dtype == FLOAT32 else ops.map(lambda x: expr.cast(x, FLOAT32), x, wide=True) for x in sums]
     total = over_shares(ops.reduce(concatenate(each), "sum", wide=True), "sum")
     return ops.map(
         lambda factor, total: expr.minimum(factor, limit * scale / expr.sqrt(total)), factor, total, wide=True

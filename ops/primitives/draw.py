@@ -7,11 +7,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ipusim.dtypes import compute_type
+from ipusim.dtypes import Shape, compute_type
 from ipusim.eager.graph import Graph
 from ipusim.ir.builder import Builder
-from ipusim.ir.operators import Lane, Op, Origin, Primitive, Result
+from ipusim.ir.operators import Op, Origin, PositionalLane, Primitive, Result
 from ipusim.ir.tensor import Tensor
+from ipusim.kernels.dealing import UNDEALT, Dealing
 from ipusim.kernels.generate import Generate
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.views import Variable, View
@@ -28,8 +29,7 @@ class Draw(Primitive):
 
     stream: str
     is_normal: bool
-    #: With tensor parallelism, how many elements of the whole each chip has in turn; 0 if each has all.
-    run_length: int = field(default=0, repr=False)
+    dealing: Dealing = field(default=UNDEALT, repr=False)
 
     is_pure = False
     why_not_static = "a shape depends on random numbers"
@@ -41,14 +41,15 @@ class Draw(Primitive):
     def results(self, like: Tensor, draws: Tensor) -> Result:
         return Result(like.shape, compute_type(like.dtype), wide=True)
 
-    def lanes(self, like: Tensor, draws: Tensor) -> list[Lane]:
-        return [(axis, (axis, None)) for axis in range(like.ndim)]
+    def positional_lanes(self, like: Tensor, draws: Tensor) -> list[PositionalLane]:
+        return [("", (axis, None, axis)) for axis in range(like.ndim)]
+
+    def dealt(self, ranks: int, stride: int, like: Shape) -> "Draw":
+        return replace(self, dealing=Dealing(ranks, stride))
 
     def emit(self, graph: Graph, y: Tensor, like: Tensor, draws: Tensor) -> None:
         digest = hashlib.blake2b(f"{graph.options['seed']} {self.stream}".encode(), digest_size=8).digest()
-        kernel = Generate(int.from_bytes(digest, "little"), y.shape, self.is_normal)
-        if self.run_length:
-            kernel = replace(kernel, ranks=graph.deployment.tensor_parallel, run_length=self.run_length)
+        kernel = Generate(int.from_bytes(digest, "little"), y.shape, self.is_normal, self.dealing)
         boxes = graph.mappings.best_spread([like.view], y.shape, y.dtype)
         graph.launch("random", Vertices(kernel, y.shape, boxes, (draws.view,), (y.view,)))
 

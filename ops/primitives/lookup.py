@@ -1,23 +1,26 @@
 """Reading and writing by indices that are known only at run time. Each is the other's gradient."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
-from ipusim.dtypes import INT64, Shape, compute_type
+from ipusim.dtypes import INT64, Shape, compute_type, is_float
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
-from ipusim.ir.operators import Lane, Primitive, Result
+from ipusim.ir.operators import Lane, PositionalLane, Primitive, Result
 from ipusim.ir.tensor import Tensor, check_tensors, is_wide, normal_axis
 from ipusim.kernels import expr
 from ipusim.kernels import gather as kernels
+from ipusim.kernels.dealing import UNDEALT, Dealing
 from ipusim.kernels.formula import ExprFunction
 from ipusim.kernels.reduce import identity
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes, column
 from ipusim.layout.mappings import blocked, ceil_div
 from ipusim.layout.memo import memo
+from ipusim.layout.strides import axis_of
 from ipusim.ops.emitting.blocks import launch_blocks
 from ipusim.ops.emitting.reduction_tree import combine_into
 from ipusim.ops.primitives.map import cast, map
@@ -29,7 +32,18 @@ from ipusim.planning.simple import plan_lookup, plan_offchip_lookup, plan_scatte
 
 
 @dataclass(frozen=True)
-class Lookup(Primitive):
+class _ByIndex(Primitive):
+    """Its first input is a table (outer, row, inner), of whose rows a chip may have only its share."""
+
+    dealing: Dealing = field(default=UNDEALT, repr=False, kw_only=True)
+
+    def dealt(self, ranks: int, stride: int, table: Shape) -> Self:
+        run = stride // table[2]
+        return replace(self, dealing=Dealing(ranks, run)) if axis_of(table, stride, ranks) == 1 else self
+
+
+@dataclass(frozen=True)
+class Lookup(_ByIndex):
     """table (outer, row, inner) at indices (outer or 1, index) gives (outer, index, inner)."""
 
     def results(self, table: Tensor, indices: Tensor) -> Result:
@@ -43,6 +57,9 @@ class Lookup(Primitive):
     def lanes(self, table: Tensor, indices: Tensor) -> list[Lane]:
         return [(0, (0, None if indices.shape[0] == 1 else 0)), (1, (None, 1)), (2, (2, None))]
 
+    def positional_lanes(self, table: Tensor, indices: Tensor) -> list[PositionalLane]:
+        return [("sum", (1, None, None))] if is_float(table.dtype) else []
+
     def gradient(self, dy: Tensor, y: Tensor, table: Tensor, indices: Tensor) -> Gradients:
         nothing = y.graph.full(table.shape, 0, table.dtype)
         return [lambda: scatter_rows(nothing, indices, dy, "sum", wide=is_wide(table)), None]
@@ -52,7 +69,10 @@ class Lookup(Primitive):
             return
         rows, storage, shared = table.shape[1], table.view.storage, indices.shape[0] == 1
         if any(variable.is_offchip for variable in table.view.variables):
-            kernel, lengths = kernels.Lookup(rows, rows, shared), plan_offchip_lookup(y.shape, graph.target.tiles)
+            kernel, lengths = (
+                kernels.Lookup(rows, rows, shared, self.dealing),
+                plan_offchip_lookup(y.shape, graph.target.tiles),
+            )
             launch_blocks(graph, "lookup", kernel, y, (table, indices), (1, *y.shape), (1, *lengths), storage)
             return
         sizes, is_mapped = (rows, *y.shape), graph.mappings.is_mapped(table.view)
@@ -61,7 +81,7 @@ class Lookup(Primitive):
         )
         planned = plan_lookup(sizes, storage, Limits.of(graph), own, is_mapped=is_mapped, shared_indices=shared)
         part_rows, *block = planned
-        kernel, shape = kernels.Lookup(rows, part_rows, shared), (ceil_div(rows, part_rows), *y.shape)
+        kernel, shape = kernels.Lookup(rows, part_rows, shared, self.dealing), (ceil_div(rows, part_rows), *y.shape)
         blocks = homes if homes and planned == own else (1, *block)
         launch_blocks(graph, "lookup", kernel, y, (table, indices), shape, blocks, storage)
 
@@ -102,7 +122,7 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Scatter(Primitive):
+class Scatter(_ByIndex):
     """table (outer, row, inner), with updates (outer, index, inner) applied at indices (outer or 1, index).
 
     `operation` is sum, product, max, min, or replace, for which the last of equal indices wins.
@@ -118,6 +138,9 @@ class Scatter(Primitive):
 
     def lanes(self, table: Tensor, indices: Tensor, updates: Tensor) -> list[Lane]:
         return [(0, (0, None if indices.shape[0] == 1 else 0, 0)), (2, (2, None, 2))]
+
+    def positional_lanes(self, table: Tensor, indices: Tensor, updates: Tensor) -> list[PositionalLane]:
+        return [("", (1, None, None, 1))] if self.operation != "replace" else []
 
     def gradient(self, dy: Tensor, y: Tensor, table: Tensor, indices: Tensor, updates: Tensor) -> Gradients:
         graph, operation = y.graph, self.operation
@@ -183,7 +206,7 @@ class Scatter(Primitive):
         else:
             start = table[None].pad([(0, shape[0] - 1), *[(0, 0)] * 3], identity(operation, table.dtype))
             out = graph.new(shape, compute_type(table.dtype), f"{graph.scope_name} partials", wide=True)
-        kernel = kernels.Scatter(operation, rows, part_indices, shared)
+        kernel = kernels.Scatter(operation, rows, part_indices, shared, dealing=self.dealing)
         graph.launch("scatter", Vertices(kernel, shape, boxes, (start.view, indices.view, updates.view), (out.view,)))
         if shape[0] > 1:
             combine_into(graph, y, out, operation)

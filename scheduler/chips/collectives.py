@@ -6,6 +6,7 @@ import numpy as np
 
 from ipusim.deployment import Deployment
 from ipusim.dtypes import device_bytes
+from ipusim.errors import Error
 from ipusim.graph.mappings import tile_counts
 from ipusim.graph.tile_graph import Place, Task, TileGraph
 from ipusim.ir.operators import Origin
@@ -40,6 +41,27 @@ def _batches(graph: TileGraph, variables: list[Variable]) -> list[list[Variable]
         batches.setdefault(before_bytes // batch_bytes, []).append(variable)
         before_bytes += variable.chip_bytes
     return list(batches.values())
+
+
+def check_in_step(graph: TileGraph, tasks: Sequence[Task]) -> None:
+    """The chips of tensor parallelism run as one, so no branch or loop may go by what they have a share of."""
+    if not (flags := {flag: task for task in tasks for flag in task.flags}):
+        return
+    own = {v for v in (*graph.resident, *graph.inputs.values()) if any(s.group == "tensor_parallel" for s in v.shares)}
+    before = 0
+    while len(own) > before:
+        before = len(own)
+        for task in tasks:
+            kernel = task.place.collective
+            is_agreed = (
+                kernel and kernel.group == "tensor_parallel" and (kernel.is_in_pieces or kernel.kind == "all-gather")
+            )
+            own.update(() if is_agreed or own.isdisjoint(task.reads) else task.writes)
+    for flag in own.intersection(flags):
+        raise Error(
+            f"whether {flags[flag].shares[-1][0].name} runs depends on a chip's own share of the data, but all chips "
+            "must take the same path; agree on the condition with ops.all_reduce"
+        )
 
 
 def collective_exchange(kernel: Collective, vertices: Sequence[Vertices], tiles: int) -> Exchange:

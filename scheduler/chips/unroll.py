@@ -13,6 +13,7 @@ from dataclasses import replace
 from ipusim.dtypes import Array
 from ipusim.errors import Error
 from ipusim.graph.instructions import Branch, Instruction, Loop, Release, Run, While
+from ipusim.kernels.gather import Lookup, Scatter
 from ipusim.kernels.generate import Generate
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout import shares
@@ -193,7 +194,9 @@ class Unrolled:
             )
             kernel = each.kernel
             if isinstance(kernel, Generate):  # Each replica draws numbers of its own.
-                kernel = replace(kernel, key=kernel.key ^ (member.replica << 48), rank=member.rank)
+                kernel = replace(kernel, key=kernel.key ^ (member.replica << 48))
+            if isinstance(kernel, Generate | Lookup | Scatter) and kernel.dealing.ranks > 1:
+                kernel = replace(kernel, dealing=kernel.dealing._replace(rank=member.rank))
             yield replace(each, kernel=kernel, inputs=inputs, outputs=outputs)
 
     def _twin(self, variable: Variable, member: Member, part: int) -> Variable:

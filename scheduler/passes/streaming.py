@@ -5,7 +5,7 @@ Lookups and updates of rows are left as they are. They move just their rows.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from ipusim.dtypes import device_bytes
@@ -13,7 +13,9 @@ from ipusim.graph.instructions import Branch, Loop
 from ipusim.graph.tile_graph import Block, Place, Task, TileGraph
 from ipusim.ir.operators import Origin
 from ipusim.kernels.elementwise import copy_vertices
+from ipusim.layout.boxes import Boxes
 from ipusim.layout.mappings import blocked, ceil_div
+from ipusim.layout.regions import covered, stack
 from ipusim.layout.views import Part, Variable, View
 from ipusim.scheduler.offchip import IoTiles, rows_moved
 from ipusim.scheduler.passes.twins import in_copy, piece_of, twin, with_parts
@@ -68,12 +70,10 @@ class Streamer:
             used[part.source][part] = None
         if not used:
             return
-        written = {variable for task in tasks for variable in task.writes}
         copies: dict[View, Variable] = {}
         moved: dict[Part, Part] = {}
         for variable, parts in used.items():
-            pieces = set(map(piece_of, parts))
-            is_sliced = len(pieces) == 1 or (variable not in written and sum(x.size for x in pieces) < variable.size)
+            is_sliced = _are_apart(set(map(piece_of, parts)))
             for part in parts:
                 if (piece := piece_of(part) if is_sliced else View.of(variable)) not in copies:
                     copies[piece] = twin(self._graph, piece)
@@ -86,7 +86,8 @@ class Streamer:
         like = replace(tasks[0], shares=tasks[0].shares[-1:], blocks=blocks, place=place)
         if loads := [(piece, View.of(copy)) for piece, copy in copies.items() if _is_read(copy, tasks)]:
             self._load(run[0], like, loads)
-        if stores := [(View.of(copy), piece) for piece, copy in copies.items() if piece.variables[0] in written]:
+        written = {variable for task in tasks for variable in task.writes}
+        if stores := [(View.of(copy), piece) for piece, copy in copies.items() if copy in written]:
             self._after[run[-1]].append(self._transfer(like, "store", stores))
             self._written.update({piece.variables[0]: run[-1] for _, piece in stores})
 
@@ -140,6 +141,14 @@ def _offchip_parts(task: Task) -> Iterator[Part]:
         if rows_moved(each):
             views = tuple(view for view in views if view != each.inputs[0])
         yield from (p for view in views for p in view.parts if isinstance(p.source, Variable) and p.source.is_offchip)
+
+
+def _are_apart(pieces: Collection[View]) -> bool:
+    """Whether these pieces of one variable have no element in common."""
+    if len(pieces) == 1:
+        return True
+    tables = [table for piece in pieces for _, table in piece.pull_variables(Boxes.whole(piece.shape))]
+    return covered(stack(tables)) == sum(piece.size for piece in pieces)
 
 
 def _on_copies(task: Task, moved: dict[Part, Part]) -> Task:

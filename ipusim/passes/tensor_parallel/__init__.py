@@ -12,9 +12,10 @@ from ipusim.layout.shares import Share
 from ipusim.layout.strides import part_shape
 from ipusim.layout.views import Variable, View
 from ipusim.ops.primitives.collectives import gathered, own_share, reduced
-from ipusim.ops.primitives.draw import Draw
 from ipusim.options import Options
+from ipusim.passes.dead_code import drop_dead_code
 from ipusim.passes.tensor_parallel.choosing import Chooser, starts_sharding
+from ipusim.passes.tensor_parallel.joining import join_all_reduces
 from ipusim.tracing.tracer import Tracer
 
 
@@ -30,7 +31,7 @@ def share_tensors(graph: OperatorGraph, options: Options) -> OperatorGraph:
             f"the model cannot be spread over {parts} chips by tensor parallelism: "
             f"none of its matmuls, convolutions and lookups has a weight with an axis that is a multiple of {parts}"
         )
-    shared = _Sharer(graph, new, chooser).graph()
+    shared = drop_dead_code(join_all_reduces(_Sharer(graph, new, chooser).graph(), options), options)
     if left := [op.origin.name for op, is_shared in starts.items() if op.primitive.has_plans and not is_shared]:
         note = f"Tensor parallelism leaves {len(left):,} product(s) whole on every chip; the first is in {left[0]}."
         return replace(shared, notes=(*shared.notes, note))
@@ -99,8 +100,8 @@ class _Sharer:
             return
         sharding, outputs = self._chooser.shardings[op], tuple(self._written(op))
         inputs = tuple(map(self._view, op.inputs, sharding.inputs))
-        if isinstance(op.primitive, Draw):
-            op = replace(op, primitive=replace(op.primitive, run_length=sharding.outputs[0]))
+        if op.inputs and sharding.inputs[0]:
+            op = replace(op, primitive=op.primitive.dealt(self._parts, sharding.inputs[0], op.inputs[0].shape))
         if not sharding.combining:
             new.extend([part_op(op, inputs, outputs)])
             return

@@ -39,6 +39,7 @@ class Chooser:
         for op in self._ops:
             for variable in dict.fromkeys(op.reads):
                 self._readers[variable].append(op)
+        self._of_backward = {v for op in self._ops if op.is_backward and not op.overwrites for v in op.writes}
         self.strides: dict[Variable, int] = dict.fromkeys(undivided, WHOLE)
         self.shardings: dict[Op, Sharding] = {}
         #: What follows element by element from an all-reduce.
@@ -63,6 +64,9 @@ class Chooser:
         """The strides in which its variables are read. If none suit, a chip picks its share from the whole."""
         found = source_strides(view, stride, self._parts) if stride else None
         return [(variable, WHOLE) for variable in view.variables] if found is None else found
+
+    def _sharding(self, op: Op, position: int, stride: int) -> Sharding | None:
+        return sharding_for(self._builder, op, position, stride, self._parts, on_chips=True)
 
     def _settle(self, op: Op, sharding: Sharding) -> None:
         self.shardings[op] = sharding
@@ -92,7 +96,7 @@ class Chooser:
             return Sharding.uniform(op, WHOLE)
         if out not in self.strides:
             return self._cheapest(op)
-        found = self.strides[out] and sharding_for(self._builder, op, len(op.inputs), self.strides[out], self._parts)
+        found = self.strides[out] and self._sharding(op, len(op.inputs), self.strides[out])
         return found or Sharding.uniform(op, WHOLE)
 
     def _cheapest(self, op: Op) -> Sharding:
@@ -103,16 +107,29 @@ class Chooser:
         costs: dict[Sharding, float] = {}
         for position, view in enumerate(op.inputs):
             stride = self.stride_of(view)
-            if found := stride and sharding_for(self._builder, op, position, stride, self._parts):
+            if found := stride and self._sharding(op, position, stride):
                 costs.setdefault(found, self._sent(op, found))
         if starts_sharding(op) and not (costs and min(costs.values()) == 0):
             for found in self._starts(op):
                 # A result that is shared will have to be gathered, or its like summed, sooner or later.
-                costs.setdefault(found, self._sent(op, found) + op.outputs[0].size * (not found.combining))
-        best = min(costs, key=costs.__getitem__, default=whole)
-        # The stream that residual blocks add their sums to stays whole, or each block would gather it again.
-        is_stream = op.primitive.is_elementwise and any(self._is_summed(view.whole) for view in op.inputs)
-        return whole if is_stream and not op.is_backward else best
+                later = 0 if found.combining else op.outputs[0].size + self._tied_size(op)
+                costs.setdefault(found, self._sent(op, found) + later)
+        return whole if self._is_stream(op) else min(costs, key=costs.__getitem__, default=whole)
+
+    def _tied_size(self, op: Op) -> int:
+        """Unless a table that trains is shared by rows, the output layer that is tied to it must sum its results."""
+        tables = (v for v in op.inputs[0].variables if v in self._graph.state and not op.primitive.has_plans)
+        products = (each for v in tables for each in self._readers[v] if each.primitive.has_plans)
+        return sum(2 * each.outputs[0].size for each in products if not each.is_backward)
+
+    def _is_stream(self, op: Op) -> bool:
+        """What residual blocks add their sums to stays whole, or each block would gather it again.
+
+        The backward pass does not gather for that what the forward pass has kept.
+        """
+        has_sum = op.primitive.is_elementwise and any(self._is_summed(view.whole) for view in op.inputs)
+        shared = (variable for variable in op.reads if self.strides.get(variable))
+        return has_sum and (not op.is_backward or all(variable in self._of_backward for variable in shared))
 
     def _is_summed(self, variable: Variable | None) -> bool:
         return variable in self._summed and not self.strides[variable]
@@ -150,9 +167,7 @@ class Chooser:
             counts = (count * self._parts for count in _SIDE_BY_SIDE if view.shape[axis] % (count * self._parts) == 0)
             strides = (math.prod(view.shape[axis:]) // count for count in counts)
             usable = (stride for stride in strides if source_strides(view, stride, self._parts))
-            ways = [
-                found for stride in usable if (found := sharding_for(self._builder, op, position, stride, self._parts))
-            ]
+            ways = [found for stride in usable if (found := self._sharding(op, position, stride))]
             yield from ([way for way in ways if self._lasts(op.outputs[0], way.outputs[0])] or ways)[:1]
 
     def _lasts(self, result: View, stride: int) -> bool:
@@ -163,7 +178,7 @@ class Chooser:
                 for position, view in () if op.is_backward else enumerate(op.inputs):
                     for steps in (steps for source, steps in view.parts if source == variable):
                         after = forwards(steps, own, self._parts)
-                        if not after or not sharding_for(self._builder, op, position, after, self._parts):
+                        if not after or not self._sharding(op, position, after):
                             return False
                         pending += [(op.outputs[0].whole, after)] * op.primitive.is_elementwise
         return True
@@ -179,7 +194,7 @@ class Chooser:
             result, is_whole = op.outputs[0].whole, self.shardings[op] == Sharding.uniform(op, WHOLE)
             if result and is_whole and len(op.outputs) == len(wants[result]) == 1 and result not in overwritten:
                 (stride,) = wants[result]
-                if found := stride and sharding_for(self._builder, op, len(op.inputs), stride, self._parts):
+                if found := stride and self._sharding(op, len(op.inputs), stride):
                     self.shardings[op], self.strides[result] = found, stride
             for view, stride in zip(op.inputs, self.shardings[op].inputs, strict=True):
                 for variable, own in self.wanted(view, stride):
