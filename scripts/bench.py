@@ -202,6 +202,33 @@ def llama_memory(_folder: Path) -> Result:
     return Result(llama_estimate().peak_bytes / MB, 2000, "MB")
 
 
+_TRAINING = "precision='float16', partials='float16', optimizer_precision='float16', recompute=True"
+#: Published training runs, as near as the examples come to them.
+SYSTEMS = {
+    "bert": "'example:bert_large', Adam(), loss='mse', ipus=8, replicas=2, micro_batches=32, shard_optimizer=True, "
+    "memory_proportion=0.34, dims={'batch': 512}",
+    "resnet50": "'example:resnet50', LARS(), replicas=256, micro_batches=2, memory_proportion=0.15, "
+    "dims={'batch': 10240}",
+}
+
+
+@functools.cache
+def system_estimate(name: str) -> Cost:
+    session = f"TrainingSession({SYSTEMS[name]}, target='bow', {_TRAINING})"
+    return measured(f"from ipusim import LARS, Adam, TrainingSession\nassert {session}.estimate().memory.fits")
+
+
+def system_time(name: str, folder: Path) -> Result:
+    work = resnet50(folder)
+    reference = ReferenceEvaluator(onnx.load(work.path))
+    peer = race(lambda: None, lambda: reference.run(None, work.inputs), rounds=2).peer
+    return Result(1000 * system_estimate(name).seconds, peer, "ms")
+
+
+def system_memory(name: str, _folder: Path) -> Result:
+    return Result(system_estimate(name).peak_bytes / MB, 2000, "MB")
+
+
 def run_on_actors(make: Make, folder: Path) -> Result:
     work = make(folder)
     return Result(*on_actors(work.path, work.inputs), "ms")
@@ -232,6 +259,8 @@ ROWS = {
     "estimate/layers": Row(estimate_of_96_layers, "6 equal layers", 4),
     "llama/time": Row(llama_time, "ResNet-50's estimate", 20),
     "llama/space": Row(llama_memory, "2 GB", 1),
+    **{f"training/{name}": Row(partial(system_time, name), "onnx.reference run", 15) for name in SYSTEMS},
+    **{f"space/{name}": Row(partial(system_memory, name), "2 GB", 1) for name in SYSTEMS},
     "ray/resnet50": Row(partial(run_on_actors, resnet50), "local run", 4),
 }
 

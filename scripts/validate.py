@@ -4,6 +4,7 @@ import argparse
 import csv
 import runpy
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ LIMITS = {
     "memory": (0.145, 0.43),
 }
 HARDWARE_LIMIT = 0.07
+TRAINING_LIMIT = 0.40
 
 
 def read(path: Path) -> list[dict[str, str]]:
@@ -32,6 +34,15 @@ def score(folder: Path, row: dict[str, str]) -> dict[str, float]:
     sys.dont_write_bytecode = True
     errors = runpy.run_path(str(folder / "score.py"))["errors"]([row])
     return {kind: signed[0] for kind, signed in errors.items()}
+
+
+def score_system(folder: Path, row: dict[str, str]) -> tuple[float, float]:
+    """A whole system's signed error of time, and how full its fullest tile is."""
+    sys.dont_write_bytecode = True
+    sys.path.append(str(folder))
+    with tempfile.TemporaryDirectory() as scratch:
+        summary, error = runpy.run_path(str(folder / "score_systems.py"))["estimate"](row, Path(scratch))
+    return error, summary["memory"]["max_tile_bytes"] / summary["memory"]["tile_capacity"]
 
 
 def plot(tables: dict[str, list[tuple[dict[str, str], dict[str, float]]]], path: Path) -> None:
@@ -52,7 +63,7 @@ def plot(tables: dict[str, list[tuple[dict[str, str], dict[str, float]]]], path:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=f"{__doc__} Exits 1 if an error is over its limit.")
-    parser.add_argument("folder", type=Path, help="holds score.py, poplibs_cycles.csv and hardware_cycles.csv")
+    parser.add_argument("folder", type=Path, help="holds the published tables and their scorers")
     parser.add_argument("--plot", type=Path, metavar="F.png", help="also draw the plot; needs matplotlib")
     arguments = parser.parse_args()
     with ProcessPoolExecutor() as pool:
@@ -60,6 +71,8 @@ def main() -> int:
             list(zip(rows, pool.map(partial(score, arguments.folder), rows), strict=True))
             for rows in (read(arguments.folder / f"{name}_cycles.csv") for name in ("poplibs", "hardware"))
         )
+        trainings = [row for row in read(arguments.folder / "systems.csv") if row["kind"] == "training"]
+        systems = list(pool.map(partial(score_system, arguments.folder), trainings))
     over = []
     for kind, limits in LIMITS.items():
         sizes = np.abs([errors[kind] for _, errors in simulated if kind in errors])
@@ -70,6 +83,10 @@ def main() -> int:
     for row, errors in measured:
         print(f"{row['name']:16} hardware  {errors[row['kind']]:+7.1%}")
         if abs(errors[row["kind"]]) > HARDWARE_LIMIT:
+            over.append(row["name"])
+    for row, (error, fullest) in zip(trainings, systems, strict=True):
+        print(f"{row['name']:24} time {error:+7.1%}  fullest tile {fullest:4.0%}")
+        if abs(error) > TRAINING_LIMIT or fullest > 1:
             over.append(row["name"])
     if arguments.plot:
         plot({"Graphcore's simulator (IPUModel)": simulated, "Measured on hardware": measured}, arguments.plot)

@@ -108,6 +108,9 @@ def _setting(kind: _Meaning, name: str, value: Any) -> Setting:
     if kind in OPTIONS and (entry := OPTIONS[kind].kind.entry) and isinstance(value, str | Mapping):
         cell = value if isinstance(value, str) else ",".join(f"{key}:{each}" for key, each in value.items())
         return Setting(kind, name, entry.parse(cell), cell)
+    if (kind, name) == ("option", "offload") and isinstance(value, str | list | tuple):
+        names = [each for each in value.split("+") if each != "none"] if isinstance(value, str) else list(value)
+        return Setting(kind, name, names, "+".join(map(str, names)) or "none")
     if kind == "option" and callable(value):
         return Setting(kind, name, value, getattr(value, "__name__", "a function"))
     if not (value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))):

@@ -323,6 +323,24 @@ def test_a_pipeline_of_replicas_has_its_chips_links_and_a_band_for_each_chip(bro
     page.close()
 
 
+def test_a_system_shows_its_offchip_memory_io_tiles_and_wires(browser, tmp_path):
+    profile = ipusim.estimate("example:mlp", tiles=8, io_tiles=2, offload="weights", tensor_parallel=2)
+    ipusim.save_report(profile, tmp_path / "report.html")
+    page, problems = open_page(browser, tmp_path / "report.html")
+    drawn(page)
+    check_figures(page, profile.summary())
+    assert "(2 for I/O), in tensor-parallel groups of 2" in page.inner_text("#machine")
+    assert page.is_visible('[data-key="memory.offchip_bytes"]')
+    assert "Off-chip memory holds" in page.inner_text("#memory-verdict")
+    assert "The busiest wire leads from IPU 0 to IPU 1" in page.inner_text("#links-caption")
+    assert "chip 0 to its tensor-parallel peers" in page.inner_text("#link-table")
+    assert "The run waits for off-chip memory" in page.inner_text("#finding-list")
+    fetch = next(event for event in profile.events() if profile.steps[event.step].is_background)
+    middle = fetch.start_cycle + profile.steps[fetch.step].trip_cycles.total / 2
+    assert painted(page, [(middle, 7), (middle, 0)]) == ["link", "waiting"]
+    assert problems == []
+
+
 def test_a_profile_of_version_1_shows_itself_in_a_notebook_and_says_that_it_is_binned(browser, tmp_path, monkeypatch):
     monkeypatch.setattr(tile_arrays, "_MAX_FIGURES", 1)
     profile = ipusim.load_profile(Path(__file__).parents[1] / "data" / "logsumexp_v1.profile")

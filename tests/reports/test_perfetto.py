@@ -70,6 +70,16 @@ def test_a_scheduled_pipeline_keeps_each_chip_as_busy_as_its_summary_says(tmp_pa
     assert busy == [chip["busy_cycles"] for chip in profile.summary()["chips"]]
 
 
+def test_io_tiles_have_a_track_of_their_own(tmp_path):
+    profile = ipusim.estimate("example:mlp", tiles=8, io_tiles=2, offload="weights", tensor_parallel=2)
+    ipusim.save_trace(profile, tmp_path / "trace.json")
+    slices = [each for each in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if each["ph"] == "X"]
+    assert {each["name"] for each in slices if each["cat"] == "i/o tiles"} == {"fetch"}
+    assert 2 * sum(each["args"].get("offchip_bytes", 0) for each in slices) == profile.summary()["offchip_bytes"]
+    assert {each["args"].get("group") for each in slices} == {None, "tensor_parallel"}
+    traced(profile, tmp_path)
+
+
 def test_chips_overlap_and_a_copy_shows_on_both(tmp_path):
     _, tracks = traced(two_chip_profile(2), tmp_path)
     first, second = tracks["Chip 0", "Supersteps"], tracks["Chip 1", "Supersteps"]

@@ -5,6 +5,7 @@ import pytest
 
 import ipusim
 from ipusim import ops
+from ipusim.cli import main
 from support.chips import check_rules, feeds_for, residual_network, run_on_chips, text_model
 from support.models import onnxruntime_outputs
 from support.running import assert_same_bits
@@ -169,3 +170,14 @@ def test_what_cannot_be_done_is_named(options, message):
 def test_a_chip_without_offchip_memory_has_no_remote_buffers():
     with pytest.raises(ipusim.Error, match="gc2 has no off-chip memory for a remote buffer"):
         ipusim.Graph("gc2").remote_buffer(4)
+
+
+def test_offloading_is_a_flag_and_can_be_swept(capsys):
+    words = "estimate example:mlp --tiles 8 --offload weights --offload cache --io-tiles 2 --tensor-parallel 2"
+    assert main(words.split()) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    for words in ("Off the chip holds", "Busiest wire: from IPU 0 to IPU 1", "The run waits for off-chip memory"):
+        assert words in printed
+    rows = ipusim.sweep("example:mlp", {"offload": ["none", "cache+weights", ["weights"], []]}, tiles=8)
+    assert [row["offload"] for row in rows] == ["none", "cache+weights", "weights", "none"]
+    assert [row["offchip_bytes"] > 0 for row in rows] == [False, True, True, False]
