@@ -20,7 +20,16 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 from bench_ray import on_actors
-from bench_workloads import Workload, elements, equal_layers, layers, log_sum_exp, minilm_8x128, resnet50
+from bench_workloads import (
+    Workload,
+    elements,
+    equal_layers,
+    layers,
+    log_sum_exp,
+    minilm_8x128,
+    resnet50,
+    with_external_data,
+)
 from onnx.reference import ReferenceEvaluator
 from threadpoolctl import threadpool_limits
 
@@ -205,28 +214,28 @@ def llama_memory(_folder: Path) -> Result:
 _TRAINING = "precision='float16', partials='float16', optimizer_precision='float16', recompute=True"
 #: Published training runs, as near as the examples come to them.
 SYSTEMS = {
-    "bert": "'example:bert_large', Adam(), loss='mse', ipus=8, replicas=2, micro_batches=32, shard_optimizer=True, "
+    "bert_large": "Adam(), loss='mse', ipus=8, replicas=2, micro_batches=32, shard_optimizer=True, "
     "memory_proportion=0.34, dims={'batch': 512}",
-    "resnet50": "'example:resnet50', LARS(), replicas=256, micro_batches=2, memory_proportion=0.15, "
-    "dims={'batch': 10240}",
+    "resnet50": "LARS(), replicas=256, micro_batches=2, memory_proportion=0.15, dims={'batch': 10240}",
 }
 
 
 @functools.cache
-def system_estimate(name: str) -> Cost:
-    session = f"TrainingSession({SYSTEMS[name]}, target='bow', {_TRAINING})"
-    return measured(f"from ipusim import LARS, Adam, TrainingSession\nassert {session}.estimate().memory.fits")
+def system_estimate(name: str, folder: Path) -> Cost:
+    session = f"TrainingSession(sys.argv[1], {SYSTEMS[name]}, target='bow', {_TRAINING})"
+    work = f"from ipusim import LARS, Adam, TrainingSession\nassert {session}.estimate().memory.fits"
+    return measured(work, with_external_data(folder, name))
 
 
 def system_time(name: str, folder: Path) -> Result:
     work = resnet50(folder)
     reference = ReferenceEvaluator(onnx.load(work.path))
     peer = race(lambda: None, lambda: reference.run(None, work.inputs), rounds=2).peer
-    return Result(1000 * system_estimate(name).seconds, peer, "ms")
+    return Result(1000 * system_estimate(name, folder).seconds, peer, "ms")
 
 
-def system_memory(name: str, _folder: Path) -> Result:
-    return Result(system_estimate(name).peak_bytes / MB, 2000, "MB")
+def system_memory(name: str, folder: Path) -> Result:
+    return Result(system_estimate(name, folder).peak_bytes / MB, 2000, "MB")
 
 
 def run_on_actors(make: Make, folder: Path) -> Result:
@@ -272,7 +281,7 @@ def hardware() -> str:
 
 
 def line(name: str, ours: str, theirs: str, peer: str, ratio: str, limit: str, verdict: str = "") -> None:
-    print(f"{name:<18}{ours:>10}{theirs:>10} {peer:<21}{ratio:>7}{limit:>7}  {verdict}".rstrip(), flush=True)
+    print(f"{name:<21}{ours:>10}{theirs:>10} {peer:<21}{ratio:>7}{limit:>7}  {verdict}".rstrip(), flush=True)
 
 
 def main() -> int:

@@ -41,6 +41,13 @@ def resnet50(folder: Path) -> Workload:
     return Workload(path, ipusim.Session(path, dims={"batch": 1}).random_inputs())
 
 
+def with_external_data(folder: Path, example: str) -> Path:
+    """An estimate of this file reads hardly any weights."""
+    path = folder / f"{example}_external.onnx"
+    onnx.save(load_example(example), path, save_as_external_data=True, location=f"{path.name}.data")
+    return path
+
+
 def minilm_8x128(_folder: Path) -> Workload:
     return Workload(minilm(), minilm_inputs(8, 128))
 

@@ -46,7 +46,7 @@ class Collective(Kernel):
         inputs, (out,) = [each.inputs[0] for each in vertices], own.outputs
         in_pieces = self.is_in_pieces
         if self.kind == "reduce-scatter":
-            kernel = _combining(self.operation, out.dtype, self.members)
+            kernel = combining(self.operation, out.dtype, self.members)
             terms = inputs if in_pieces else [_share(each, member) for each in inputs]
             yield Vertices(kernel, own.shape, self.boxes_of(member, own.boxes), tuple(terms), (out,))
             return
@@ -65,14 +65,14 @@ class Collective(Kernel):
         """Of the first member. What the others send to an all-gather lands in place."""
         terms = self.members if self.kind == "reduce-scatter" else 1
         (storage,), elements = work.input_types, self.boxes_of(0, work.boxes).count(target.tiles)
-        kernel, has_work = _combining(self.operation, storage, terms), terms > 1 or not self.is_in_pieces
+        kernel, has_work = combining(self.operation, storage, terms), terms > 1 or not self.is_in_pieces
         return kernel.cycles_for(target, (storage,) * terms, work.output_types[0], elements * has_work)
 
     def flops(self, work: Work) -> int:
         if self.kind == "all-gather":
             return 0
         elements = work.boxes.size // (self.members if self.is_in_pieces else 1)
-        return _combining(self.operation, work.input_types[0], self.members).formula.flops * elements
+        return combining(self.operation, work.input_types[0], self.members).formula.flops * elements
 
 
 def in_pieces(group: Group, members: int, operation: str) -> tuple[Collective, Collective]:
@@ -86,5 +86,5 @@ def _share(view: View, member: int) -> View:
 
 
 @functools.lru_cache
-def _combining(operation: str, dtype: DType, terms: int) -> Map:
+def combining(operation: str, dtype: DType, terms: int) -> Map:
     return Map(Formula.trace(lambda *each: functools.reduce(OPERATIONS[operation], each), *[dtype] * terms))

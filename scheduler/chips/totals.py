@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from ipusim.graph.tile_graph import Place, Task, TileGraph
-from ipusim.kernels.elementwise import Map
-from ipusim.kernels.formula import Formula
+from ipusim.kernels.collective import combining
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.views import Variable, View
 from ipusim.scheduler.passes.twins import twin, with_twins
@@ -21,10 +20,7 @@ def with_local_totals(
         for total in (total for total in away if (total, chip) not in local):
             local[total, chip] = own = twin(graph, total)
             homes[own] = chip
-            kernel, views = (
-                Map(Formula.trace(lambda a, b: a + b, total.dtype, total.dtype)),
-                (View.of(total), View.of(own)),
-            )
+            kernel, views = combining("sum", total.dtype, 2), (View.of(total), View.of(own))
             vertices = Vertices(kernel, total.shape, graph.mappings.of(total), views, views[:1])
             merges.append(replace(task, vertices=(vertices,), writes={total: True}, place=Place(homes[total])))
         tasks.append(with_twins(task, {total: local[total, chip] for total in away}))

@@ -57,9 +57,7 @@ class Streamer:
             blocks = self._tasks[position].blocks
             return tuple(itertools.takewhile(lambda b: len(nodes[b]) > 1 or not isinstance(b.nest, Loop), blocks))
 
-        for (_, blocks), run in itertools.groupby(
-            range(len(keys)), lambda position: (keys[position], around(position))
-        ):
+        for (_, blocks), run in itertools.groupby(range(len(keys)), lambda n: (keys[n], around(n))):
             yield list(run), blocks
 
     def _stream(self, run: Sequence[int], blocks: tuple[Block, ...]) -> None:
@@ -84,7 +82,7 @@ class Streamer:
 
         place = Place(self._homes[next(iter(copies.values()))], stage=tasks[0].place.stage)
         like = replace(tasks[0], shares=tasks[0].shares[-1:], blocks=blocks, place=place)
-        if loads := [(piece, View.of(copy)) for piece, copy in copies.items() if _is_read(copy, tasks)]:
+        if loads := [(piece, View.of(copy)) for piece, copy in copies.items() if _is_read(copy, tasks, len(blocks))]:
             self._load(run[0], like, loads)
         written = {variable for task in tasks for variable in task.writes}
         if stores := [(View.of(copy), piece) for piece, copy in copies.items() if copy in written]:
@@ -159,7 +157,8 @@ def _on_copies(task: Task, moved: dict[Part, Part]) -> Task:
     return replace(new, writes=writes)
 
 
-def _is_read(copy: Variable, tasks: Sequence[Task]) -> bool:
+def _is_read(copy: Variable, tasks: Sequence[Task], depth: int) -> bool:
     """Whether any of its old elements count."""
     first = next(task for task in tasks if copy in task.writes or copy in task.reads)
-    return copy in first.reads or not first.writes[copy]
+    is_sure = all(isinstance(block.nest, Loop) for block in first.blocks[depth:])
+    return copy in first.reads or not (first.writes[copy] and is_sure)

@@ -91,6 +91,16 @@ def test_a_remote_buffer_moves_what_is_touched_and_outlives_a_run(io_tiles):
     assert (summary["offchip_bytes"], summary["memory"]["offchip_bytes"]) == ((6 + 10) * 24, 240)
 
 
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_a_buffer_that_a_branch_in_a_loop_may_overwrite_is_otherwise_kept(is_taken):
+    graph = ipusim.Graph(**SMALL)
+    buffer, flag = graph.remote_buffer(8, initial=3), graph.input("flag", (), bool)
+    with graph.scope("one node"):
+        graph.add(ipusim.Repeat(2, ipusim.If(flag, ipusim.Copy(graph.full(8, 5), buffer))))
+    graph.output("y", buffer)
+    assert ipusim.Session(graph).run({"flag": np.array(is_taken)})["y"].tolist() == [5 if is_taken else 3] * 8
+
+
 def layers(count=6, width=64):
     body = " ".join(f"x{n + 1} = MatMul(x{n}, w{n})" for n in range(count))
     signature = f"g (float[batch, {width}] x0) => (float[batch, {width}] x{count})"

@@ -20,9 +20,11 @@ def estimate(count, **options):
     ipus=st.integers(1, 4),
     gradients=st.sampled_from([(), ("w0", "head")]),
     pins=st.dictionaries(st.sampled_from(["p0", "t1", "m2", "p4", "y"]), st.integers(0, 3), max_size=2),
+    system=st.sampled_from([{}, {"tensor_parallel": 2}, {"offload": "weights", "io_tiles": 1}]),
 )
-def test_leaving_out_the_repeats_changes_no_figure_and_no_event(count, ipus, gradients, pins):
+def test_leaving_out_the_repeats_changes_no_figure_and_no_event(count, ipus, gradients, pins, system):
     options = {"ipus": ipus, "gradients": gradients, "pins": {node: chip % ipus for node, chip in pins.items()}}
+    options |= system
     whole = estimate(count, **options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timeline, "MAX_WRITTEN_OUT", 0)
