@@ -291,12 +291,13 @@ class Profile:
         return max((ends[part] - starts[part] for part in starts), default=self.cycles.total)
 
     def busy_cycles(self) -> list[int]:
-        """For each chip that is shown, the cycles in which it takes part in a step. The rest are bubbles."""
+        """For each chip that is shown, the cycles in which it takes part in a step or waits for its I/O tiles."""
         busy = [0] * self.chip.shown_ipus
         for step in self.steps:
-            for chip in () if step.is_background else step.chips:
-                busy[chip] += step.trips * step.trip_cycles.total
-        return busy
+            for chip in step.chips:
+                busy[chip] += step.cycles.total if step.is_background else step.trips * step.trip_cycles.total
+        total = self.cycles.total
+        return [min(own, total) for own in busy]
 
     def events(self, *, with_repeats: bool = True) -> Iterator[Event]:
         """The steps that run, each after those that it waits for. The repeats are a long pipeline's middle."""

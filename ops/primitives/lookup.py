@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ipusim.dtypes import INT64, Shape, compute_type, is_float
+from ipusim.dtypes import BOOL, INT64, Shape, compute_type
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
 from ipusim.ir.operators import Lane, PositionalLane, Primitive, Result
@@ -58,7 +58,7 @@ class Lookup(_ByIndex):
         return [(0, (0, None if indices.shape[0] == 1 else 0)), (1, (None, 1)), (2, (2, None))]
 
     def positional_lanes(self, table: Tensor, indices: Tensor) -> list[PositionalLane]:
-        return [("sum", (1, None, None))] if is_float(table.dtype) else []
+        return [("sum", (1, None, None))] if table.dtype != BOOL else []
 
     def gradient(self, dy: Tensor, y: Tensor, table: Tensor, indices: Tensor) -> Gradients:
         nothing = y.graph.full(table.shape, 0, table.dtype)

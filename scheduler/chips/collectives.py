@@ -48,15 +48,16 @@ def check_in_step(graph: TileGraph, tasks: Sequence[Task]) -> None:
     if not (flags := {flag: task for task in tasks for flag in task.flags}):
         return
     own = {v for v in (*graph.resident, *graph.inputs.values()) if any(s.group == "tensor_parallel" for s in v.shares)}
-    before = 0
+    steps = [(task.place.collective, each) for task in tasks for each in task.vertices]
+    before = -1
     while len(own) > before:
         before = len(own)
-        for task in tasks:
-            kernel = task.place.collective
-            is_agreed = (
-                kernel and kernel.group == "tensor_parallel" and (kernel.is_in_pieces or kernel.kind == "all-gather")
-            )
-            own.update(() if is_agreed or own.isdisjoint(task.reads) else task.writes)
+        for kernel, each in steps:
+            if kernel and kernel.group == "tensor_parallel":
+                differs = kernel.kind == "reduce-scatter" and not kernel.is_in_pieces
+            else:
+                differs = any(not own.isdisjoint(view.variables) for view in each.inputs)
+            own.update(variable for view in each.outputs if differs for variable in view.variables)
     for flag in own.intersection(flags):
         raise Error(
             f"whether {flags[flag].shares[-1][0].name} runs depends on a chip's own share of the data, but all chips "

@@ -15,7 +15,7 @@ from ipusim.kernels.vertices import Vertices
 from ipusim.layout.regions import disjoint
 from ipusim.layout.views import Part, Variable, View
 from ipusim.scheduler.exchange import needs_of
-from ipusim.scheduler.passes.twins import in_copy, piece_of, twin, with_parts
+from ipusim.scheduler.passes.twins import are_less, in_copy, piece_of, twin, with_parts
 from ipusim.scheduler.schedule import Exchange
 
 
@@ -85,12 +85,12 @@ class Linker:
     def _sliced(self) -> set[Hashable]:
         """The versions of variables whose slices on a chip come to less than the whole."""
         written: dict[Variable, int] = {}
-        pieces: dict[tuple[Hashable, int], set[View]] = defaultdict(set)
+        pieces: dict[tuple[Hashable, Variable], set[View]] = defaultdict(set)
         for position, task in enumerate(self._tasks):
             for variable, part in self._foreign_parts(task):
-                pieces[_version(task, variable, written), variable.size].add(piece_of(part))
+                pieces[_version(task, variable, written), variable].add(piece_of(part))
             written.update(dict.fromkeys(task.writes, position))
-        return {key for (key, size), views in pieces.items() if sum(view.size for view in views) < size}
+        return {key for (key, variable), views in pieces.items() if are_less(views, variable)}
 
     def _moment(self, reader: Task, sender: int, ready: int) -> tuple[int, Place, tuple[Block, ...]]:
         """Both chips take part in a copy. The sooner it is done, the longer they can then work apart; but in a

@@ -88,9 +88,11 @@ class Partitioner:
         """For each border between units, what the forward pass carries over it."""
         first: dict[Variable, int] = {}
         last: dict[Variable, int] = {}
-        for task, unit in zip(tasks[: self._units.forward], self._units.of_task, strict=False):
+        forward = tasks[: self._units.forward]
+        changing = {variable for task in forward for variable in task.writes}
+        for task, unit in zip(forward, self._units.of_task, strict=False):
             for variable in (*task.reads, *task.writes):
-                if variable in self._schedule.lifetimes:
+                if variable in self._schedule.lifetimes or variable in changing:
                     first.setdefault(variable, unit or 0)
                     last[variable] = unit or 0
         changes = np.zeros(len(self._units.pins) + 1)

@@ -18,7 +18,7 @@ from ipusim.layout.mappings import blocked, ceil_div
 from ipusim.layout.regions import covered, stack
 from ipusim.layout.views import Part, Variable, View
 from ipusim.scheduler.offchip import IoTiles, rows_moved
-from ipusim.scheduler.passes.twins import in_copy, piece_of, twin, with_parts
+from ipusim.scheduler.passes.twins import are_less, in_copy, piece_of, twin, with_parts
 
 #: Pairs of a source and its destination.
 _Copies = list[tuple[View, View]]
@@ -70,8 +70,10 @@ class Streamer:
             return
         copies: dict[View, Variable] = {}
         moved: dict[Part, Part] = {}
+        changed = {variable for task in tasks for variable in task.writes}
         for variable, parts in used.items():
-            is_sliced = _are_apart(set(map(piece_of, parts)))
+            pieces = set(map(piece_of, parts))
+            is_sliced = are_less(pieces, variable) and (variable not in changed or _are_apart(pieces))
             for part in parts:
                 if (piece := piece_of(part) if is_sliced else View.of(variable)) not in copies:
                     copies[piece] = twin(self._graph, piece)

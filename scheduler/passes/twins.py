@@ -1,6 +1,6 @@
 """Makes further variables like those of a graph, for the passes that copy or repeat them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ipusim.graph.tile_graph import Task, TileGraph
@@ -35,6 +35,11 @@ def piece_of(part: Part) -> View:
     if not length:
         return View.of(part.source)
     return View((size,), part.source.dtype, (Part(part.source, part.steps[:length]),))
+
+
+def are_less(pieces: Iterable[View], variable: Variable) -> bool:
+    """Whether copies of these pieces are smaller than one of the whole variable."""
+    return sum(piece.size for piece in pieces) < variable.size
 
 
 def in_copy(part: Part, piece: View, copy: Variable) -> Part:

@@ -85,3 +85,14 @@ def test_misuse_is_named(register):
     model.opset_import.add(domain="local", version=1)
     with pytest.raises(ipusim.Error, match="all_reduce is for tile graphs"):
         ipusim.estimate(model)
+
+
+def test_a_branch_on_a_scattered_sum_is_refused():
+    graph = ipusim.Graph(tiles=4, tensor_parallel=2)
+    is_positive, y = ops.map(lambda x: x > 0, ops.reduce_scatter(graph.input("x", 2))), graph.variable(1)
+    with graph.record() as body:
+        ops.map(lambda y: y + 1, y, out=y)
+    graph.add(ipusim.If(is_positive.reshape(()), body))
+    graph.output("y", y)
+    with pytest.raises(ipusim.Error, match="same path"):
+        ipusim.estimate(graph)

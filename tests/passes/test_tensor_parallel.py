@@ -185,3 +185,27 @@ def test_a_part_of_a_view_shows_that_part_of_its_elements(view, parts):
             own, last = part_of(view, stride, parts, held_part), parts - 1
             found = read_view(own, lambda v, held=held, last=last: part(np.arange(held[v][0]), held[v][1], last))
             np.testing.assert_array_equal(found.reshape(-1), part(whole, stride, last))
+
+
+def test_a_loop_may_carry_a_share_for_trips_that_are_known_only_at_run_time():
+    model = text_model(
+        """g (float[4, 8] x, int64 n) => (float[4, 8] y) {
+            a = MatMul(x, w)
+            y = Loop(n, , a) <body = b (int64 i, bool c, float[4, 8] h) => (bool d, float[4, 8] o) {
+                d = Identity(c) o = Tanh(h)
+            }>
+        }""",
+        **weights_for(w=(8, 8)),
+    )
+    feeds = {"x": weights_for(x=(4, 8))["x"], "n": np.array(3)}
+    outputs, _ = run_on_chips(model, feeds, tensor_parallel=2, **SMALL)
+    np.testing.assert_allclose(outputs["y"], onnxruntime_outputs(model, feeds)["y"], atol=1e-6)
+
+
+def test_a_table_of_integers_is_shared_by_rows():
+    table = np.random.default_rng(0).integers(-128, 128, (64, 7), np.int8)
+    model = text_model("g (int64[3] ids) => (int8[3, 7] y) { y = Gather(table, ids) }", table=table)
+    ids = np.array([63, 0, -5])
+    outputs, profile = run_on_chips(model, {"ids": ids}, tensor_parallel=2, **SMALL)
+    np.testing.assert_array_equal(outputs["y"], table[ids])
+    assert collectives(profile)["AllReduce"] == 1

@@ -191,3 +191,30 @@ def test_offloading_is_a_flag_and_can_be_swept(capsys):
     rows = ipusim.sweep("example:mlp", {"offload": ["none", "cache+weights", ["weights"], []]}, tiles=8)
     assert [row["offload"] for row in rows] == ["none", "cache+weights", "weights", "none"]
     assert [row["offchip_bytes"] > 0 for row in rows] == [False, True, True, False]
+
+
+def test_slices_that_overlap_are_all_that_moves():
+    graph, values = ipusim.Graph(tiles=4), np.arange(4000, dtype=np.float32).reshape(1000, 4)
+    history = graph.remote_buffer(values.shape, initial=values)
+    graph.output("y", ops.add(history[0:2], history[1:3]))
+    with ipusim.Session(graph) as session:
+        np.testing.assert_array_equal(session.run({})["y"], values[0:2] + values[1:3])
+        assert session.profile.summary()["offchip_bytes"] == 2 * values[0:2].nbytes
+
+
+def test_placement_keeps_a_cache_with_its_lookup():
+    model = text_model(
+        """g (float[1, 64] x, float[4096, 64] old, int64[1, 1] p) => (float[1, 64] y, float[4096, 64] new) {
+            a = MatMul(x, w) new = ScatterND(old, p, a) q = Reshape(p, one) y = Gather(new, q)
+        }""",
+        one=np.array([1]),
+        **weights_for(w=(64, 64)),
+    )
+    summary = ipusim.Session(model, tiles=16, ipus=2, state={"new": "old"}, offload=["cache"]).estimate().summary()
+    assert (summary["link_bytes"], summary["offchip_bytes"]) == (256, 512)
+
+
+def test_waiting_for_io_tiles_is_no_bubble():
+    profile = ipusim.estimate(residual_network(6, 256), tiles=16, dims={"batch": 8}, offload=["weights"], io_tiles=4)
+    assert any(step.is_background and step.cycles.total for step in profile.steps)
+    assert profile.summary()["bubble_share"] == 0
