@@ -20,8 +20,10 @@ def weight_bytes(model):
 
 def test_offloaded_weights_are_streamed_once_and_take_no_tile_memory():
     model, feeds = residual_network(), feeds_for(2)
-    outputs, profile = run_on_chips(model, feeds, offload=["weights"], **SMALL)
-    assert_same_bits(outputs, ipusim.Session(model, **SMALL).run(feeds))
+    # Another plan may round differently, and where a weight lies bears on its plan.
+    options = {"splits": {"*": {"rows": 2, "inner": 1, "columns": 2}}, **SMALL}
+    outputs, profile = run_on_chips(model, feeds, offload=["weights"], **options)
+    assert_same_bits(outputs, ipusim.Session(model, **options).run(feeds))
     summary = profile.summary()
     assert summary["offchip_bytes"] == summary["memory"]["offchip_bytes"] == weight_bytes(model)
     assert summary["chips"][0]["resident_bytes"] == 0
