@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ipusim.eager.compute_set import ComputeSet
     from ipusim.eager.graph import Graph
     from ipusim.eager.programs import Copy, Execute, If, Repeat, RepeatWhile, Sequence
+    from ipusim.generation.session import Generation, GenerationSession
     from ipusim.ir.tensor import Tensor
     from ipusim.kernels.custom import Vertex
     from ipusim.planning.plans import Plan
@@ -36,6 +37,8 @@ __all__ = [
     "DoesNotFitError",
     "Error",
     "Execute",
+    "Generation",
+    "GenerationSession",
     "Graph",
     "If",
     "Plan",
@@ -84,6 +87,7 @@ _HOMES = {
     **dict.fromkeys(("Target", "load_target"), "targets"),
     **dict.fromkeys(("SGD", "Adam", "AdamW", "LAMB", "LARS"), "training.optimizers"),
     **dict.fromkeys(("StepResult", "TrainingSession"), "training.session"),
+    **dict.fromkeys(("Generation", "GenerationSession"), "generation.session"),
 }
 
 

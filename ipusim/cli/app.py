@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from ipusim.cli.estimate import estimate
+from ipusim.cli.generate import generate
 from ipusim.cli.groups import Debug, as_command
 from ipusim.cli.lists import examples, ops, targets
 from ipusim.cli.plans import plans
@@ -15,7 +16,7 @@ from ipusim.cli.train import train
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
-for _function in (run, estimate, train, plans, report, sweep, ops, targets, examples):
+for _function in (run, estimate, train, generate, plans, report, sweep, ops, targets, examples):
     app.command()(as_command(_function))
 
 

@@ -15,13 +15,14 @@ def _flag(name: str, option: Option) -> str:
     return f"--{'no-' * is_negative}{option.singular or name}".replace("_", "-")
 
 
-def option_parameters() -> Iterator[inspect.Parameter]:
-    """What typer makes the flags of."""
+def option_parameters(defaults: Mapping[str, Any] | None = None) -> Iterator[inspect.Parameter]:
+    """What typer makes the flags of. A command may have some defaults of its own."""
     for name, option in OPTIONS.items():
         if option.help:
             kind, flag = option.kind, _flag(name, option)
             shown = typer.Option(flag, metavar=kind.metavar, help=option.help, rich_help_panel=option.panel)
             default = False if kind is SWITCH else None if kind.flag_type == list[str] else option.default
+            default = (defaults or {}).get(name, default)
             annotation = Annotated[kind.flag_type | None, shown]  # type: ignore[name-defined]
             yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 

@@ -29,7 +29,7 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
 def _parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
     for parameter in inspect.signature(function).parameters.values():
         if parameter.annotation is Options:
-            yield from option_parameters()
+            yield from option_parameters(getattr(function, "DEFAULTS", None))
         elif _is_group(parameter.annotation):
             yield from _parameters(parameter.annotation)
         else:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import typer
 
@@ -19,6 +19,19 @@ Gradients = Annotated[
 Plugins = Annotated[
     list[str] | None, _model(metavar="F.py", help="Run this file first, so that it can add operators. Repeatable.")
 ]
+Settings = Annotated[
+    list[str] | None, _machine(metavar="KEY=VALUE", help="Change one value of the target. Repeatable.")
+]
+
+
+@dataclass(frozen=True)
+class DecoderOptions:
+    """For which machine a decoder is compiled."""
+
+    DEFAULTS: ClassVar = {"precision": "float16"}
+
+    set: Settings = None
+    options: Options = field(default_factory=Options)
 
 
 @dataclass(frozen=True)
@@ -37,9 +50,7 @@ class ModelOptions:
     ] = None
     dim: Annotated[list[str] | None, _model(metavar="NAME=N", help="Bind a symbolic dimension. Repeatable.")] = None
     plugin: Plugins = None
-    set: Annotated[
-        list[str] | None, _machine(metavar="KEY=VALUE", help="Change one value of the target. Repeatable.")
-    ] = None
+    set: Settings = None
     #: Each of these is a flag of its own.
     options: Options = field(default_factory=Options)
 

@@ -30,14 +30,7 @@ def show(
     ops: Sequence[str] = (),
 ) -> None:
     """`extras` are further keys of the JSON, and `ops` are the lines of the operator graph."""
-    for save, path in (
-        (save_profile, options.profile),
-        (save_report, options.report),
-        (save_trace, options.trace),
-        (save_operators, options.csv),
-    ):
-        if path is not None:
-            save(profile, path)
+    save_files(profile, options)
     console = Console(stderr=options.json)
     if ops:
         console.out(*ops, "", sep="\n", highlight=False)
@@ -47,6 +40,17 @@ def show(
         typer.echo(json.dumps({**profile.summary(), **(extras or {})}, indent=2))
     else:
         console.print(terminal.summary(profile, None if outputs is None else _outputs_table(outputs)))
+
+
+def save_files(profile: Profile, options: ShowOptions) -> None:
+    for save, path in (
+        (save_profile, options.profile),
+        (save_report, options.report),
+        (save_trace, options.trace),
+        (save_operators, options.csv),
+    ):
+        if path is not None:
+            save(profile, path)
 
 
 def show_comparison(before: Profile, after: Profile, options: ShowOptions) -> None:

@@ -190,12 +190,12 @@ class Compiler:
         schedule = build_schedule(graph.tile_graph(), graph.options, self._progress)
         symbols = (zip(source.inputs[name].shape or (), shape, strict=False) for name, shape in shapes.items())
         dims = {symbol: size for pairs in symbols for symbol, size in pairs if isinstance(symbol, str)}
-        settings = dims | changed_options(graph.options, is_tile_graph=not source.onnx_model)
+        settings = dims | changed_options(graph.options, is_tile_graph=not graph.emitted)
         operators, profile = graph.emitted or OperatorGraph(), price(schedule)
         profile = replace(
             profile,
             notes=(*profile.notes, *operators.notes),
-            model=source.onnx_model.name if source.onnx_model else "",
+            model=source.name,
             settings=tuple((name, getattr(value, "__name__", str(value))) for name, value in settings.items()),
             samples=operators.samples,
         )

@@ -44,11 +44,13 @@ _extending = threading.RLock()
 
 
 class Source(Protocol):
+    #: What profiles call the model.
+    name: str
     inputs: Mapping[str, Input]
     #: Sizes of symbolic dimensions that nothing else binds.
     default_dims: Mapping[str, int]
     options: Options
-    #: None for a tile graph.
+    #: None for a tile graph or a checkpoint.
     onnx_model: Model | None
 
     def graph(
@@ -77,6 +79,17 @@ def open_source(model: ModelLike, given: Mapping[str, Any], gradients: Sequence[
         example = load_example(name.removeprefix(_EXAMPLE), options["seed"])
         return OnnxSource(OnnxModel(load_model(example)), options, {"batch": parts}, gradients)
     return OnnxSource(OnnxModel(load_model(model)), options, {}, gradients)
+
+
+def on_tiles(lowered: OperatorGraph, options: Options, progress: Progress) -> Graph:
+    """Runs the passes and emits the ops. If `ipus` is auto, it becomes as many as the weights are likely to need."""
+    operators, deployment = run_passes(lowered, options), Deployment.of(options)
+    if deployment.ipus == "auto":
+        target = target_of(options)
+        offchip_chips = operators.offchip_bytes / max(target.offchip.bytes, 1)
+        options["ipus"] = deployment.likely_chips(max(operators.resident_bytes / target.memory_bytes, offchip_chips))
+        operators = operators if options["ipus"] == deployment.chips else run_passes(lowered, options)
+    return emitted(operators, options, progress)
 
 
 def _add_gradients(graph: Builder, tensors: Mapping[str, Tensor], names: Sequence[str]) -> None:
@@ -118,7 +131,7 @@ class OnnxSource:
         states = {name: replace(inputs[name], optional=True, is_state=True) for name in _states(model, options)}
         self.inputs: Mapping[str, Input] = inputs | states | seed_inputs
         self.onnx_model: Model | None = model.model
-        self._shown: list[str] = []
+        self.name, self._shown = model.model.name, list[str]()
 
     def showing(self, names: Sequence[str]) -> Self:
         """This source with more of the model's values as outputs. No gradient starts from them."""
@@ -138,16 +151,7 @@ class OnnxSource:
         self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
     ) -> Graph:
         options = all_options({**self.options, **changes})
-        lowered = self._lowered(options, shapes, feeds, progress)
-        operators, deployment = run_passes(lowered, options), Deployment.of(options)
-        if deployment.ipus == "auto":
-            target = target_of(options)
-            offchip_chips = operators.offchip_bytes / max(target.offchip.bytes, 1)
-            options["ipus"] = deployment.likely_chips(
-                max(operators.resident_bytes / target.memory_bytes, offchip_chips)
-            )
-            operators = operators if options["ipus"] == deployment.chips else run_passes(lowered, options)
-        return emitted(operators, options, progress)
+        return on_tiles(self._lowered(options, shapes, feeds, progress), options, progress)
 
     def _lowered(
         self, options: Options, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress
@@ -219,7 +223,7 @@ class _GraphSource:
             for name, each in self._graph.inputs.items()
         }
         self.default_dims: Mapping[str, int] = {}
-        self.options = graph.options
+        self.name, self.options = "", graph.options
         self.onnx_model: Model | None = None
 
     def graph(

@@ -127,3 +127,8 @@ class Tracer(Builder):
                 self._folded.update(writes)
                 if all(map(self.is_known, reads)) and all(map(is_small, writes)):
                     self._small.update(writes)
+
+
+def lowering_tracer(options: Options) -> Tracer:
+    """What it collects suits any number of chips, since cutting large weights is left to its pass."""
+    return Tracer({**options, "ipus": 1, "pins": {}, "offload": ()})

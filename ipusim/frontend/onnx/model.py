@@ -22,7 +22,7 @@ from ipusim.ops.registry import onnx_type
 from ipusim.options import Options
 from ipusim.support.progress import Progress, track
 from ipusim.tracing.opaque import Opaque
-from ipusim.tracing.tracer import Tracer
+from ipusim.tracing.tracer import Tracer, lowering_tracer
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
@@ -85,8 +85,7 @@ class OnnxModel:
         for earlier, lowered in self._lowered:
             if earlier == key and lowered.graph.suits(feeds):
                 return lowered
-        # Cutting weights over chips is left to its pass.
-        builder = Tracer({**options, "ipus": 1, "pins": {}})
+        builder = lowering_tracer(options)
         self._lower(builder, shapes, feeds, progress, differentiated, part_shapes)
         lowered = Lowered(builder.finished(), builder)
         # An opaque op may have looked at the target.

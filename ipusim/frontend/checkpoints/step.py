@@ -1,0 +1,210 @@
+"""The operator graph of one step of a decoder: some tokens of each row join its cache, and one of them gets logits."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ipusim.dtypes import FLOAT32, Array, Shape
+from ipusim.frontend.checkpoints.decoder import Decoder, Stored
+from ipusim.frontend.checkpoints.families import decoder_of
+from ipusim.frontend.checkpoints.files import Checkpoint
+from ipusim.frontend.language import INDEX, LAST, LOGITS, POSITIONS, TOKENS
+from ipusim.ir.operators import HostInput, OperatorGraph
+from ipusim.ir.tensor import Tensor, concatenate
+from ipusim.kernels import expr
+from ipusim.kernels.expr import Expr
+from ipusim.layout.cuts import Cut
+from ipusim.ops import gather, map, matmul, reduce, softmax, top_k
+from ipusim.ops.composites.norms import normalize, rms_normalize
+from ipusim.ops.primitives.lookup import lookup
+from ipusim.ops.primitives.tables import iota
+from ipusim.ops.primitives.update import Update
+from ipusim.tracing.tracer import Tracer
+
+
+class CheckpointModel:
+    """A Hugging Face checkpoint as a `LanguageModel`."""
+
+    def __init__(self, files: Checkpoint, context: int) -> None:
+        self._decoder, self._context = decoder_of(files.config, context), context
+        self.files, self.vocabulary, self.parameters = files, self._decoder.vocabulary, self._decoder.parameters
+        self.weights: Collection[str] = self._decoder.weights.keys()
+
+    def check(self) -> None:
+        self.files.check(self._decoder.weights.values())
+
+    def step(self, graph: Tracer, shape: Shape) -> OperatorGraph:
+        return _Step(self._decoder, self.files.read, graph, shape, self._context).finished()
+
+
+class _Step:
+    def __init__(
+        self, decoder: Decoder, read: Callable[[Stored], Array], graph: Tracer, shape: Shape, context: int
+    ) -> None:
+        self._decoder, self._read, self._graph, self._context = decoder, read, graph, context
+        self._batch, self._rows, self._length = shape[0], shape[0] // graph.deployment.parts, shape[1]
+        self._positions = self._input(POSITIONS, self._length)
+        self._caches: dict[str, HostInput] = {}
+
+    def finished(self) -> OperatorGraph:
+        decoder, graph = self._decoder, self._graph
+        with graph.scope("/embedding", "Gather"):
+            table = self._weight("/embedding/weight")
+            x = gather(table, self._input(TOKENS, self._length))
+            x = x if decoder.embedding_scale == 1 else map(lambda x: x * decoder.embedding_scale, x)
+        if "positions" in decoder.modules:
+            with graph.scope("/positions", "Gather"):
+                x = map(lambda x, place: x + place, x, gather(self._weight("/positions/weight"), self._positions))
+        for layer in range(decoder.layers):
+            x = self._block(f"/layer.{layer}", layer, x)
+        with graph.scope("/last", "Gather"):
+            last = self._input(LAST)
+            x = (lookup(x, last[:, None]) if self._length > 1 else x)[:, 0]
+        logits = self._linear("/head", self._norm("/final_norm", x), table.transpose() if decoder.is_tied else None)
+        with graph.scope("/head/cap", "Tanh"):
+            graph.output(LOGITS, map(partial(_capped, decoder.logit_cap), logits) if decoder.logit_cap else logits)
+        graph.cuts[LOGITS] = Cut((self._batch, decoder.vocabulary))
+        return replace(graph.finished(), carried=self._caches, samples=self._batch)
+
+    def _input(self, name: str, *shape: int) -> Tensor:
+        return self._graph.batch_input(name, (self._rows, *shape), INDEX, Cut((self._batch, *shape)))
+
+    def _weight(self, path: str) -> Tensor:
+        stored = self._decoder.weights[path]
+        return self._graph.lazy_constant(stored.shape, FLOAT32, partial(self._read, stored), path)
+
+    def _has(self, path: str) -> bool:
+        return f"{path}/weight" in self._decoder.weights
+
+    def _linear(self, path: str, x: Tensor, weight: Tensor | None = None) -> Tensor:
+        with self._graph.scope(path, "MatMul"):
+            y = matmul(x, weight or self._weight(f"{path}/weight"))
+            if f"{path}/bias" in self._decoder.weights:
+                return map(lambda y, bias: y + bias, y, self._weight(f"{path}/bias"))
+            return y
+
+    def _norm(self, path: str, x: Tensor) -> Tensor:
+        """Nothing happens if the decoder has no such norm."""
+        if not self._has(path):
+            return x
+        decoder, axes, scale = self._decoder, (x.ndim - 1,), self._weight(f"{path}/weight")
+        if decoder.norm == "layer":
+            with self._graph.scope(path, "LayerNormalization"):
+                scale, bias = (each.broadcast_to(x.shape) for each in (scale, self._weight(f"{path}/bias")))
+                return normalize(x, scale, bias, axes, decoder.epsilon)[0]
+        with self._graph.scope(path, "RMSNormalization"):
+            scale = map(lambda scale: scale + 1, scale) if decoder.norm == "rms from zero" else scale
+            return rms_normalize(x, scale, axes, decoder.epsilon)
+
+    def _added(self, path: str, x: Tensor, change: Tensor) -> Tensor:
+        with self._graph.scope(path, "Add"):
+            return map(lambda x, change: x + change, x, change)
+
+    def _block(self, scope: str, layer: int, x: Tensor) -> Tensor:
+        normed = self._norm(f"{scope}/attention_norm", x)
+        attended = self._norm(f"{scope}/attended_norm", self._attention(scope, layer, normed))
+        x = self._added(f"{scope}/attended", x, attended)
+        normed = self._norm(f"{scope}/mlp_norm", x) if self._has(f"{scope}/mlp_norm") else normed
+        mixed = self._experts(scope, normed) if self._decoder.has_experts(layer) else self._mlp(f"{scope}/", normed)
+        return self._added(f"{scope}/mixed", x, self._norm(f"{scope}/mixed_norm", mixed))
+
+    def _attention(self, scope: str, layer: int, x: Tensor) -> Tensor:
+        decoder, rows, length = self._decoder, self._rows, self._length
+        groups, size, window = decoder.key_heads, decoder.head_size, decoder.windows[layer]
+        query, key, value = (
+            self._norm(f"{scope}/{role}_norm", self._linear(f"{scope}/{role}", x).reshape(rows, length, -1, size))
+            for role in ("query", "key", "value")
+        )
+        query, key = self._rotated(f"{scope}/rotary", query, key)
+
+        def masked(score: Expr, place: Expr, position: Expr) -> Expr:
+            is_seen = (place <= position) & (place > position - window) if window else place <= position
+            return expr.where(is_seen, _capped(decoder.score_cap, score), -math.inf)
+
+        with self._graph.scope(f"{scope}/attention", "Attention"):
+            keys, values = self._cached(f"{scope}/keys", key), self._cached(f"{scope}/values", value)
+            # The queries that share a key are the columns of one product, so the cache is read as it lies.
+            columns = (
+                map(lambda x: x * decoder.scales[layer], query).transpose(0, 2, 1, 3).reshape(rows, groups, -1, size)
+            )
+            scores = matmul(keys, columns.transpose(0, 1, 3, 2)).reshape(rows, groups, self._context, -1, length)
+            places = iota(self._graph, (self._context, 1, 1), 0, INDEX)
+            shares = softmax(map(masked, scores, places, self._positions.reshape(rows, 1, 1, 1, length)), 2)
+            mixed = matmul(shares.reshape(rows, groups, self._context, -1).transpose(0, 1, 3, 2), values)
+        heads = mixed.reshape(rows, decoder.heads, length, size).transpose(0, 2, 1, 3)
+        return self._linear(f"{scope}/output", heads.reshape(rows, length, -1))
+
+    def _cached(self, name: str, new: Tensor) -> Tensor:
+        """Writes [row, token, head, element] at the tokens' positions. Returns [row, head, position, element]."""
+        graph, (rows, length, heads, size) = self._graph, new.shape
+        shape = rows, heads, self._context, size
+        cache = graph.new_state(shape, FLOAT32, partial(np.broadcast_to, np.float32(0), shape), name)
+        self._caches[name] = HostInput(cache.view.variables[0], cut=Cut((self._batch, *shape[1:])))
+        positions = self._positions[:, None].broadcast_to((rows, heads if rows > 1 else 1, length))
+        table, updates = cache.reshape(rows * heads, -1, size), new.transpose(0, 2, 1, 3).reshape(-1, length, size)
+        graph.append(
+            graph.op(Update("replace"), (table, positions.reshape(-1, length), updates), [table], overwrites=True)
+        )
+        return cache
+
+    def _rotated(self, path: str, *tensors: Tensor) -> Iterator[Tensor]:
+        if not (rotary := self._decoder.rotary):
+            yield from tensors
+            return
+        pairs = len(rotary.frequencies)
+        with self._graph.scope(path, "RotaryEmbedding"):
+            cosine, sine = self._turns[:, :, None, 0], self._turns[:, :, None, 1]
+            found = []
+            for x in tensors:
+                a, b = (
+                    x[..., n : 2 * pairs : 2] if rotary.is_interleaved else x[..., n * pairs :][..., :pairs]
+                    for n in (0, 1)
+                )
+                first = map(lambda a, b, cosine, sine: a * cosine - b * sine, a, b, cosine, sine)
+                second = map(lambda a, b, cosine, sine: b * cosine + a * sine, a, b, cosine, sine)
+                # Queries and keys get their elements in the same new order, which changes no score.
+                found.append(concatenate([first, second, x[..., 2 * pairs :]], -1))
+        yield from found
+
+    @functools.cached_property
+    def _turns(self) -> Tensor:
+        """[row, token, cosine or sine, pair]"""
+        rotary = self._decoder.rotary
+        assert rotary
+        shape = self._context, 2, len(rotary.frequencies)
+        return gather(self._graph.lazy_constant(shape, FLOAT32, partial(rotary.table, self._context)), self._positions)
+
+    def _mlp(self, prefix: str, x: Tensor) -> Tensor:
+        activation, up = self._decoder.activation, self._linear(f"{prefix}up", x)
+        gate = self._linear(f"{prefix}gate", x) if self._has(f"{prefix}gate") else None
+        with self._graph.scope(f"{prefix}activation", "Activation"):
+            active = map(lambda gate, up: activation(gate) * up, gate, up) if gate else map(activation, up)
+        return self._linear(f"{prefix}down", active)
+
+    def _experts(self, scope: str, x: Tensor) -> Tensor:
+        """Each expert has room for every token of the step, so none is dropped. It adds to those that chose it."""
+        experts, graph, logits = self._decoder.experts, self._graph, self._linear(f"{scope}/router", x)
+        assert experts
+        with graph.scope(f"{scope}/routing", "TopK"):
+            best, chosen = top_k(logits if experts.is_normalized else softmax(logits), experts.per_token)
+            best = softmax(best) if experts.is_normalized else best
+            numbers = iota(graph, (experts.count, 1), 0, chosen.dtype)
+            operands = numbers, chosen[:, :, None], best[:, :, None]
+            shares = reduce(
+                map(lambda number, chosen, share: expr.where(number == chosen, share, 0), *operands), "sum", -1
+            )
+        total = graph.full(x.shape, 0)
+        for expert in range(experts.count):
+            y = self._mlp(f"{scope}/expert.{expert}/expert_", x)
+            with graph.scope(f"{scope}/expert.{expert}/sum", "Add"):
+                operands = total, y, shares[..., expert : expert + 1]
+                total = map(lambda total, y, share: total + expr.where(share == 0, 0, y * share), *operands)
+        return total
+
+
+def _capped(cap: float, x: Expr) -> Expr:
+    return cap * expr.tanh(x / cap) if cap else x

@@ -1,0 +1,1 @@
+"""Generating text with a decoder whose cache stays on the chips."""

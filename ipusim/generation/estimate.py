@@ -1,0 +1,47 @@
+"""How large a decoder is on its chips, and how quickly it generates."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from ipusim.deployment import Deployment
+from ipusim.ir.operators import OperatorGraph
+from ipusim.options import Options
+from ipusim.passes.precision import narrow_precision
+from ipusim.profiling.profile import Profile
+
+
+@dataclass(frozen=True)
+class GenerationEstimate:
+    #: One chunk of the prompts, of which there are `chunks`; and one token of each row, at the full context.
+    prefill: Profile
+    decode: Profile
+    chunks: int
+    parameters: int
+    #: Of one copy of the weights, and of the whole batch's cache.
+    weight_bytes: int
+    cache_bytes: int
+
+    def summary(self) -> dict[str, Any]:
+        """The figures that `--json` prints."""
+        prefill, decode = self.prefill.summary(), self.decode.summary()
+        return {
+            "time_to_first_token_seconds": self.chunks * prefill["seconds"],
+            "time_per_token_seconds": decode["seconds"],
+            "tokens_per_second": decode["samples_per_second"],
+            "parameters": self.parameters,
+            "weight_bytes": self.weight_bytes,
+            "cache_bytes": self.cache_bytes,
+            "fits": self.prefill.memory.fits and self.decode.memory.fits,
+            "total_ipus": self.decode.chip.ipus,
+            "prefill_chunks": self.chunks,
+            "prefill": prefill,
+            "decode": decode,
+        }
+
+
+def stored_bytes(step: OperatorGraph, weights: Collection[str], options: Options) -> tuple[int, int]:
+    """Of the weights and of the cache, in the types that the tiles hold them in, before any is cut or copied."""
+    stored = narrow_precision(step, options)
+    cache_bytes = sum(each.variable.chip_bytes for each in stored.carried.values()) * Deployment.of(options).parts
+    return sum(variable.chip_bytes for variable in stored.constants if variable.name in weights), cache_bytes
