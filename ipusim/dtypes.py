@@ -3,7 +3,7 @@
 import functools
 import importlib
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -14,6 +14,7 @@ Array = NDArray[Any]
 Ints = NDArray[np.int64]
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
+Count = TypeVar("Count", int, Ints)
 
 BOOL = np.dtype(np.bool_)
 INT64 = np.dtype(np.int64)
@@ -61,6 +62,22 @@ def device_bytes(dtype: DType) -> int:
     return min(dtype.itemsize, _WIDEST_BYTES)
 
 
+def packed_type(name: str) -> DType:
+    """int8, int4 or uint4. The last two are only ever the storage of a constant."""
+    return np.dtype(np.int8 if name == "int8" else getattr(_ml_dtypes(), name))
+
+
+@functools.cache
+def device_bits(dtype: DType) -> int:
+    return 4 if dtype.name in ("int4", "uint4") else 8 * device_bytes(dtype)
+
+
+def bytes_of(count: Count, dtype: DType) -> Count:
+    """What so many elements take on the chip, where two of 4 bits share a byte."""
+    bits = device_bits(dtype)
+    return count * (bits // 8) if bits >= 8 else (count + 1) // 2
+
+
 def extremes(dtype: DType) -> tuple[float, float]:
     """The values that nothing is below and above: the identities of max and min."""
     if is_float(dtype):
@@ -79,8 +96,11 @@ def largest(dtype: DType) -> float:
 
 
 def saturate(values: Array, dtype: DType) -> Array:
-    """Rounds to a narrower float type, keeping finite values finite."""
+    """Rounds to a narrower type, keeping finite values finite."""
     if values.dtype == dtype:
         return values
+    if not is_float(dtype) and dtype != BOOL:
+        limits = _ml_dtypes().iinfo(dtype)
+        return (np.rint(values).clip(limits.min, limits.max) if is_float(values.dtype) else values).astype(dtype)
     limit = largest(dtype)
     return np.where(np.isinf(values), values, np.clip(values, -limit, limit)).astype(dtype)

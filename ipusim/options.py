@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, TypedDict, cast, get_type_hints
 from ipusim.errors import Error
 from ipusim.support.kinds import (
     FUNCTION,
+    NODES,
     PARTS,
     POSITIVE,
     RENAMING,
@@ -131,6 +132,14 @@ class Options(GraphOptions, total=False):
             "Model and inputs",
         ),
     ]
+    quantize: Annotated[
+        str,
+        _compiler(choice("none", "int8", "int4"), "none", "Store the weights of products so, in groups with a scale."),
+    ]
+    keep_float32: Annotated[
+        Collection[str],
+        _compiler(NODES, (), "Spare nodes from float16 and from --quantize; * is a wildcard. Repeatable."),
+    ]
     optimizer_precision: Annotated[
         str, _training(_FLOATS, "float32", "With float16: no master weights, and gradient sums and momentum in half.")
     ]
@@ -153,8 +162,9 @@ def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value is not None}
     for name, value in given.items():
         OPTIONS[name].kind.check(name, value)
-    if offload := given.pop("offload", None):
-        given["offload"] = tuple(sorted({offload} if isinstance(offload, str) else set(offload)))
+    for name in ("offload", "keep_float32"):
+        if items := given.pop(name, None):
+            given[name] = tuple(sorted({items} if isinstance(items, str) else set(items)))
     return given
 
 

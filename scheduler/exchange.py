@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ipusim.dtypes import Ints, device_bytes
+from ipusim.dtypes import Ints, bytes_of
 from ipusim.graph.mappings import Mappings
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
@@ -31,10 +31,9 @@ def exchange_of(vertices: Sequence[Vertices], mappings: Mappings, tiles: int) ->
     for variable, need in needs_of(read for each in vertices for read in each.reads(each.boxes)).items():
         if moved := traffic(mappings.of(variable), need, tiles):
             needs[variable] = need
-            # Any tile reaches off-chip memory directly.
-            element_bytes = 0 if variable.is_offchip else device_bytes(variable.storage)
-            received_bytes += moved[0] * element_bytes
-            sent_bytes += moved[1] * element_bytes
+            if not variable.is_offchip:  # Any tile reaches off-chip memory directly.
+                received_bytes += bytes_of(moved[0], variable.storage)
+                sent_bytes += bytes_of(moved[1], variable.storage)
     return Exchange(needs, received_bytes, sent_bytes, offchip_bytes=offchip_bytes(vertices))
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ipusim.dtypes import device_bytes
+from ipusim.dtypes import bytes_of
 from ipusim.graph.tile_graph import TileGraph
 from ipusim.kernels.gather import Lookup, Scatter
 from ipusim.kernels.vertices import Vertices
@@ -30,7 +30,7 @@ class IoTiles(NamedTuple):
             return IoTiles()
         usable_bytes = int(_BUFFER_SHARE * max(graph.target.tile_memory_bytes - graph.target.code.base_bytes, 0))
         views = (*map(View.of, graph.inputs.values()), *graph.outputs.values())
-        needed_bytes = sum(view.size * device_bytes(view.storage) for view in views)
+        needed_bytes = sum(bytes_of(view.size, view.storage) for view in views)
         users = 1 + any(variable.is_offchip for variable in graph.resident)
         host_bytes = min(ceil_div(needed_bytes, count), usable_bytes // users)
         return IoTiles(count, host_bytes, usable_bytes - host_bytes)
@@ -51,7 +51,7 @@ def rows_moved(vertices: Vertices) -> int:
 def offchip_bytes(vertices: Iterable[Vertices]) -> int:
     """After streaming, the only other vertices that touch off-chip memory are copies."""
     return sum(
-        (rows_moved(each) or math.prod(each.shape)) * device_bytes(each.inputs[0].storage)
+        bytes_of(rows_moved(each) or math.prod(each.shape), each.inputs[0].storage)
         for each in vertices
         if any(variable.is_offchip for view in (*each.inputs, *each.outputs) for variable in view.variables)
     )

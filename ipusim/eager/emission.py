@@ -5,12 +5,14 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
+from numpy.typing import DTypeLike
+
 from ipusim.eager.graph import Graph
 from ipusim.eager.repeats import Structure, Template
 from ipusim.eager.room import Occupancy, Room
 from ipusim.errors import Error
 from ipusim.ir.operators import Op, OperatorGraph, Origin, all_ops
-from ipusim.ir.tensor import Tensor
+from ipusim.ir.tensor import Axes, Tensor
 from ipusim.layout.views import Variable, View
 from ipusim.options import Options
 from ipusim.support.progress import Progress, silent, track
@@ -47,6 +49,7 @@ class Emitter(Graph):
         products = {each.key for op, each in self._structures.items() if op.primitive.has_plans}
         self._tolerance = _TOLERANCE * (len(products) > _FEW_PRODUCTS)
         self._op: Op | None = None
+        self._is_float32 = False
 
     def emit_program(self, ops: Iterable[Op]) -> None:
         for op in ops:
@@ -56,6 +59,7 @@ class Emitter(Graph):
 
     def emit_all(self, ops: Iterable[Op]) -> None:
         for op in ops:
+            self._is_float32 = op.is_float32
             try:
                 found = self._emit_once(op)
             except Error as error:
@@ -74,6 +78,9 @@ class Emitter(Graph):
     def current(self, view: View) -> View:
         """A view of the operator graph, in the variables that hold it on the tiles."""
         return view.renamed(self._replaced)
+
+    def _variable(self, shape: Axes, dtype: DTypeLike, name: str | None, *, wide: bool) -> Variable:
+        return super()._variable(shape, dtype, name, wide=wide or self._is_float32)
 
     def _room_for(self, op: Op) -> Room:
         """The ops that another one's emission calls share its room."""

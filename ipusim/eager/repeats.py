@@ -24,7 +24,7 @@ class Structure(NamedTuple):
     @staticmethod
     def of(op: Op) -> "Structure":
         views, variables = structure((*op.inputs, *op.outputs))
-        return Structure((op.primitive, views), variables)
+        return Structure((op.primitive, views, op.is_float32), variables)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,10 @@ from typing import Any
 
 from ipusim.deployment import Deployment
 from ipusim.ir.operators import OperatorGraph
-from ipusim.options import Options
+from ipusim.options import Options, all_options
+from ipusim.passes.composites import expand_composites
+from ipusim.passes.dead_code import drop_dead_code
+from ipusim.passes.packing import pack_weights
 from ipusim.passes.precision import narrow_precision
 from ipusim.profiling.profile import Profile
 
@@ -42,6 +45,9 @@ class GenerationEstimate:
 
 def stored_bytes(step: OperatorGraph, weights: Collection[str], options: Options) -> tuple[int, int]:
     """Of the weights and of the cache, in the types that the tiles hold them in, before any is cut or copied."""
-    stored = narrow_precision(step, options)
+    tables = {variable.index for variable in step.constants if variable.name not in weights}
+    stored, plain = step, all_options({**options, "ipus": 1, "pins": {}, "offload": ()})
+    for each in (pack_weights, expand_composites, drop_dead_code, narrow_precision):
+        stored = each(stored, plain)
     cache_bytes = sum(each.variable.chip_bytes for each in stored.carried.values()) * Deployment.of(options).parts
-    return sum(variable.chip_bytes for variable in stored.constants if variable.name in weights), cache_bytes
+    return sum(variable.chip_bytes for variable in stored.constants if variable.index not in tables), cache_bytes

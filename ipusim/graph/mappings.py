@@ -6,7 +6,7 @@ from collections.abc import MutableMapping, Sequence
 
 import numpy as np
 
-from ipusim.dtypes import DType, Ints, Shape, device_bytes
+from ipusim.dtypes import DType, Ints, Shape, bytes_of, device_bytes
 from ipusim.errors import Error
 from ipusim.kernels.elementwise import lanes
 from ipusim.layout.boxes import Boxes
@@ -143,4 +143,4 @@ tile_counts = memo(Boxes.count)
 
 
 def bytes_by_tile(table: Boxes, variable: Variable, tiles: int) -> Ints:
-    return tile_counts(table, tiles) * device_bytes(variable.storage)
+    return bytes_of(tile_counts(table, tiles), variable.storage)

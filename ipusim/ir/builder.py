@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ipusim.deployment import Deployment
-from ipusim.dtypes import FLOAT32, Array, Shape, element_type, is_float
+from ipusim.dtypes import FLOAT32, Array, DType, Shape, element_type, is_float
 from ipusim.errors import Error
 from ipusim.ir.operators import HostInput, Loader, Op, OperatorGraph, Origin, Primitive, Result, all_ops
 from ipusim.ir.tensor import Axes, Tensor, integers
@@ -101,6 +101,11 @@ class Builder:
     def lazy_constant(self, shape: Axes, dtype: DTypeLike, load: Loader, name: str | None = None) -> Tensor:
         """Adds a constant whose value is read only when it is put on the tiles, so never by an estimate."""
         return self.keep(self.constants, self._variable(shape, dtype, name, wide=False), load)
+
+    def packed_constant(self, shape: Axes, dtype: DTypeLike, storage: DType, load: Loader, name: str | None) -> Tensor:
+        """As `lazy_constant`, for the codes of a packed weight, which are rounded to the integers of `storage`."""
+        variable = self._variable(shape, dtype, name, wide=False)
+        return self.keep(self.constants, replace(variable, storage=storage), load)
 
     def new_state(
         self, shape: Axes, dtype: DTypeLike, load: Loader, name: str | None = None, *, wide: bool = False

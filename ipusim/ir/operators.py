@@ -150,6 +150,8 @@ class Op:
     bodies: tuple[Ops, ...] = ()
     overwrites: bool = False
     is_backward: bool = False
+    #: Whether the temporaries of its plan stay float32 in half precision.
+    is_float32: bool = False
 
     @property
     def reads(self) -> list[Variable]:
@@ -166,7 +168,9 @@ class Op:
         """The op with each view changed, in its bodies too."""
         inputs, outputs = tuple(map(change, self.inputs)), tuple(map(change, self.outputs))
         bodies = tuple(tuple(op.with_views(change) for op in body) for body in self.bodies)
-        return Op(self.primitive, inputs, outputs, self.origin, bodies, self.overwrites, self.is_backward)
+        return Op(
+            self.primitive, inputs, outputs, self.origin, bodies, self.overwrites, self.is_backward, self.is_float32
+        )
 
     def with_bodies(self, change: Callable[[Ops], Iterable[Op]]) -> Op:
         return replace(self, bodies=tuple(tuple(change(body)) for body in self.bodies)) if self.bodies else self

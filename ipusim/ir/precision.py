@@ -2,12 +2,18 @@
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT16, FLOAT32, Array, DType
+from ipusim.dtypes import FLOAT16, FLOAT32, Array, DType, is_float
+from ipusim.layout.views import Variable, View
 from ipusim.options import Options
 
 
 def storage_of(dtype: DType, options: Options, *, wide: bool = False) -> DType:
     return FLOAT16 if dtype == FLOAT32 and not wide and options["precision"] == "float16" else dtype
+
+
+def is_packed(value: View | Variable) -> bool:
+    """Whether it has the codes of a packed weight, in integers narrower than its type."""
+    return value.storage != value.dtype and not is_float(value.storage)
 
 
 def half_scalar(value: Array) -> Array:

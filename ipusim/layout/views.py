@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import Array, DType, Shape, device_bytes
+from ipusim.dtypes import Array, DType, Shape, bytes_of
 from ipusim.errors import Error
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.memo import memo
@@ -67,7 +67,7 @@ class Variable:
 
     @property
     def chip_bytes(self) -> int:
-        return self.size * device_bytes(self.storage)
+        return bytes_of(self.size, self.storage)
 
     @property
     def host_bytes(self) -> int:

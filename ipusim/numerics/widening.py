@@ -5,7 +5,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from ipusim.dtypes import FLOAT16, FLOAT32, DType
+from ipusim.dtypes import FLOAT16, FLOAT32, DType, is_float
 from ipusim.kernels.bits import Reinterpret
 from ipusim.kernels.elementwise import Map
 from ipusim.kernels.formula import Formula
@@ -24,7 +24,7 @@ def widened(schedule: Schedule) -> tuple[Schedule, dict[Variable, Variable]]:
     vertices = (each for step in schedule.steps for each in step.vertices)
     raw_bits = {v for each in vertices if isinstance(each.kernel, Reinterpret) for v in each.outputs[0].variables}
     twins = {
-        v: v if v in raw_bits else replace(v, dtype=_type(v.dtype), storage=_type(v.storage)) for v in schedule.mappings
+        v: v if v in raw_bits else replace(v, dtype=_type(v.dtype), storage=_storage(v)) for v in schedule.mappings
     }
 
     def view(old: View) -> View:
@@ -47,6 +47,11 @@ def widened(schedule: Schedule) -> tuple[Schedule, dict[Variable, Variable]]:
 
 def _type(dtype: DType) -> DType:
     return FLOAT32 if dtype in _HALVES else dtype
+
+
+def _storage(variable: Variable) -> DType:
+    """The codes that `quantize` makes are floats that are stored as integers. Their twins are not rounded."""
+    return _type(variable.dtype if is_float(variable.dtype) else variable.storage)
 
 
 def _formula(formula: Formula) -> Formula:

@@ -12,6 +12,7 @@ from ipusim.passes.gradients import add_gradients
 from ipusim.passes.idioms import join_idioms
 from ipusim.passes.large_weights import cut_large_weights
 from ipusim.passes.offload import offload
+from ipusim.passes.packing import pack_weights
 from ipusim.passes.precision import narrow_precision
 from ipusim.passes.state import keep_state
 from ipusim.passes.tensor_parallel import share_tensors
@@ -20,6 +21,7 @@ from ipusim.passes.tensor_parallel import share_tensors
 PASSES: tuple[Callable[[OperatorGraph, Options], OperatorGraph], ...] = (
     join_idioms,
     fold_batch_norms,
+    pack_weights,
     cut_large_weights,
     add_gradients,
     expand_composites,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, compute_type, device_bytes
+from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, compute_type, device_bits, device_bytes
 from ipusim.eager.graph import Graph
 from ipusim.graph.mappings import bytes_by_tile
 from ipusim.ir.operators import Lane, Primitive
@@ -50,26 +50,31 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Multiplying(Primitive):
-    """A primitive that sums products of two operands' elements. It is planned as a grid of blocks over its axes."""
+    """A primitive that sums products of two operands' elements. It is planned as a grid of blocks over its axes.
+
+    Any further operands have the second's shape, and are cut as it is.
+    """
 
     has_plans = True
 
     def axes(self, a: Tensor, b: Tensor) -> tuple[Axis, ...]:
         raise NotImplementedError
 
-    def lanes(self, a: Tensor, b: Tensor) -> list[Lane]:
+    def lanes(self, a: Tensor, b: Tensor, *others: Tensor) -> list[Lane]:
         axes = (axis for axis in self.axes(a, b) if axis.window == Sliding())
-        return [(axis.result, (axis.first, axis.second)) for axis in axes if axis.result is not None]
+        return [
+            (axis.result, (axis.first, *[axis.second] * (1 + len(others)))) for axis in axes if axis.result is not None
+        ]
 
-    def reductions(self, a: Tensor, b: Tensor) -> list[tuple[str, tuple[int | None, ...]]]:
+    def reductions(self, a: Tensor, b: Tensor, *others: Tensor) -> list[tuple[str, tuple[int | None, ...]]]:
         axes = (axis for axis in self.axes(a, b) if axis.window == Sliding())
-        return [("sum", (axis.first, axis.second)) for axis in axes if axis.result is None]
+        return [("sum", (axis.first, *[axis.second] * (1 + len(others)))) for axis in axes if axis.result is None]
 
     def tile_cycles(self, target: Target, types: tuple[DType, DType], lengths: Ints) -> Cycles:
         """For each of many blocks, given their lengths along each axis and the types of operands and partials."""
         raise NotImplementedError
 
-    def launch(self, graph: Graph, y: Tensor, a: Tensor, b: Tensor, block: Shape, partials: DType) -> None:
+    def launch(self, graph: Graph, y: Tensor, operands: tuple[Tensor, ...], block: Shape, partials: DType) -> None:
         """Appends the compute sets that fill `y`, with a block of these lengths on each tile."""
         raise NotImplementedError
 
@@ -77,7 +82,7 @@ class Multiplying(Primitive):
 class Operand(NamedTuple):
     """What the formula knows of an operand."""
 
-    element_bytes: int
+    element_bytes: float
     #: Its elements for each position along the axes, which are a window's taps.
     taps: int
     is_weight: bool
@@ -100,7 +105,7 @@ class Product:
     @staticmethod
     def of(graph: Graph, primitive: Multiplying, y: Tensor, a: Tensor, b: Tensor) -> Product:
         axes = primitive.axes(a, b)
-        is_half = FLOAT16 == a.view.storage == b.view.storage
+        is_half = a.view.storage == FLOAT16 and device_bytes(b.view.storage) <= FLOAT16.itemsize
         partials = np.dtype(graph.options["partials"]) if is_half else compute_type(a.dtype)
         first, second = (
             _operand(graph, a, [axis.first for axis in axes]),
@@ -121,7 +126,7 @@ def stays_on_tiles(graph: Graph, x: Tensor) -> bool:
 def _operand(graph: Graph, x: Tensor, axes: Collection[int | None]) -> Operand:
     mappings, variables = graph.mappings, x.view.variables
     taps = math.prod(size for axis, size in enumerate(x.shape) if axis not in axes)
-    operand = Operand(device_bytes(x.view.storage), taps, stays_on_tiles(graph, x), None)
+    operand = Operand(device_bits(x.view.storage) / 8, taps, stays_on_tiles(graph, x), None)
     if not mappings.is_mapped(x.view):
         return operand
     tables, tiles = [mappings.of(variable) for variable in variables], graph.target.tiles

@@ -22,7 +22,7 @@ from ipusim.layout.mappings import ceil_div
 from ipusim.planning.grids import CYCLES_PER_BYTE, Limits, is_close, nearest
 from ipusim.planning.plans import SLICES, Listing, Plan
 from ipusim.planning.products import Estimates, Multiplying, Product, Slicing, estimates, slice_length
-from ipusim.planning.trials import Choice, Cost, run, trial
+from ipusim.planning.trials import Choice, Cost, Operands, run, trial
 
 _SLICE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 # Slices too small to keep the tiles busy would all pile up on the same few.
@@ -56,10 +56,8 @@ class Figures(NamedTuple):
 class Search:
     """The plans of one product."""
 
-    def __init__(
-        self, graph: Graph, product: Product, y: Tensor, a: Tensor, b: Tensor, split: Mapping[str, int]
-    ) -> None:
-        self._graph, self._product, self._tensors, self._room = graph, product, (y, a, b), graph.room
+    def __init__(self, graph: Graph, product: Product, y: Tensor, operands: Operands, split: Mapping[str, int]) -> None:
+        self._graph, self._product, self._tensors, self._room = graph, product, (y, operands), graph.room
         self._limits, capacity_bytes = Limits.of(graph), graph.target.tile_memory_bytes
         self._grain = self._limits.grain(product.dtype)
         self._share_bytes = graph.options["memory_proportion"] * capacity_bytes
@@ -260,10 +258,10 @@ def forced_parts(
     return forced, Slicing() if is_whole or any(name.endswith(SLICES) for name in split) else None
 
 
-def emit_product(graph: Graph, primitive: Multiplying, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def emit_product(graph: Graph, primitive: Multiplying, y: Tensor, *operands: Tensor) -> Tensor:
     """Plans a product whose operands have elements, and appends its compute sets."""
-    product, origin, planner = Product.of(graph, primitive, y, a, b), graph.origin(), graph.options["planner"]
-    search = Search(graph, product, y, a, b, forced_split(graph.options, origin))
+    product, origin, planner = Product.of(graph, primitive, y, *operands[:2]), graph.origin(), graph.options["planner"]
+    search = Search(graph, product, y, operands, forced_split(graph.options, origin))
     choice = search.best()
     listing: Listing | None = None
     if isinstance(planner, Listing):
@@ -283,7 +281,7 @@ def emit_product(graph: Graph, primitive: Multiplying, y: Tensor, a: Tensor, b: 
             listing.plans[origin.product] = [replace(plans[each], is_chosen=each == choice) for each in ranked]
     # A later op that repeats this one asks whether the choice holds for its own room.
     graph.room.suits = search.suits(choice)
-    return run(graph, product, choice, y, a, b)
+    return run(graph, product, choice, y, operands)
 
 
 def check_products(graph: Graph) -> None:

@@ -14,12 +14,14 @@ from ipusim.ir.tensor import Tensor, concatenate, is_wide
 from ipusim.kernels import expr
 from ipusim.kernels.elementwise import Rearrange
 from ipusim.layout.mappings import ceil_div
-from ipusim.layout.views import Variable
+from ipusim.layout.views import Variable, View
 from ipusim.planning.products import Product, Slicing, stays_on_tiles
 from ipusim.scheduler.costs.steps import for_each_step, step_cost
 from ipusim.scheduler.liveness import lifetimes
 from ipusim.scheduler.schedule import Placement
 from ipusim.scheduler.supersteps import supersteps
+
+Operands = tuple[Tensor, ...]
 
 
 class Choice(NamedTuple):
@@ -41,13 +43,13 @@ class Cost(NamedTuple):
     rearranging_cycles: int
 
 
-def run(graph: Graph, product: Product, choice: Choice, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def run(graph: Graph, product: Product, choice: Choice, y: Tensor, operands: Operands) -> Tensor:
     """Returns `y`, or the results of its slices side by side."""
     axis, count = product.axes[choice.slicing.axis], ceil_div(product.sizes[choice.slicing.axis], choice.length)
     if count == 1:
-        product.primitive.launch(graph, y, a, b, choice.block, product.partials)
+        product.primitive.launch(graph, y, operands, choice.block, product.partials)
         return y
-    slices = (_run_slice(graph, product, choice, y, *_sliced(product, choice, a, b, n), n) for n in range(count))
+    slices = (_run_slice(graph, product, choice, y, _sliced(product, choice, operands, n), n) for n in range(count))
     if axis.result is not None:
         return concatenate(list(slices), axis.result)
     total = next(slices)
@@ -56,17 +58,18 @@ def run(graph: Graph, product: Product, choice: Choice, y: Tensor, a: Tensor, b:
     return y
 
 
-def _sliced(product: Product, choice: Choice, a: Tensor, b: Tensor, number: int) -> tuple[Tensor, Tensor]:
+def _sliced(product: Product, choice: Choice, operands: Operands, number: int) -> Operands:
     axis, start = product.axes[choice.slicing.axis], number * choice.length
     stop = min(start + choice.length, axis.size)
     first, last = start * axis.window.stride, (stop - 1) * axis.window.stride + axis.window.extent
+    a, *others = operands
     return (
         a if axis.first is None else a.slice(axis.first, first, last),
-        b if axis.second is None else b.slice(axis.second, start, stop),
+        *(b if axis.second is None else b.slice(axis.second, start, stop) for b in others),
     )
 
 
-def _run_slice(graph: Graph, product: Product, choice: Choice, y: Tensor, a: Tensor, b: Tensor, number: int) -> Tensor:
+def _run_slice(graph: Graph, product: Product, choice: Choice, y: Tensor, operands: Operands, number: int) -> Tensor:
     """A short last slice is cut into as many parts as the others, so that the layout which they chose suits it."""
     position, axis = choice.slicing.axis, product.axes[choice.slicing.axis]
     size, block = min(choice.length, axis.size - number * choice.length), list(choice.block)
@@ -76,7 +79,7 @@ def _run_slice(graph: Graph, product: Product, choice: Choice, y: Tensor, a: Ten
         out = graph.new(y.shape, product.partials, f"{graph.scope_name} partials", wide=True)
     else:
         out = graph.new(y.slice(axis.result, stop=size).shape, y.dtype)
-    product.primitive.launch(graph, out, a, b, tuple(block), product.partials)
+    product.primitive.launch(graph, out, operands, tuple(block), product.partials)
     return out
 
 
@@ -86,28 +89,32 @@ def _add(graph: Graph, total: Tensor, part: Tensor, out: Tensor) -> None:
     graph.add(Execute(compute_set))
 
 
-def trial(graph: Graph, product: Product, choice: Choice, y: Tensor, a: Tensor, b: Tensor, *, exact: bool) -> Cost:
+def trial(graph: Graph, product: Product, choice: Choice, y: Tensor, operands: Operands, *, exact: bool) -> Cost:
     """Prices the compute sets of a plan where the operands really lie.
 
     Unless it must be `exact`, the first slice is priced for all.
     """
     axis, count = product.axes[choice.slicing.axis], ceil_div(product.sizes[choice.slicing.axis], choice.length)
-    new = [x for x in (a, b) if not graph.mappings.is_mapped(x.view)]
+    new = [x for x in operands[:2] if not graph.mappings.is_mapped(x.view)]
     with graph.tentatively() as program:
         if exact or count == 1:
-            result = run(graph, product, choice, y, a, b)
+            result = run(graph, product, choice, y, operands)
             return _cost(graph, program, result, {x: (x, 1) for x in new})
         # An operand without a mapping is laid out by all its slices together, so a variable stands in for the first.
-        slices = dict(zip((a, b), _sliced(product, choice, a, b, 0), strict=True))
+        slices = dict(zip(operands, _sliced(product, choice, operands, 0), strict=True))
         cut = [x for x in new if slices[x].shape != x.shape]
-        slices |= {x: graph.new(slices[x].shape, x.dtype, wide=is_wide(x)) for x in cut}
+        slices |= {x: _like(slices[x]) for x in cut}
         piled = {x: (slices[x], count if x in cut else 1) for x in new}
-        result = _run_slice(graph, product, choice, y, slices[a], slices[b], 0)
+        result = _run_slice(graph, product, choice, y, tuple(slices[x] for x in operands), 0)
         if axis.result is None:
             _add(graph, result, result, y)
             result = y
         cost = _cost(graph, program, result, piled, 1 if axis.result is None else count)
     return cost._replace(cycles=count * cost.cycles, rearranging_cycles=count * cost.rearranging_cycles)
+
+
+def _like(x: Tensor) -> Tensor:
+    return Tensor(x.graph, View.of(Variable(x.graph.next_number(), "", x.shape, x.dtype, x.view.storage, is_wide(x))))
 
 
 def _cost(

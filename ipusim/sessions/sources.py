@@ -208,6 +208,8 @@ class _GraphSource:
     def __init__(self, graph: Graph, gradients: Sequence[str], build: Build | None = None) -> None:
         if graph.options["state"]:
             raise Error("state is for ONNX models; in a tile graph, a variable with an initial value outlives a run")
+        if graph.options["quantize"] != "none" or graph.options["keep_float32"]:
+            raise Error("quantize and keep_float32 are for models; a tile graph chooses the type of each variable")
         if graph.deployment.parts > 1:
             raise Error("micro-batches and replicas are for ONNX models; a tile graph does not say where its batch is")
         self._gradients, self._build = gradients, build

@@ -117,6 +117,12 @@ RENAMING = Kind(
     list[str],
     entry=Kind("the name of an input", lambda value: isinstance(value, str)),
 )
+NODES = Kind(
+    "the name of a node, or a list of names",
+    lambda value: isinstance(value, str | list | tuple | set) and all(isinstance(name, str) for name in value),
+    "NODE",
+    list[str],
+)
 FUNCTION = Kind("a function", callable)
 PARTS = Kind(
     "a mapping from axes to whole numbers of parts, 1 or more",

@@ -8,6 +8,7 @@ from ipusim.ir.tensor import Tensor, normal_axis
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.layout.mappings import ceil_div
+from ipusim.ops.composites.packed import dequantize
 from ipusim.ops.onnx.casts import saturated
 from ipusim.ops.onnx.convolution import node_conv, with_bias
 from ipusim.ops.onnx.elementwise import single
@@ -74,11 +75,26 @@ def _quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) 
     return map(quantize, x, _granular(node, x, scale), _granular(node, x, zero or node.graph.full((), 0, dtype)))
 
 
+def _weights(node: Node, dtype: DType, x: Tensor, *parameters: Tensor) -> Tensor:
+    """In the form that stays packed on the tiles."""
+    axis, length, block = node.get("axis", 1), node.get("block_size", 0), list(x.shape)
+    for each in parameters:
+        _granular(node, x, each)  # It checks the shapes.
+    if (largest := max(each.size for each in parameters)) > 1:
+        block = [1] * x.ndim if length else block
+        block[normal_axis(axis, x.ndim)] = length or 1
+    shape = [ceil_div(*pair) for pair in zip(x.shape, block, strict=True)]
+    others = (each.reshape(shape if each.size == largest else ()).broadcast_to(shape) for each in parameters)
+    return dequantize(tuple(block), dtype, x, *others)
+
+
 @operator("DequantizeLinear")
 def _dequantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = _attribute_type(node, "output_dtype", scale.dtype)
     if not is_float(dtype):
         raise Error(f"output_dtype must be a float type, not {dtype}")
+    if x.ndim > 1 and x.size and x.dtype in (np.int8, np.uint8) and node.graph.is_constant(x):
+        return _weights(node, dtype, x, scale, *([zero] if zero else []))
     if zero is None:
         return map(lambda x, scale: expr.cast(_real(x) * scale, dtype), x, _granular(node, x, scale))
     scale, zero = _granular(node, x, scale), _granular(node, x, zero)

@@ -62,8 +62,8 @@ class Convolution(Multiplying):
         groups, channels, filters = lengths[:3]
         return convolution.convolution_cycles(target, types, groups, channels, filters, lengths[3:], self.sliding)
 
-    def launch(self, graph: Graph, y: Tensor, x: Tensor, w: Tensor, block: Shape, partials: DType) -> None:
-        groups, channels, filters, batch, *field = block
+    def launch(self, graph: Graph, y: Tensor, operands: tuple[Tensor, ...], block: Shape, partials: DType) -> None:
+        (groups, channels, filters, batch, *field), (x, w) = block, operands
         kernel = convolution.Convolution(batch, channels, filters, tuple(field), self.sliding)
         shape, lengths = (ceil_div(x.shape[2], channels), *y.shape), (1, batch, groups, filters, *field)
         launch_blocks(graph, "convolution", kernel, y, rearranged(graph, x, w), shape, lengths, partials)
@@ -98,8 +98,8 @@ class WeightsGradient(Multiplying):
             target, types, groups, filters, channels, positions, count_taps(self.sliding)
         )
 
-    def launch(self, graph: Graph, y: Tensor, x: Tensor, dy: Tensor, block: Shape, partials: DType) -> None:
-        groups, channels, filters, batch, *field = block
+    def launch(self, graph: Graph, y: Tensor, operands: tuple[Tensor, ...], block: Shape, partials: DType) -> None:
+        (groups, channels, filters, batch, *field), (x, dy) = block, operands
         kernel = convolution.WeightsGradient(batch, channels, filters, tuple(field), self.sliding)
         parts = tuple(map(ceil_div, (dy.shape[0], *dy.shape[3:]), (batch, *field)))
         lengths = (*[1] * len(parts), groups, filters, channels, *y.shape[3:])

@@ -10,6 +10,7 @@ from ipusim.dtypes import BOOL, INT64, Shape, compute_type
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
 from ipusim.ir.operators import Lane, PositionalLane, Primitive, Result
+from ipusim.ir.precision import is_packed
 from ipusim.ir.tensor import Tensor, check_tensors, is_wide, normal_axis
 from ipusim.kernels import expr
 from ipusim.kernels import gather as kernels
@@ -67,7 +68,11 @@ class Lookup(_ByIndex):
     def emit(self, graph: Graph, y: Tensor, table: Tensor, indices: Tensor) -> None:
         if not y.size:
             return
-        rows, storage, shared = table.shape[1], table.view.storage, indices.shape[0] == 1
+        rows, storage, shared = (
+            table.shape[1],
+            (y if is_packed(table.view) else table).view.storage,
+            indices.shape[0] == 1,
+        )
         if any(variable.is_offchip for variable in table.view.variables):
             kernel, lengths = (
                 kernels.Lookup(rows, rows, shared, self.dealing),

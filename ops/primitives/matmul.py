@@ -34,24 +34,28 @@ class MatMul(Multiplying):
         return [lambda: grouped_matmul(dy, b.transpose(0, 2, 1)), lambda: grouped_matmul(a.transpose(0, 2, 1), dy)]
 
     def axes(self, a: Tensor, b: Tensor) -> tuple[Axis, ...]:
-        groups, rows, inner = a.shape
-        return (
-            Axis("groups", groups, 0, 0, 0),
-            Axis("rows", rows, 1, None, 1),
-            Axis("inner", inner, 2, 1, None, has_vectors=True),
-            Axis("columns", b.shape[2], None, 2, 2, has_vectors=True),
-        )
+        return matmul_axes(a, b)
 
     def tile_cycles(self, target: Target, types: tuple[DType, DType], lengths: Ints) -> Cycles:
         return matrix.matmul_cycles(target, types, *lengths)
 
-    def launch(self, graph: Graph, y: Tensor, a: Tensor, b: Tensor, block: Shape, partials: DType) -> None:
-        groups, rows, inner, columns = block
+    def launch(self, graph: Graph, y: Tensor, operands: tuple[Tensor, ...], block: Shape, partials: DType) -> None:
+        (groups, rows, inner, columns), (a, b) = block, operands
         kernel, shape = matrix.MatMul(rows, inner, columns), (ceil_div(a.shape[2], inner), *y.shape)
         launch_blocks(graph, "matmul", kernel, y, rearranged(graph, a, b), shape, (1, groups, rows, columns), partials)
 
     def emit(self, graph: Graph, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return emit_product(graph, self, y, a, b) if a.size and b.size else zeros(y, y.shape)
+
+
+def matmul_axes(a: Tensor, b: Tensor) -> tuple[Axis, ...]:
+    groups, rows, inner = a.shape
+    return (
+        Axis("groups", groups, 0, 0, 0),
+        Axis("rows", rows, 1, None, 1),
+        Axis("inner", inner, 2, 1, None, has_vectors=True),
+        Axis("columns", b.shape[2], None, 2, 2, has_vectors=True),
+    )
 
 
 def check_factors(a: Tensor, b: Tensor) -> None:

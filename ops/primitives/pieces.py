@@ -4,14 +4,16 @@ import contextlib
 import copy
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from ipusim.deployment import Deployment
-from ipusim.dtypes import device_bytes
+from ipusim.dtypes import bytes_of
 from ipusim.ir.builder import Builder
 from ipusim.ir.operators import Origin
-from ipusim.ir.precision import storage_of
+from ipusim.ir.precision import is_packed, storage_of
 from ipusim.ir.tensor import Tensor, concatenate, is_wide
+from ipusim.kernels.access import read_view
 from ipusim.layout.mappings import ceil_div, round_up
 from ipusim.options import Options, target_of
 
@@ -27,17 +29,27 @@ def in_pieces(run: Callable[[Tensor], Tensor], weight: Tensor, axis: int, result
     graph, step = weight.graph, piece_length(weight, axis)
     starts, whole, results = range(0, weight.shape[axis], step), graph.origin(), []
     for number, start in enumerate(starts):
-        source, name = weight.slice(axis, start, start + step), weight.view.variables[0].name
-        load = partial(copy.copy(graph).value, source)
-        piece = graph.lazy_constant(source.shape, source.dtype, load, name + _label(number, len(starts)))
+        piece = own_constant(weight.slice(axis, start, start + step), label_of(number, len(starts)))
         with piece_scope(graph, whole, number, len(starts)):
             results.append(run(piece))
     return concatenate(results, result_axis)
 
 
+def own_constant(x: Tensor, label: str) -> Tensor:
+    """A new constant with the values of a view of others."""
+    if not x.view.variables:
+        return x
+    graph, name = x.graph, x.view.variables[0].name + label
+    if not is_packed(x.view):
+        return graph.lazy_constant(x.shape, x.dtype, partial(copy.copy(graph).value, x), name)
+    (codes,) = x.view.variables
+    unrounded, load = x.view.swapped({codes: replace(codes, storage=codes.dtype)}), graph.constants[codes]
+    return graph.packed_constant(x.shape, x.dtype, codes.storage, lambda: read_view(unrounded, lambda _: load()), name)
+
+
 def piece_scope(graph: Builder, whole: Origin, number: int, count: int) -> contextlib.AbstractContextManager[None]:
     """Each piece has a row of its own, which is placed as a node is."""
-    return graph.attributed(Origin(whole.name + _label(number, count), whole.type, graph.next_number()))
+    return graph.attributed(Origin(whole.name + label_of(number, count), whole.type, graph.next_number()))
 
 
 def may_cut(options: Options) -> bool:
@@ -56,12 +68,12 @@ def piece_length(weight: Tensor, axis: int, copies: int = 1) -> int:
     return round_up(ceil_div(length, count), graph.deployment.tensor_parallel)
 
 
-def _label(number: int, count: int) -> str:
+def label_of(number: int, count: int) -> str:
     return f" (piece {number + 1} of {count})"
 
 
 def _chips_filled(x: Tensor) -> float:
     """The share that it takes of each chip of tensor parallelism."""
     options, size = x.graph.options, min(x.size, sum(variable.size for variable in x.view.variables))
-    size_bytes = size * device_bytes(storage_of(x.dtype, options, wide=is_wide(x)))
+    size_bytes = bytes_of(size, storage_of(x.view.storage, options, wide=is_wide(x)))
     return size_bytes / (target_of(options).memory_bytes * x.graph.deployment.tensor_parallel)

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ipusim.dtypes import Array, Ints, device_bytes
+from ipusim.dtypes import Array, Ints, bytes_of, device_bytes
 from ipusim.graph.mappings import tile_counts
 from ipusim.kernels.elementwise import Map
 from ipusim.kernels.vertices import Cycles, kernel_cycles
@@ -90,7 +90,7 @@ def _local_copy_cycles(step: Superstep, target: Target) -> Cycles:
     """A tile copies only what the exchange has not put in place."""
     kernel, storage = step.vertices[0].kernel, step.vertices[0].outputs[0].storage
     assert isinstance(kernel, Map)
-    written_bytes = sum(each.work.elements(target) * device_bytes(each.outputs[0].storage) for each in step.vertices)
+    written_bytes = sum(bytes_of(each.work.elements(target), each.outputs[0].storage) for each in step.vertices)
     return kernel.cycles_for(
         target, (storage,), storage, (written_bytes - step.exchange.received_bytes) // device_bytes(storage)
     )

@@ -7,7 +7,7 @@ import onnx
 from onnx import numpy_helper
 
 import ipusim
-from ipusim.dtypes import device_bytes
+from ipusim.dtypes import bytes_of
 from ipusim.runtime.engine import Engine
 from support.router import check_rates
 from support.running import CountingBackend, assert_same_bits
@@ -51,7 +51,7 @@ class WeighingBackend(CountingBackend):
     def superstep(self, step):
         super().superstep(step)
         held = [
-            sum(array.size * device_bytes(array.dtype) for v, array in group._memory.items() if v not in self._host)
+            sum(bytes_of(array.size, array.dtype) for v, array in group._memory.items() if v not in self._host)
             for group in self._groups
         ]
         self.peak_bytes = np.maximum(self.peak_bytes, held)

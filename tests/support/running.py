@@ -1,11 +1,11 @@
 """Runs tile graphs and models on in-process groups, counting what each group is delivered."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
 import ipusim
-from ipusim.dtypes import device_bytes
+from ipusim.dtypes import bytes_of
 from ipusim.runtime.engine import Engine
 from ipusim.runtime.local import LocalBackend
 from ipusim.scheduler.build import build_schedule
@@ -20,16 +20,16 @@ class CountingBackend(LocalBackend):
 
     def exchange(self, step):
         inboxes = super().exchange(step)
-        self.delivered_bytes[step] = [
-            sum(
-                array.size * device_bytes(array.dtype)
-                for message in inbox.values()
-                for variable, array in message.items()
-                if not variable.is_offchip  # The tiles of any group reach off-chip memory without the exchange.
-            )
-            for inbox in inboxes
-        ]
+        self.delivered_bytes[step] = list(map(_bytes_in, inboxes))
         return inboxes
+
+
+def _bytes_in(inbox):
+    """The tiles of any group reach off-chip memory without the exchange."""
+    counts = Counter()
+    for message in inbox.values():
+        counts.update({variable: array.size for variable, array in message.items() if not variable.is_offchip})
+    return sum(bytes_of(count, variable.storage) for variable, count in counts.items())
 
 
 def graph_of(model, feeds, gradients=(), **options):

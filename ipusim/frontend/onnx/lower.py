@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx
 
+from ipusim.dtypes import packed_type
 from ipusim.errors import Error
 from ipusim.frontend.onnx.coverage import domain_of, function_key, local_functions, opsets_of
 from ipusim.frontend.onnx.load import Model
@@ -20,6 +21,7 @@ from ipusim.frontend.onnx.structure import check_depth
 from ipusim.frontend.onnx.tensors import read_sparse_tensor, read_tensor
 from ipusim.ir.builder import is_small
 from ipusim.ir.operators import Origin
+from ipusim.ir.precision import is_packed
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import check_size
 from ipusim.ops.expansion import Expansion
@@ -27,6 +29,13 @@ from ipusim.ops.registry import OPERATORS, Node, Value, onnx_type
 from ipusim.tracing.tracer import Tracer
 
 Initializer = onnx.TensorProto | onnx.SparseTensorProto
+
+# A constant of 4 bits is one of bytes that is stored in halves, so only nodes that do no arithmetic in it may read it.
+_NIBBLES: dict[int, tuple[str, str]] = {
+    onnx.TensorProto.INT4: ("int4", "int8"),
+    onnx.TensorProto.UINT4: ("uint4", "uint8"),
+}
+_READ_NIBBLES = ("DequantizeLinear", "GatherBlockQuantized", "Cast", "Transpose", "Reshape", "Identity", "Shape")
 
 
 def initializers_of(graph: onnx.GraphProto) -> dict[str, Initializer]:
@@ -67,6 +76,11 @@ class Lowering:
             values, load = proto.values, functools.partial(read_sparse_tensor, proto, self._files)
         make = self.graph.new_state if is_variable else self.graph.lazy_constant
         try:
+            if values.data_type in _NIBBLES and not is_variable:
+                storage, dtype = _NIBBLES[values.data_type]
+                return self.graph.packed_constant(
+                    proto.dims, dtype, packed_type(storage), lambda: load().astype(dtype), name
+                )
             tensor = make(proto.dims, onnx_type(values.data_type), load, name)
         except Error as error:
             raise Error(f"the constant {values.name}: {error}") from error
@@ -112,6 +126,8 @@ class Lowering:
             return self._call(function, inputs, {each.name: each for each in function.attribute_proto} | given, inner)
         schema, operator = find_schema(domain, node.op_type, opset), OPERATORS.get((domain, node.op_type))
         attributes = with_defaults(given, schema)
+        if node.op_type not in _READ_NIBBLES and any(isinstance(x, Tensor) and is_packed(x.view) for x in inputs):
+            raise Error("tiles hold elements of 4 bits only as weights, which DequantizeLinear reads")
         if schema:
             check_inputs(schema, inputs)
         if operator:
