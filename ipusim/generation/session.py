@@ -1,24 +1,29 @@
 """The session that generates text."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from ipusim.deployment import Deployment
 from ipusim.dtypes import FLOAT32, Array
-from ipusim.errors import Error
+from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.language import INDEX, LAST, LOGITS, POSITIONS, TOKENS
 from ipusim.generation.estimate import GenerationEstimate, stored_bytes
 from ipusim.generation.opening import open_language_model
+from ipusim.generation.remedies import decoder_remedies
 from ipusim.generation.sampling import Sampling
 from ipusim.generation.source import DecoderSource
 from ipusim.generation.text import Text
+from ipusim.ir.printer import graph_lines
 from ipusim.layout.mappings import ceil_div
 from ipusim.options import Options, all_options, check_not_for_training, given_options
+from ipusim.profiling.fit import Remedy, why_not
+from ipusim.profiling.profile import Profile
+from ipusim.profiling.words import printable
 from ipusim.runtime.home import Home
 from ipusim.sessions.compiler import Compiled, Compiler
 from ipusim.sessions.runner import Runner
@@ -78,7 +83,7 @@ class GenerationSession:
         if batch_size % parts:
             raise Error(f"a batch of {batch_size} cannot be cut into {parts} parts, for the micro-batches and replicas")
         self._context, self._batch, self._chunk = int(context), int(batch_size), min(int(context), _CHUNK)
-        self._model = open_language_model(model, self._context)
+        self._path, self._model = model, open_language_model(model, self._context)
         self._text = Text(self._model.files)
         self._progress, self._allow_oom, self._turns = progress, allow_oom, Turns()
 
@@ -89,7 +94,32 @@ class GenerationSession:
         prefill, decode = (self._compiled(self._runner.compiler, length) for length in (self._chunk, 1))
         model, chunks = self._model, ceil_div(prompt_tokens, self._chunk)
         sizes_bytes = stored_bytes(self._source(self._options).lowered((self._batch, 1)), model.weights, self._options)
-        return GenerationEstimate(prefill.profile, decode.profile, chunks, model.parameters, *sizes_bytes)
+        profiles = self._labelled(prefill, "prefill"), self._labelled(decode, "decode")
+        return GenerationEstimate(*profiles, chunks, model.parameters, *sizes_bytes)
+
+    @in_turn
+    def remedies(self, prompt_tokens: int = 1) -> tuple[Remedy, ...]:
+        """If the model does not fit: changes of keywords with which it was estimated again, and does."""
+        whole(1, self._context).check("prompt_tokens, which must fit the context,", prompt_tokens)
+        if (misfit := self._fuller()).profile.memory.fits:
+            return ()
+        own = {**self._options, "ipus": misfit.graph.deployment.chips}
+        own |= {"context": self._context, "batch_size": self._batch, "progress": self._progress}
+
+        def estimate(changes: Mapping[str, Any]) -> Compiled:
+            keywords: dict[str, Any] = {**own, **changes}
+            return GenerationSession(self._path, **keywords)._fuller()
+
+        return decoder_remedies(estimate, misfit, self._batch, self._context, prompt_tokens)
+
+    @in_turn
+    def operator_graph(self) -> list[str]:
+        """The operator graphs of prefill and of decoding. They are for people, and their form may change."""
+        lines = []
+        for heading, length in (("Prefill:", self._chunk), ("Decoding:", 1)):
+            graph = self._compiled(self._runner.compiler, length).graph
+            lines += [heading, *map(printable, graph_lines(graph.emitted or graph.finished())), ""]
+        return lines[:-1]
 
     def tokenize(self, prompt: str | Sequence[int], *, chat: bool = False) -> list[int]:
         """A prompt's token ids, checked against the vocabulary and the context."""
@@ -128,6 +158,9 @@ class GenerationSession:
             raise Error(f"the prompts are a list of texts, or of lists of token ids, not {prompts!r:.80}")
         rows = [self.tokenize(prompt, chat=chat) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
         self._model.check()
+        if rows and not self._allow_oom and not (profile := self._fuller().profile).memory.fits:
+            needed = min(max(map(len, rows)) + max_new_tokens, self._context)
+            raise DoesNotFitError(why_not(profile, self.remedies(needed)))
         new: list[list[int]] = [[] for _ in rows]
         chosen_from: list[list[Array]] = [[] for _ in rows]
 
@@ -183,6 +216,17 @@ class GenerationSession:
 
     def _compiled(self, compiler: Compiler, length: int) -> Compiled:
         return compiler.compile({TOKENS: np.zeros((self._batch, length), INDEX)})
+
+    def _fuller(self) -> Compiled:
+        """The program that does not fit, or else the one that needs more of a tile."""
+        prefill = self._compiled(self._runner.compiler, self._chunk)
+        decode = self._compiled(self._runner.compiler, 1) if prefill.profile.memory.fits else prefill
+        return max(prefill, decode, key=lambda each: each.profile.memory.max_tile_bytes)
+
+    def _labelled(self, compiled: Compiled, program: str) -> Profile:
+        """Pages show these settings, and advice tells a decoder by the first."""
+        settings = ("program", program), ("context", str(self._context)), ("batch_size", str(self._batch))
+        return replace(compiled.profile, settings=(*settings, *compiled.profile.settings))
 
     def _source(self, options: Options) -> DecoderSource:
         return DecoderSource(self._model, options, self._batch)
