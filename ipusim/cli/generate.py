@@ -1,19 +1,22 @@
 """`ipusim generate`."""
 
-import json
-import sys
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ipusim.cli.options import BackendOptions, DecoderOptions, ModelOptions
-from ipusim.cli.show_options import ShowOptions
-from ipusim.errors import Error
+from ipusim.cli.options import BackendOptions, DecoderOptions, DecoderSizes, ModelOptions
+from ipusim.cli.show_options import ShowOps, ShowOptions
+from ipusim.cli.streams import say
+from ipusim.errors import DoesNotFitError, Error
+from ipusim.support.progress import Progress
 
 if TYPE_CHECKING:
-    from ipusim.generation.estimate import GenerationEstimate
     from ipusim.generation.session import Generation
 
 _text = partial(typer.Option, rich_help_panel="Text")
@@ -35,75 +38,79 @@ def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face folder, hub id or config.json.")],
     machine: DecoderOptions,
     text: TextOptions,
+    sizes: DecoderSizes,
     backend: BackendOptions,
     showing: ShowOptions,
     prompt: Annotated[list[str] | None, _text(metavar="TEXT", help="What to continue. Repeatable.")] = None,
-    context: Annotated[int, _text(metavar="N", help="The tokens that the cache holds for each prompt.")] = 256,
-    batch_size: Annotated[
-        int | None, _text(metavar="N", help="The prompts that run at once.", show_default="all")
-    ] = None,
     estimate: Annotated[bool, _text("--estimate", help="Only size and time the model. It needs no weights.")] = False,
-    prompt_tokens: Annotated[int | None, _text(metavar="N", help="For --estimate: the prompt's length.")] = None,
+    show_ops: ShowOps = False,
 ) -> None:
-    """Generate text with a language model on simulated tiles, and print its speed and memory."""
+    """Generate text with a language model on simulated tiles, and print its speed and memory.
+
+    The files of --report, --profile, --trace and --csv are of decoding. Prefill's have .prefill before the extension.
+    """
+    from ipusim.cli.generated import Streamer, for_prefill, print_texts, show_estimate
     from ipusim.cli.opening import opening
+    from ipusim.cli.sparing import check_spared
     from ipusim.generation.session import GenerationSession
+    from ipusim.profiling.fit import why_not
 
-    if not estimate and (not prompt or prompt_tokens is not None):
+    prompts, options = prompt or [], ModelOptions(model, set=machine.set, options=machine.options)
+    if not estimate and (not prompts or sizes.prompt_tokens is not None):
         raise Error("give a --prompt to continue, or --estimate with --prompt-tokens")
-    parts = machine.options["micro_batches"] * machine.options["replicas"]
-    batch_size = -(-len(prompt or [""]) // max(parts, 1)) * parts if batch_size is None else batch_size
+    prefill_files = {f"{flag} of prefill": path for flag, path in for_prefill(showing).files().items()}
+    check_spared(showing.files() | prefill_files, options, is_decoder=True)
     results: list[Generation] = []
-    printer = _Printer() if len(prompt or ()) == 1 and not showing.json else None
-    with opening(ModelOptions(model, set=machine.set, options=machine.options), backend) as (keywords, _):
+    with contextlib.ExitStack() as bar:
+        keywords, progress = bar.enter_context(opening(options, backend))
         del keywords["dims"]
+        context, prompt_tokens = _lengths(model, prompts, text, sizes)
+        batch_size = _batch_size(len(prompts), machine) if sizes.batch_size is None else sizes.batch_size
+        # The bar would draw over the line that the text is on, so it ends with the first token.
+        streamer = Streamer(bar.close) if len(prompts) == 1 and not showing.json else None
         with GenerationSession(model, context=context, batch_size=batch_size, **keywords) as session:
-            longest = max((len(session.tokenize(each, chat=text.chat)) for each in prompt or ()), default=1)
-            found = session.estimate(longest if prompt_tokens is None else prompt_tokens)
-            if prompt and not estimate:
-                results = session.generate(prompt, **vars(text), on_token=printer)
-    _show(found, results, showing)
+            for each in prompts:
+                session.tokenize(each, chat=text.chat)  # A bad prompt is refused before the compiler's long work.
+            found = session.estimate(prompt_tokens)
+            ops = session.operator_graph() if show_ops else []
+            fuller = max(found.prefill, found.decode, key=lambda profile: profile.memory.max_tile_bytes)
+            refusal = ""
+            if not fuller.memory.fits and (estimate or not backend.allow_oom):
+                needed = min(prompt_tokens + text.max_new_tokens, context)
+                refusal = why_not(fuller, session.remedies(needed))
+            elif not estimate:
+                counter = _counter(progress, len(prompts) * text.max_new_tokens)
+                results = session.generate(prompts, **vars(text), on_token=streamer or counter)
+    if results and streamer:
+        streamer.finish(results[0])
+    elif not showing.json:
+        print_texts(results)
+    show_estimate(found, prompt_tokens, showing, ops, results)
+    if refusal and not estimate:
+        raise DoesNotFitError(refusal)
+    if refusal:
+        say(f"Note: {refusal}")
 
 
-class _Printer:
-    """Prints each token as it comes, once its characters are whole."""
+def _lengths(model: str, prompts: Sequence[str], text: TextOptions, sizes: DecoderSizes) -> tuple[int, int]:
+    """The context, and the tokens of the longest prompt."""
+    from ipusim.generation.lengths import lengths
+    from ipusim.generation.opening import open_language_model
+    from ipusim.generation.text import Text
 
-    def __init__(self) -> None:
-        self._printed, self._file = 0, sys.stdout
-
-    def __call__(self, _: int, so_far: "Generation") -> None:
-        text = (so_far.text or "").rstrip("\N{REPLACEMENT CHARACTER}")
-        typer.echo(_as_text(text[self._printed :]), file=self._file, nl=False)
-        self._printed = max(self._printed, len(text))
-
-
-def _as_text(text: str) -> str:
-    from ipusim.profiling.words import printable
-
-    return "\n".join(map(printable, text.split("\n")))
+    prompt_tokens = sizes.prompt_tokens
+    if prompts and prompt_tokens is None:
+        tokenizer = Text(open_language_model(model, 1).files)
+        prompt_tokens = max(1, *(len(tokenizer.encode(each, is_chat=text.chat)) for each in prompts))
+    return lengths(sizes.context, prompt_tokens, text.max_new_tokens)
 
 
-def _show(estimate: "GenerationEstimate", results: list["Generation"], showing: ShowOptions) -> None:
-    """The files and the tables are those of decoding."""
-    from ipusim.cli.showing import save_files, show
-    from ipusim.profiling.words import counted, metric, size
+def _batch_size(prompts: int, machine: DecoderOptions) -> int | None:
+    """Room for all prompts, with as many in each micro-batch and replica."""
+    parts = machine.options["micro_batches"] * machine.options["replicas"]
+    return math.ceil(prompts / parts) * parts if prompts and parts > 0 else None
 
-    summary = estimate.summary()
-    if showing.json:
-        save_files(estimate.decode, showing)
-        generated = [{"tokens": each.tokens, "text": each.text} for each in results]
-        typer.echo(json.dumps(summary | ({"results": generated} if results else {}), indent=2))
-        return
-    lines = [f"Prompt {number}:{_as_text(each.text or '')}\n" for number, each in enumerate(results, 1)]
-    lines = ["\n"] if len(lines) == 1 else lines
-    held = f"{size(estimate.weight_bytes)}, with a cache of {size(estimate.cache_bytes)}"
-    first, each = (metric(summary[f"time_{name}_token_seconds"], "s") for name in ("to_first", "per"))
-    lines += [
-        f"Model: {estimate.parameters:,} parameters in {held}",
-        f"Chips: {summary['total_ipus']}, on which it {'fits' if summary['fits'] else 'DOES NOT FIT; try --ipus auto'}",
-        f"First token: after {first}, in {counted(estimate.chunks, 'chunk')} of prefill",
-        f"Each further token: {each}, or {summary['tokens_per_second']:,.1f} tokens/s in all",
-        "\nThe rest is of one step of decoding.\n",
-    ]
-    typer.echo("\n".join(lines))
-    show(estimate.decode, showing)
+
+def _counter(progress: Progress, total: int) -> Callable[..., None]:
+    done = itertools.count(1)
+    return lambda *_: progress("Generating", next(done), total)

@@ -10,6 +10,7 @@ from ipusim.options import Options
 
 _model = partial(typer.Option, rich_help_panel="Model and inputs")
 _machine = partial(typer.Option, rich_help_panel="Simulated machine")
+_decoder = partial(typer.Option, metavar="N", rich_help_panel="Sizes of a decoder")
 _backend = partial(typer.Option, rich_help_panel="Running")
 result_option = partial(typer.Option, rich_help_panel="Results")
 
@@ -32,6 +33,22 @@ class DecoderOptions:
 
     set: Settings = None
     options: Options = field(default_factory=Options)
+
+
+@dataclass(frozen=True)
+class DecoderSizes:
+    """The fields are the keys of a sweep's `generate`."""
+
+    context: Annotated[
+        int | None,
+        _decoder(help="The tokens that the cache holds for each prompt.", show_default="the prompt and the new tokens"),
+    ] = None
+    prompt_tokens: Annotated[
+        int | None, _decoder(help="For an estimate: the prompt's length.", show_default="128, or the context if less")
+    ] = None
+    batch_size: Annotated[
+        int | None, _decoder(help="The prompts that run at once.", show_default="all, or 1 for each part of a batch")
+    ] = None
 
 
 @dataclass(frozen=True)

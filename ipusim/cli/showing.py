@@ -31,15 +31,23 @@ def show(
 ) -> None:
     """`extras` are further keys of the JSON, and `ops` are the lines of the operator graph."""
     save_files(profile, options)
-    console = Console(stderr=options.json)
-    if ops:
-        console.out(*ops, "", sep="\n", highlight=False)
-    if options.show_schedule:
-        console.out(*schedule_lines(profile), "", sep="\n", highlight=False)
+    show_lines(ops, options)
+    show_schedule(profile, options)
     if options.json:
         typer.echo(json.dumps({**profile.summary(), **(extras or {})}, indent=2))
     else:
-        console.print(terminal.summary(profile, None if outputs is None else _outputs_table(outputs)))
+        Console().print(terminal.summary(profile, None if outputs is None else _outputs_table(outputs)))
+
+
+def show_lines(lines: Sequence[str], options: ShowOptions) -> None:
+    """JSON has standard output to itself."""
+    if lines:
+        Console(stderr=options.json).out(*lines, "", sep="\n", highlight=False)
+
+
+def show_schedule(profile: Profile, options: ShowOptions) -> None:
+    if options.show_schedule:
+        show_lines(list(schedule_lines(profile)), options)
 
 
 def save_files(profile: Profile, options: ShowOptions) -> None:

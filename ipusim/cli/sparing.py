@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Mapping
+from pathlib import Path
 
 from ipusim.cli.options import ModelOptions
 from ipusim.errors import Error
@@ -13,8 +14,10 @@ from ipusim.support.kinds import pairs
 
 Files = Mapping[str, str | None]
 
+_DECODER_FILES = ("*config.json", "tokenizer.json", "*.jinja", "*.safetensors*", "*.onnx*")
 
-def files_read(options: ModelOptions, written: Files) -> dict[str, str | None]:
+
+def files_read(options: ModelOptions, written: Files, *, is_decoder: bool = False) -> dict[str, str | None]:
     """What may name a file that is read, by its role."""
     inputs = {f"--input {name}": path for name, path in pairs("--input", "NAME=F.npy", options.input).items()}
     file, colon, _ = options.model.rpartition(".py:")
@@ -25,6 +28,10 @@ def files_read(options: ModelOptions, written: Files) -> dict[str, str | None]:
         **inputs,
         **{f"--plugin {path}": path for path in options.plugin or ()},
     }
+    if is_decoder and os.path.lexists(model := Path(options.model)):
+        folder = model if model.is_dir() else model.parent
+        own = (path for pattern in _DECODER_FILES for path in folder.glob(pattern))
+        return read | {f"the model's {path.name}": str(path) for path in own}
     # Finding the data files takes reading the model, and a new file can be none of them.
     if any(path and os.path.lexists(path) for path in written.values()):
         with contextlib.suppress(Error):  # It is no ONNX file, or one whose fault shows when it is opened.
@@ -33,5 +40,5 @@ def files_read(options: ModelOptions, written: Files) -> dict[str, str | None]:
     return read
 
 
-def check_spared(written: Files, options: ModelOptions) -> None:
-    check_apart(written, files_read(options, written))
+def check_spared(written: Files, options: ModelOptions, *, is_decoder: bool = False) -> None:
+    check_apart(written, files_read(options, written, is_decoder=is_decoder))

@@ -4,13 +4,13 @@ import contextlib
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import typer
 
-from ipusim.cli.options import Gradients, ModelOptions, result_option
+from ipusim.cli.options import DecoderSizes, Gradients, ModelOptions, result_option
 from ipusim.errors import Error
 from ipusim.support.files import check_apart, check_writable
 from ipusim.support.kinds import pairs
@@ -19,6 +19,13 @@ JSON_FORMAT = 1
 _CAUSES_SHOWN = 5
 
 _sweep = partial(typer.Option, rich_help_panel="Sweep")
+
+
+@dataclass(frozen=True)
+class SweptModel(ModelOptions):
+    """Without a default here, the precision is float32 for an ONNX model and float16 for generation."""
+
+    DEFAULTS: ClassVar = {"precision": None}
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,9 @@ class SweepOptions:
         str | None, _sweep(metavar="NAME", help="Estimate a training step with this optimiser, as `train` names it.")
     ] = None
     loss: Annotated[str, _sweep(metavar="NAME", help="The loss of that step.")] = "cross_entropy"
+    generate: Annotated[bool, _sweep("--generate", help="Estimate generation, with a MODEL that `generate` takes.")] = (
+        False
+    )
     backend: Annotated[str, _sweep(metavar="local|ray", help="Estimate the points here, or in parallel.")] = "local"
     actors: Annotated[
         int | None, _sweep(metavar="N", help="How many Ray actors.", show_default="one a core, at most 8")
@@ -47,7 +57,7 @@ class SweepOptions:
     report: Annotated[str | None, result_option(metavar="F.html", help="Write a page with charts.")] = None
 
 
-def sweep(model: ModelOptions, options: SweepOptions, grad: Gradients = None) -> None:
+def sweep(model: SweptModel, options: SweepOptions, sizes: DecoderSizes, grad: Gradients = None) -> None:
     """Estimate a model over a grid of options, dimensions or values of the target.
 
     For example: ipusim sweep example:mlp --vary batch=1:256:x4 --vary precision=float32,float16
@@ -58,14 +68,16 @@ def sweep(model: ModelOptions, options: SweepOptions, grad: Gradients = None) ->
     from ipusim.sweeps.ranges import parse_values
     from ipusim.sweeps.study import FAILED
 
+    if not options.generate and sizes != DecoderSizes():
+        raise Error("--context, --prompt-tokens and --batch-size are for --generate; --dim sets an ONNX model's sizes")
     grid = {key: parse_values(values) for key, values in pairs("--vary", "KEY=VALUES", options.vary).items()}
     varied = {f"{key}={value}": value for key in grid for value in grid[key] if isinstance(value, str)}
     written = {"--csv": options.csv, "--report": options.report}
-    check_apart(written, files_read(model, written) | varied)
+    check_apart(written, files_read(model, written, is_decoder=options.generate) | varied)
     for path in written.values():
         if path is not None:
             check_writable(path)
-    rows = _rows(model, grid, options, grad or [])
+    rows = _rows(model, grid, options, sizes, grad or [])
     if options.csv is not None:
         save_table(list(rows[0]), [list(row.values()) for row in rows], options.csv)
     if options.report is not None:
@@ -79,7 +91,11 @@ def sweep(model: ModelOptions, options: SweepOptions, grad: Gradients = None) ->
 
 
 def _rows(
-    model: ModelOptions, grid: dict[str, list[object]], options: SweepOptions, gradients: Sequence[str]
+    model: ModelOptions,
+    grid: dict[str, list[object]],
+    options: SweepOptions,
+    sizes: DecoderSizes,
+    gradients: Sequence[str],
 ) -> list[dict[str, Any]]:
     from ipusim.cli.opening import given_inputs, load_plugins, model_keywords
     from ipusim.cli.progress_bar import progress_bar
@@ -90,6 +106,7 @@ def _rows(
     keywords |= {
         "optimizer": None if options.optimizer is None else optimizer_named(options.optimizer)(),
         "loss": options.loss,
+        "generate": asdict(sizes) if options.generate else None,
         "backend": options.backend,
         "actors": options.actors,
         "address": options.address,

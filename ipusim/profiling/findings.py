@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.profiling.advice import batch, half, has_gradients, setting, suggest
+from ipusim.profiling.advice import batch, half, has_gradients, is_decoder, setting, suggest
 from ipusim.profiling.chips import chip_loads, name_tile
 from ipusim.profiling.fit import peak_moment
 from ipusim.profiling.profile import Profile, Step
@@ -113,13 +113,14 @@ def _unbalanced_tiles(profile: Profile) -> Iterator[Finding]:
         return slowest - mean if slowest > _MIN_IMBALANCE * mean else 0
 
     losses = _by_operator(profile, lost)
+    flags = "--batch-size N, --context N" if is_decoder(profile) else "--dim NAME=N"
     yield _blaming(
         losses,
         "unbalanced-tiles",
         f"Work is spread unevenly in {counted(len(losses), 'operator')}",
         f"They have steps in which one tile computes over {_MIN_IMBALANCE} times as long as the average busy tile, "
         "and all the others wait for it.",
-        suggest("sizes that divide evenly among the tiles (--dim NAME=N)", "another tile count (--tiles N)"),
+        suggest(f"sizes that divide evenly among the tiles ({flags})", "another tile count (--tiles N)"),
     )
 
 
@@ -141,13 +142,14 @@ def _arithmetic(profile: Profile) -> Iterator[Finding]:
     if least.total() >= _MIN_ARITHMETIC_SHARE * profile.cycles.total:
         faster = half(profile, "in which the matrix units are faster")
         half_partials = setting(profile, "partials") == "float16"
+        check = "the text stays as good" if is_decoder(profile) else "--check still passes"
         yield _blaming(
             least,
             "arithmetic",
             "The arithmetic itself is a large part of the time",
             "It would take this long even at the chip's peak rate, so no better layout can remove it.",
             suggest(
-                faster or ("" if half_partials else "--partials float16, if --check still passes"),
+                faster or ("" if half_partials else f"--partials float16, if {check}"),
                 "more chips (--replicas N)",
             ),
         )
@@ -183,7 +185,7 @@ def _host(profile: Profile) -> Iterator[Finding]:
             "Moving inputs and outputs to and from the host takes long",
             "The host's transfers are not in the total. They add this much, unless they overlap another run.",
             suggest(
-                "smaller or fewer inputs and outputs",
+                "smaller or fewer inputs and outputs" * (not is_decoder(profile)),
                 _io_tiles(profile),
                 "--set host.bytes_per_second=X, if your host is faster",
             ),
@@ -269,6 +271,7 @@ def _memory(profile: Profile) -> Finding:
     advice = suggest(
         batch(profile, "smaller")
         * (held["temporary"] + held["input"] + held["exchange"] > excess and profile.samples != 1),
+        "a shorter context (--context N)" * is_decoder(profile),
         half(profile, "which halves the tensors"),
         "a lower --memory-proportion, which shrinks the buffers of products" * (held["exchange"] > excess),
         "--recompute" * (has_gradients(profile) and held["temporary"] > excess and not setting(profile, "recompute")),

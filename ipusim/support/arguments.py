@@ -23,7 +23,7 @@ _KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
     SWITCH.words: (SWITCH.accepts, "allow_oom"),
     'a number or "dynamic"': (lambda value: isinstance(value, numbers.Real | str), "loss_scale"),
     "a name or a list of names": (_is_names, "gradients tensors trainable frozen"),
-    "a mapping whose keys are names": (_is_table, "dims overrides inputs grid"),
+    "a mapping whose keys are names": (_is_table, "dims overrides inputs grid generate"),
     "a function": (callable, "progress"),
 }
 _KEYWORDS = {name: (test, kind) for kind, (test, names) in _KINDS.items() for name in names.split()}

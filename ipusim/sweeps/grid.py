@@ -17,7 +17,7 @@ from ipusim.targets import Target, load_target
 
 MAX_POINTS = 10_000
 
-#: "option", "dim" or "target"; or, for one node's entry in an option that is a table, that option's name.
+#: "option", "dim", "generate" or "target"; or, for one node's entry in an option that is a table, that option's name.
 _Meaning = str
 
 
@@ -34,13 +34,18 @@ class Setting:
 Point = tuple[Setting, ...]
 
 
-def grid_points(grid: Mapping[str, Iterable[object]], dimensions: Collection[str]) -> list[Point]:
-    """Every combination, with the last key changing fastest. `dimensions` are the model's symbolic ones."""
+def grid_points(
+    grid: Mapping[str, Iterable[object]], dimensions: Collection[str], sizes: Collection[str] = ()
+) -> list[Point]:
+    """Every combination, with the last key changing fastest.
+
+    `dimensions` are the model's symbolic ones, and `sizes` are what a decoder has instead.
+    """
     if not isinstance(grid, Mapping) or not grid or not all(isinstance(key, str) for key in grid):
         raise Error('a grid maps at least one key to its values, as in {"tiles": [64, 128]}')
     axes: dict[tuple[_Meaning, str], list[Setting]] = {}
     for key, values in grid.items():
-        if (meaning := _meaning(key, dimensions)) in axes:
+        if (meaning := _meaning(key, dimensions, sizes)) in axes:
             raise Error(f"{meaning[1]} is varied twice")
         if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
             raise Error(f"the values of {key} must be a list, not {values!r}")
@@ -53,17 +58,18 @@ def grid_points(grid: Mapping[str, Iterable[object]], dimensions: Collection[str
     return list(itertools.product(*axes.values()))
 
 
-def _meaning(key: str, dimensions: Collection[str]) -> tuple[_Meaning, str]:
+def _meaning(key: str, dimensions: Collection[str], sizes: Collection[str]) -> tuple[_Meaning, str]:
     options = [name for name, option in OPTIONS.items() if not option.kind.entry]
     tables = {option.singular: name for name, option in OPTIONS.items() if option.kind.entry and option.singular}
     known: dict[_Meaning, Collection[str]] = {
         "option": options,
         "dim": dimensions,
+        "generate": sizes,
         "target": _dotted(asdict(load_target())),
     }
 
     def matches(name: str, kinds: Iterable[_Meaning]) -> list[tuple[_Meaning, str]]:
-        spelled = ((kind, name.replace("-", "_") if kind == "option" else name) for kind in kinds)
+        spelled = ((kind, name.replace("-", "_") if kind in ("option", "generate") else name) for kind in kinds)
         return [(kind, name) for kind, name in spelled if name in known[kind]]
 
     prefix, _, rest = key.partition(".")
@@ -83,7 +89,7 @@ def _meaning(key: str, dimensions: Collection[str]) -> tuple[_Meaning, str]:
     raise Error(
         f"cannot vary {key}: it is not an option, a dimension of the model or a value of the target"
         + (f"; did you mean {' or '.join(close[:3])}?" if close else ".")
-        + f"\nOptions: {', '.join(options)}. Dimensions: {', '.join(dimensions) or 'none'}. "
+        + f"\nOptions: {', '.join(options)}. Dimensions: {', '.join(dimensions or sizes) or 'none'}. "
         "`ipusim targets gc200` lists the target's values."
     )
 

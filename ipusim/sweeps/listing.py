@@ -2,13 +2,18 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 
 from ipusim.profiling.words import counted, metric, size
-from ipusim.sweeps.study import COLUMNS, DOES_NOT_FIT, FAILED, FITS, Row
+from ipusim.sweeps.study import COLUMNS, DOES_NOT_FIT, FAILED, FITS, GENERATION_COLUMNS, Row
 
 
 def varied_keys(rows: Sequence[Row]) -> list[str]:
-    return [key for key in rows[0] if key not in COLUMNS]
+    return list(takewhile(lambda key: key not in COLUMNS, rows[0]))
+
+
+def is_generation(row: Row) -> bool:
+    return all(column in row for column in GENERATION_COLUMNS)
 
 
 def value_text(value: object) -> str:
@@ -23,14 +28,19 @@ def point_text(row: Row, keys: Sequence[str]) -> str:
 
 
 def figures(row: Row) -> dict[str, str]:
-    """By heading. A figure that the point lacks is empty."""
+    """By heading. A figure that the point lacks is empty, and a point without an estimate has none."""
     if row["cycles"] is None:
-        return dict.fromkeys(("Chips", "Cycles", "Time", "Samples/s", "Fullest tile", "Of limit"), "")
+        return {}
+    rate = metric(row["samples_per_second"], "").strip() if row["samples_per_second"] else ""
+    if is_generation(row):
+        first, further = (metric(row[f"time_{name}_token_seconds"], "s") for name in ("to_first", "per"))
+        speed = {"First token": first, "Per token": further, "Tokens/s": rate}
+    else:
+        cycles = f"{'' if row['exact'] else '~'}{row['cycles']:,}"
+        speed = {"Cycles": cycles, "Time": metric(row["seconds"], "s"), "Samples/s": rate}
     return {
         "Chips": str(row["total_ipus"]),
-        "Cycles": f"{'' if row['exact'] else '~'}{row['cycles']:,}",
-        "Time": metric(row["seconds"], "s"),
-        "Samples/s": metric(row["samples_per_second"], "").strip() if row["samples_per_second"] else "",
+        **speed,
         "Fullest tile": size(row["max_tile_bytes"]),
         "Of limit": f"{row['max_tile_bytes'] / row['tile_capacity']:,.0%}",
     }
@@ -39,13 +49,12 @@ def figures(row: Row) -> dict[str, str]:
 def listed(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
     """Headings and cells: the varied values, the status, and those figures that say something."""
     keys, cells = varied_keys(rows), [figures(row) for row in rows]
-    shown = [heading for heading in cells[0] if any(own[heading] for own in cells)]
-    if all(row["total_ipus"] in (None, 1) for row in rows) or all(
-        row["total_ipus"] in (None, row.get("ipus")) for row in rows
-    ):
+    shown = [heading for heading in max(cells, key=len) if any(own.get(heading) for own in cells)]
+    is_one_chip = all(row["total_ipus"] in (None, 1) for row in rows) and not is_generation(rows[0])
+    if is_one_chip or all(row["total_ipus"] in (None, row.get("ipus")) for row in rows):
         shown = [heading for heading in shown if heading != "Chips"]
     body = [
-        [*(value_text(row[key]) for key in keys), row["status"], *(own[heading] for heading in shown)]
+        [*(value_text(row[key]) for key in keys), row["status"], *(own.get(heading, "") for heading in shown)]
         for row, own in zip(rows, cells, strict=True)
     ]
     return [*keys, "Status", *shown], body
@@ -56,11 +65,19 @@ def conclusions(rows: Sequence[Row]) -> list[str]:
     words = {FITS: "fitting", DOES_NOT_FIT: "not fitting", FAILED: "failed"}
     tally = ", ".join(f"{counts[status]:,} {word}" for status, word in words.items() if counts[status])
     lines, keys = [f"{counted(len(rows), 'point')}: {tally}."], varied_keys(rows)
+
+    def best(row: Row, heading: str) -> str:
+        return f"{figures(row)[heading]}, with {point_text(row, keys)}"
+
     if fitting := [row for row in rows if row["status"] == FITS]:
         quickest = min(fitting, key=lambda row: row["seconds"])
         busiest = max(fitting, key=lambda row: row["samples_per_second"] or 0)
-        lines.append(f"Shortest time that fits: {figures(quickest)['Time']}, with {point_text(quickest, keys)}.")
+        time, time_heading, unit = "time", "Time", "samples"
+        if is_generation(quickest):
+            time, time_heading, unit = "time per token", "Per token", "tokens"
+            first = min(fitting, key=lambda row: row["time_to_first_token_seconds"])
+            lines.append(f"Soonest first token that fits: {best(first, 'First token')}.")
+        lines.append(f"Shortest {time} that fits: {best(quickest, time_heading)}.")
         if (busiest["samples_per_second"] or 0) > (quickest["samples_per_second"] or 0):
-            rate = figures(busiest)["Samples/s"]
-            lines.append(f"Most samples a second that fit: {rate}, with {point_text(busiest, keys)}.")
+            lines.append(f"Most {unit} a second that fit: {best(busiest, f'{unit.title()}/s')}.")
     return lines

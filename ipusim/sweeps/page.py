@@ -17,7 +17,7 @@ from plotly.offline import get_plotlyjs
 
 from ipusim.profiling.words import printable
 from ipusim.support.files import write_whole
-from ipusim.sweeps.listing import conclusions, figures, listed, point_text, value_text, varied_keys
+from ipusim.sweeps.listing import conclusions, figures, is_generation, listed, point_text, value_text, varied_keys
 from ipusim.sweeps.study import DOES_NOT_FIT, FAILED, FITS, Row
 
 _RED, _GREY = "#c62828", "#666666"
@@ -59,14 +59,22 @@ def save_page(model: str, rows: Sequence[Row], path: str | os.PathLike[str]) -> 
 
 
 def _measures(rows: Sequence[Row]) -> Iterator[_Measure]:
-    yield _Measure("time", "Time for one run (lower is better)", "milliseconds", lambda row: row["seconds"] * 1e3)
+    def time(name: str, title: str, column: str) -> _Measure:
+        return _Measure(name, f"{title} (lower is better)", "milliseconds", lambda row: row[column] * 1e3)
+
+    if generates := is_generation(rows[0]):
+        yield time("first", "Time to the first token", "time_to_first_token_seconds")
+    yield time("time", "Time per token" if generates else "Time for one run", "seconds")
     memory = partial(_Measure, "memory", "Memory on the fullest tile")
     capacities = {row["tile_capacity"] for row in rows} - {None}
     if len(capacities) == 1:
         yield memory("KiB", lambda row: row["max_tile_bytes"] / 1024, capacities.pop() / 1024)
     else:  # With several limits in one chart, a line would seem to cross one that is not its own.
         yield memory("% of what it has", lambda row: 100 * row["max_tile_bytes"] / row["tile_capacity"], 100)
-    yield _Measure("throughput", "Throughput (higher is better)", "samples a second", itemgetter("samples_per_second"))
+    unit = f"{'tokens' if generates else 'samples'} a second"
+    yield _Measure("throughput", "Throughput (higher is better)", unit, itemgetter("samples_per_second"))
+    if generates and len({row["total_ipus"] for row in rows} - {None}) > 1:
+        yield _Measure("chips", "Chips", "chips in all", itemgetter("total_ipus"))
 
 
 def _chart(rows: Sequence[Row], measure: _Measure) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -10,6 +11,8 @@ from ipusim.deployment import Deployment
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.inputs import checked_feeds
 from ipusim.frontend.onnx.model import OnnxModel
+from ipusim.generation.lengths import lengths
+from ipusim.generation.session import GenerationSession
 from ipusim.options import OPTIONS, all_options, check_not_for_training
 from ipusim.profiling.fit import peak_moment
 from ipusim.profiling.profile import Profile
@@ -44,13 +47,24 @@ COLUMNS = (
     "samples_per_second_with_host",
     "offchip_bytes",
 )
+#: What follows those in a sweep of generation.
+GENERATION_COLUMNS = (
+    "time_to_first_token_seconds",
+    "time_per_token_seconds",
+    "tokens_per_second",
+    "parameters",
+    "weight_bytes",
+    "cache_bytes",
+)
+#: The keys of `generate`.
+GENERATION_SIZES = ("context", "prompt_tokens", "batch_size")
 
 Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Study:
-    """What all points share. `model` is an ONNX model that has been read, or what builds a tile graph."""
+    """What all points share. `model` is an ONNX model that has been read, what builds a tile graph, or a decoder."""
 
     model: OnnxModel | ModelLike
     default_dims: Mapping[str, int]
@@ -61,20 +75,20 @@ class Study:
     options: Mapping[str, Any]
     #: With this, a point is a training step.
     method: Method | None = None
+    #: With this, a point is generation, at these sizes unless they are varied.
+    generate: Mapping[str, int | None] | None = None
 
     def outcome(self, point: Point) -> Row:
-        """The values of `COLUMNS`."""
+        """The values of the columns."""
         try:
-            return _figures(self._profile(point))
+            return _figures(self._profile(point)) if self.generate is None else self._generation(point)
         except Error as error:
             return without_figures(DOES_NOT_FIT if isinstance(error, DoesNotFitError) else FAILED, str(error))
         except Exception as error:  # noqa: BLE001  The other points may have taken hours.
             return without_figures(FAILED, f"{type(error).__name__}: {error}")
 
-    def _profile(self, point: Point) -> Profile:
-        def varied(kind: str) -> dict[str, Any]:
-            return {setting.name: setting.value for setting in point if setting.kind == kind}
-
+    def _options(self, point: Point) -> dict[str, Any]:
+        varied = partial(_varied, point)
         options = {name: value for name, value in {**self.options, **varied("option")}.items() if value is not None}
         options["target"] = load_target(
             options.get("target") or load_target(),
@@ -82,7 +96,22 @@ class Study:
             overrides={**self.overrides, **varied("target")},
         )
         tables = (name for name, option in OPTIONS.items() if option.kind.entry and varied(name))
-        options |= {name: {**options.get(name, {}), **varied(name)} for name in tables}
+        return options | {name: {**options.get(name, {}), **varied(name)} for name in tables}
+
+    def _generation(self, point: Point) -> Row:
+        """The cycles are those of one step of decoding, and the memory is that of the fuller program."""
+        assert isinstance(self.model, str)
+        sizes = {**(self.generate or {}), **_varied(point, "generate")}
+        context, prompt_tokens = lengths(sizes.get("context"), sizes.get("prompt_tokens"))
+        session = GenerationSession(
+            self.model, context=context, batch_size=sizes.get("batch_size"), **self._options(point)
+        )
+        estimate = session.estimate(prompt_tokens)
+        summary = estimate.summary()
+        return _figures(estimate.decode, estimate.prefill) | {name: summary[name] for name in GENERATION_COLUMNS}
+
+    def _profile(self, point: Point) -> Profile:
+        options = self._options(point)
         if self.method is None:
             check_not_for_training(options)
         source: Source
@@ -94,21 +123,28 @@ class Study:
         else:
             source = open_source(self.model, options, self.gradients)
         feeds = checked_feeds(source.inputs, self.inputs, complete=False)
-        return Compiler(source, {**self.dims, **varied("dim")}, silent).compile(feeds).profile
+        return Compiler(source, {**self.dims, **_varied(point, "dim")}, silent).compile(feeds).profile
+
+
+def _varied(point: Point, kind: str) -> dict[str, Any]:
+    return {setting.name: setting.value for setting in point if setting.kind == kind}
 
 
 def without_figures(status: str, message: str) -> Row:
     return dict.fromkeys(COLUMNS) | {"status": status, "message": message}
 
 
-def _figures(profile: Profile) -> Row:
-    summary, memory = profile.summary(), profile.memory
-    figures = summary["memory"] | summary | {f"{phase}_cycles": count for phase, count in summary["cycles"].items()}
+def _figures(profile: Profile, *others: Profile) -> Row:
+    """`others` are programs that must fit too."""
+    fullest = max([profile, *others], key=lambda each: each.memory.max_tile_bytes)
+    summary, memory = profile.summary(), fullest.memory
+    figures = (summary if fullest is profile else fullest.summary())["memory"] | summary
+    figures |= {f"{phase}_cycles": count for phase, count in summary["cycles"].items()}
     excess_bytes = memory.max_tile_bytes - memory.capacity_bytes
     figures |= {
         "status": FITS if memory.fits else DOES_NOT_FIT,
         "cycles": summary["cycles"]["total"],
         "total_ipus": summary["target"]["ipus"],
-        "message": "" if memory.fits else f"the fullest tile is {excess_bytes:,} bytes over {peak_moment(profile)}",
+        "message": "" if memory.fits else f"the fullest tile is {excess_bytes:,} bytes over {peak_moment(fullest)}",
     }
     return {name: figures[name] for name in COLUMNS}
