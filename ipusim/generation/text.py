@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, its end tokens and its chat template."""
 
 import json
+import re
 import time
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,6 +12,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ipusim.errors import Error
 from ipusim.frontend.checkpoints.files import Checkpoint
+
+# With this tag, some templates mark the assistant's part for training. It changes no text.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
 
 class Text:
@@ -66,13 +70,11 @@ class Text:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         jinja.filters["tojson"] = lambda value, **keywords: json.dumps(value, **{"ensure_ascii": False, **keywords})
-        jinja.globals |= {
-            "raise_exception": refuse,
-            "strftime_now": time.strftime,
-        }
+        jinja.globals |= {"raise_exception": refuse, "strftime_now": time.strftime, "tools": None, "documents": None}
         try:
             if isinstance(template, list):
                 template = {each["name"]: each["template"] for each in template}["default"]
+            template = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), template)
             tokens = {key: value for key, value in settings.items() if key.endswith("_token") and value}
             tokens = {key: value["content"] if isinstance(value, dict) else value for key, value in tokens.items()}
             messages = [{"role": "user", "content": prompt}]

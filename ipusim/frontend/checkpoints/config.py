@@ -19,6 +19,10 @@ class Config:
     def get(self, name: str) -> Any:
         return self._values.get(name)
 
+    def changed(self, **values: Any) -> "Config":
+        """For a family that ignores some settings, or reads them in its own way."""
+        return Config(values, self._values)
+
     def count(self, name: str, otherwise: int | None = None, *, least: int = 1) -> int:
         value = otherwise if self.get(name) is None else self.get(name)
         if not is_whole(value) or not least <= int(value or 0) <= _MAX_COUNT:

@@ -61,7 +61,7 @@ def _gpt2(config: Config, context: int) -> Decoder:
 
 def _gptj(config: Config, context: int) -> Decoder:
     """Without a norm of its own, the feed-forward network reads what attention reads."""
-    like = _gpt2(config, context)
+    like = _gpt2(config.changed(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False), context)
     if (width := config.count("rotary_dim", like.head_size)) > like.head_size:
         raise Error(f"the config's rotary_dim, {width}, is more than a head's {like.head_size} elements")
     block = _within("attn", query="q_proj", key="k_proj", value="v_proj", output="out_proj")
@@ -101,7 +101,7 @@ def _llama(config: Config, context: int, activation: str = "hidden_act", **other
         is_tied=config.flag("tie_word_embeddings"),
         scales=(head_size**-0.5,) * layers,
         windows=(0,) * layers,
-        rotary=rotary_of(config, head_size, context),
+        rotary=rotary_of(config, head_size, context, is_phi=config.get("model_type") == "phi3"),
     )
 
 
@@ -121,11 +121,11 @@ def _mistral(config: Config, context: int, **others: str) -> Decoder:
 
 def _phi3(config: Config, context: int) -> Decoder:
     fused = dict.fromkeys(_QKV, "self_attn.qkv_proj") | dict.fromkeys(("gate", "up"), "mlp.gate_up_proj")
-    return _mistral(config, context, **fused)
+    return _mistral(config.changed(layer_types=None), context, **fused)
 
 
 def _qwen(config: Config, context: int, **others: str) -> Decoder:
-    like, first = _llama(config, context, **others), config.count("max_window_layers", least=0)
+    like, first = _llama(config.changed(mlp_bias=False), context, **others), config.count("max_window_layers", least=0)
     return _sliding(like, config, lambda layer: layer >= first) if config.flag("use_sliding_window") else like
 
 
@@ -140,7 +140,8 @@ def _qwen3(config: Config, context: int, **others: str) -> Decoder:
 def _gemma2(config: Config, context: int) -> Decoder:
     config.refuse("use_bidirectional_attention")
     norms = {"attended_norm": "post_attention", "mlp_norm": "pre_feedforward", "mixed_norm": "post_feedforward"}
-    like = _llama(config, context, "hidden_activation", **{role: f"{name}_layernorm" for role, name in norms.items()})
+    norms = {role: f"{name}_layernorm" for role, name in norms.items()}
+    like = _llama(config.changed(mlp_bias=False), context, "hidden_activation", **norms)
     return replace(
         _sliding(like, config, lambda layer: layer % 2 == 0),
         norm="rms from zero",
@@ -153,7 +154,7 @@ def _gemma2(config: Config, context: int) -> Decoder:
 
 def _mixtral(config: Config, context: int) -> Decoder:
     experts = _within("block_sparse_moe.experts.{expert}", expert_gate="w1", expert_up="w3", expert_down="w2")
-    like = _mistral(config, context, router="block_sparse_moe.gate", **experts)
+    like = _mistral(config.changed(layer_types=None), context, router="block_sparse_moe.gate", **experts)
     counts = config.count("num_local_experts"), config.count("num_experts_per_tok")
     return replace(like, experts=Experts(*counts, like.feed_forward, True, range(like.layers)))
 
@@ -166,7 +167,7 @@ def _qwen3_moe(config: Config, context: int) -> Decoder:
     count = config.count("num_local_experts" if config.get("num_local_experts") else "num_experts")
     sizes = count, config.count("num_experts_per_tok"), config.count("moe_intermediate_size")
     like = replace(like, experts=Experts(*sizes, config.flag("norm_topk_prob"), layers))
-    return _sliding(like, config) if config.flag("use_sliding_window") else like
+    return _sliding(like, config.changed(layer_types=None)) if config.flag("use_sliding_window") else like
 
 
 def _rope(theta: float, positions: int, **others: object) -> dict[str, object]:
@@ -184,7 +185,7 @@ FAMILIES: dict[str, tuple[Callable[[Config, int], Decoder], Mapping[str, object]
     "qwen2": (_qwen2, _QWEN),
     "qwen3": (_qwen3, _QWEN | {"head_dim": 128}),
     "gemma2": (_gemma2, _rope(1e4, 8192, num_key_value_heads=4, head_dim=256, sliding_window=4096, **_GEMMA)),
-    "phi3": (_phi3, _rope(1e4, 4096, rms_norm_eps=1e-5)),
+    "phi3": (_phi3, _rope(1e4, 4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5)),
     "mixtral": (_mixtral, _rope(1e6, 131_072, num_key_value_heads=8, rms_norm_eps=1e-5)),
     "qwen3_moe": (_qwen3_moe, _QWEN | {"num_key_value_heads": 4}),
 }
@@ -192,7 +193,9 @@ FAMILIES: dict[str, tuple[Callable[[Config, int], Decoder], Mapping[str, object]
 
 def decoder_of(values: Mapping[str, Any], context: int) -> Decoder:
     """For the values of a config.json."""
-    Config(values).refuse("quantization_config")
+    Config(values).refuse("quantization_config", "per_layer_config")
+    if not Config(values).flag("is_causal", otherwise=True):
+        raise Error("the config sets is_causal to false, but a token of a decoder sees only those before it")
     describe, defaults = Config(values).choice("model_type", FAMILIES)
     decoder: Decoder = describe(Config(values, defaults), context)
     return decoder

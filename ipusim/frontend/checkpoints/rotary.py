@@ -32,8 +32,11 @@ def plain_frequencies(base: float, width: int) -> Array:
     return base ** (-np.arange(0, width, 2) / width)
 
 
-def rotary_of(config: Config, head_size: int, context: int) -> Rotary:
-    """Version 4 of transformers writes `rope_theta` beside `rope_scaling`; version 5 has all in `rope_parameters`."""
+def rotary_of(config: Config, head_size: int, context: int, *, is_phi: bool = False) -> Rotary:
+    """Version 4 of transformers writes `rope_theta` beside `rope_scaling`; version 5 has all in `rope_parameters`.
+
+    Only Phi-3 can rotate a part of each head, and its early configs have other names for longrope.
+    """
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
         raise Error("the config's rope_parameters must be one table of settings, the same for all layers")
@@ -43,10 +46,11 @@ def rotary_of(config: Config, head_size: int, context: int) -> Rotary:
     trained = Config({"original_max_position_embeddings": first}).count(
         "original_max_position_embeddings", rope.count("max_position_embeddings")
     )
-    plain = plain_frequencies(rope.number("rope_theta"), int(head_size * rope.number("partial_rotary_factor", 1)))
-    if 2 * len(plain) > head_size:
-        raise Error("the config's partial_rotary_factor must not be above 1")
-    scaling: _Scaling = rope.choice("rope_type", _SCALINGS, "default")
+    if (share := rope.number("partial_rotary_factor", 1)) > 1 or (share < 1 and not is_phi):
+        raise Error(f"the config's partial_rotary_factor must be {'at most 1' if is_phi else '1 in this family'}")
+    plain = plain_frequencies(rope.number("rope_theta"), int(head_size * share))
+    scalings = _SCALINGS | dict.fromkeys(("su", "yarn") * is_phi, _longrope)
+    scaling: _Scaling = rope.choice("rope_type", scalings, "default")
     return scaling(rope, plain, trained, context)
 
 
