@@ -1,6 +1,7 @@
 """The one description of a decoder, and where its checkpoint keeps each weight."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -24,11 +25,24 @@ class Stored(NamedTuple):
     all_outputs: int
     #: Whether the checkpoint has the outputs first, as PyTorch's Linear does.
     is_transposed: bool
+    #: For a tensor that holds a matrix for each expert, the position of this one.
+    expert: int | None = None
 
     @property
     def stored_shape(self) -> Shape:
         shape = (*self.shape[:-1], self.all_outputs)
         return shape[::-1] if self.is_transposed else shape
+
+    def stacked(self) -> "Stored":
+        """Where it is if transformers 5 saved its own layout: a layer's experts in two tensors, with gate before up."""
+        name = self.name.replace(".block_sparse_moe.", ".mlp.")
+        if not (match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", name)):
+            return self._replace(name=name)
+        experts, expert, width = match[1], int(match[2]), self.all_outputs
+        if match[3] in ("down_proj", "w2"):
+            return self._replace(name=f"{experts}.down_proj", expert=expert)
+        first = width if match[3] in ("up_proj", "w3") else 0
+        return self._replace(name=f"{experts}.gate_up_proj", first_output=first, all_outputs=2 * width, expert=expert)
 
 
 @dataclass(frozen=True)

@@ -80,25 +80,25 @@ class Checkpoint:
 
     def check(self, weights: Iterable[Stored]) -> None:
         """From the files' headers alone, so that a fault shows before any long work."""
-        for stored in weights:
-            name = self._name_of(stored)
-            path, shape, kind = self._tensors[name]
-            if shape != stored.stored_shape or kind not in _FLOATS:
-                needed = list(stored.stored_shape)
+        for stored in map(self._as_saved, weights):
+            name, (path, shape, kind) = stored.name, self._tensors[stored.name]
+            experts = [] if stored.expert is None else [max(stored.expert + 1, *shape[:1], 1)]
+            if list(shape) != (needed := [*experts, *stored.stored_shape]) or kind not in _FLOATS:
                 raise Error(f"{name} in {path} is {kind}{list(shape)}, but the config needs floats of {needed}")
 
     def read(self, stored: Stored) -> Array:
-        name = self._name_of(stored)
+        name = (stored := self._as_saved(stored)).name
         with _opened(self._tensors[name][0]) as file:
-            values = file.get_tensor(name)
+            values = file.get_tensor(name) if stored.expert is None else file.get_slice(name)[stored.expert]
         values = values.T if stored.is_transposed else values
         return np.ascontiguousarray(values[..., stored.first_output :][..., : stored.shape[-1]], FLOAT32)
 
-    def _name_of(self, stored: Stored) -> str:
+    def _as_saved(self, stored: Stored) -> Stored:
         """A model that was saved without its head has no prefix."""
-        for name in (stored.name, stored.name.partition(".")[2]):
-            if name in self._tensors:
-                return name
+        for layout in (stored, stored.stacked()):
+            for name in (layout.name, layout.name.partition(".")[2]):
+                if name in self._tensors:
+                    return layout._replace(name=name)
         raise Error(f"the weights of {self.name} lack {stored.name}, which its config needs")
 
     @cached_property
