@@ -53,6 +53,8 @@ class Checkpoint:
         except hub.LocalEntryNotFoundError as error:
             if huggingface_hub.try_to_load_from_cache(self.name, name) is not None:
                 return None  # An earlier download has noted that there is none.
+            if isinstance(cause := error.__cause__, hub.HfHubHTTPError) and cause.response.status_code == 404:
+                return None  # A mirror need not send the hub's own code for this.
             raise Error(f"cannot download {name} of {self.name}: the hub is out of reach, or refuses") from error
         except hub.EntryNotFoundError:
             return None
