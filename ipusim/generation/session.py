@@ -152,6 +152,7 @@ class GenerationSession:
 
         After each token, `on_token` is given the number of its prompt, and what has followed that so far.
         """
+        check_types(ignore_eos=ignore_eos, chat=chat, on_token=on_token)
         whole(1, MAX_CONTEXT).check("max_new_tokens", max_new_tokens)
         sampling, ends = Sampling(temperature, top_k, top_p), set() if ignore_eos else self._text.end_tokens
         if not isinstance(prompts, Iterable):
