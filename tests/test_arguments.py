@@ -1,6 +1,7 @@
 """An argument of the wrong type is an `ipusim.Error`, if it is refused at all."""
 
 import contextlib
+import functools
 import inspect
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import ipusim
 from ipusim.options import Options
 from support.chips import text_model
+from support.decoders import FOLDER
 
 MODEL = text_model("g (float[n, 2] x) => (float[n, 2] y) { y = MatMul(x, w) }", w=np.eye(2, dtype=np.float32))
 FEEDS = {"x": np.ones((2, 2), np.float32)}
@@ -35,7 +37,22 @@ def sweep(**given):
     ipusim.sweep(MODEL, **{"grid": {"tiles": [1]}, "inputs": FEEDS} | given)
 
 
+def open_decoder(model=FOLDER / "gpt2", **given):
+    ipusim.GenerationSession(model, **{"context": 2, "tiles": 1} | given)
+
+
+@functools.cache
+def decoder():
+    return ipusim.GenerationSession(FOLDER / "gpt2", context=2, tiles=1)
+
+
+def generate(**given):
+    decoder().generate(**{"prompts": [[1]], "max_new_tokens": 1} | given)
+
+
 CALLS = [
+    *((open_decoder, name) for name in ("model", *keywords(ipusim.GenerationSession))),
+    *((generate, name) for name in keywords(ipusim.GenerationSession.generate)[1:]),
     *((run, name) for name in ("model", "inputs", *keywords(ipusim.Session), *Options.__annotations__)),
     *((estimate, name) for name in keywords(ipusim.estimate)),
     *((train, name) for name in keywords(ipusim.TrainingSession)),

@@ -31,7 +31,8 @@ class Sampling:
 
     def chances(self, logits: Array) -> Array:
         order = np.argsort(-logits, kind="stable")[: self.top_k if self.temperature else 1]
-        weights = np.exp((logits[order].astype(np.float64) - logits[order[0]]) / (self.temperature or 1))
+        with np.errstate(over="ignore"):  # A tiny temperature leaves the others no chance.
+            weights = np.exp((logits[order].astype(np.float64) - logits[order[0]]) / (self.temperature or 1))
         weights[np.cumsum(weights) - weights >= self.top_p * weights.sum()] = 0
         found = np.zeros(len(logits))
         found[order] = weights / weights.sum()

@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support.decoders import reciter
+
 # It runs until it is interrupted.
 ENDLESS = """
 import ipusim
@@ -90,6 +92,20 @@ def test_a_full_disk_behind_standard_output_is_one_line_and_status_1(start):
 def test_a_name_outside_the_terminals_character_set_is_escaped(start):
     out, _ = start("estimate example:logsumexp --set name=芯片", env={"PYTHONIOENCODING": "ascii"}).communicate()
     assert r"Target: \u82af\u7247" in out
+
+
+def test_generated_text_comes_after_the_bar_is_gone(start, terminal):
+    reciter(Path("model"))
+    streams = {"stdout": terminal.device, "stderr": terminal.device}
+    process = start("generate model --tiles 1 --prompt a", env={"TERM": "xterm", "PYTHONUTF8": "1"}, **streams)
+    while process.poll() is None:
+        terminal.read(0.1)
+    terminal.read(0)
+    bar, _, text = terminal.text.partition(" b€\t\\x1bc".encode())
+    show_cursor = b"\x1b[?25h"
+    assert show_cursor in bar
+    assert b"First token" in text
+    assert b"\x1b" not in text
 
 
 def is_alive(process):
