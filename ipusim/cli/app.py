@@ -38,4 +38,4 @@ def _ipusim(
     ] = False,
     debug: Debug = False,
 ) -> None:
-    """Run ONNX models on a simulated IPU, and estimate their cycles and tile memory."""
+    """Run ONNX models and language models on a simulated IPU, and estimate their cycles and tile memory."""
