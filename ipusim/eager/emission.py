@@ -31,6 +31,9 @@ class Emitter(Graph):
         super().__init__(**cast("dict[str, Any]", options))
         self.open(self.options, replace(operators, ops=()))
         self.emitted = operators
+        for variable in self.loaders if operators.residence.mappings else ():
+            if (table := operators.residence.mappings.get(variable.likeness)) is not None:
+                self.mappings.fix(variable, table)
         self._occupancy = Occupancy(operators, self.mappings, self.target, self.deployment)
         self._replaced: dict[Variable, View] = {}
         self._structures = {op: Structure.of(op) for op in all_ops(operators.ops)}

@@ -21,6 +21,8 @@ def decoder_remedies(
 
     found = find_remedies(lambda changes: estimate(keywords(changes)), misfit, {"batch_size": batch_size})
     remedies = [replace(remedy, options=keywords(remedy.options)) for remedy in found]
+    if misfit.resident_bytes > misfit.graph.deployment.chips * misfit.graph.target.memory_bytes * 2**_HALVINGS:
+        return tuple(remedies)
     contexts = {max(context >> halvings, tokens) for halvings in range(1, _HALVINGS + 1)}
     shorter = []
     for each in sorted(each for each in contexts if each < context):  # If the shortest does not fit, none does.

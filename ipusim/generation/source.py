@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ipusim.dtypes import Array, Shape
@@ -9,7 +10,7 @@ from ipusim.eager.graph import Graph
 from ipusim.frontend.inputs import Input
 from ipusim.frontend.language import INDEX, LAST, POSITIONS, TOKENS, LanguageModel
 from ipusim.frontend.onnx.load import Model
-from ipusim.ir.operators import OperatorGraph
+from ipusim.ir.operators import OperatorGraph, Residence
 from ipusim.options import Options, all_options
 from ipusim.sessions.sources import on_tiles
 from ipusim.support.progress import Progress
@@ -29,8 +30,11 @@ class DecoderSource:
             return model.step(lowering_tracer(options), shape)
 
         self.lowered = lowered
+        #: That of prefill, once it is compiled.
+        self.residence = Residence()
 
     def graph(
         self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
     ) -> Graph:
-        return on_tiles(self.lowered(shapes[TOKENS]), all_options({**self.options, **changes}), progress)
+        lowered = replace(self.lowered(shapes[TOKENS]), residence=Residence() if changes else self.residence)
+        return on_tiles(lowered, all_options({**self.options, **changes}), progress)

@@ -107,3 +107,5 @@ class TileGraph:
     shared_outputs: Mapping[str, Cut]
     #: Numbers for further variables.
     numbers: Iterator[int]
+    #: Where it shares its weights with another program, the chips that this gave its nodes.
+    node_chips: Mapping[str, int]

@@ -54,6 +54,7 @@ class Builder:
         #: The variables that are written in place, so that no op stands for their value.
         self.overwritten: set[Variable] = set()
         self.is_backward, self.resident_bytes = False, start.resident_bytes
+        self.is_crowded = start.is_crowded
         self._start, self._ops = start, list(start.ops)
         self._origin: Origin | None = None
         self._numbers = itertools.count(start.next_number)

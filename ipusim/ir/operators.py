@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from ipusim.dtypes import Array, DType, Shape
+from ipusim.layout.boxes import Boxes
 from ipusim.layout.cuts import Cut
 from ipusim.layout.views import Variable, View
 from ipusim.support.patterns import matches
@@ -215,6 +216,15 @@ class Backward(NamedTuple):
     append: Callable[[Any], None]
 
 
+class Residence(NamedTuple):
+    """Where a program that is on the tiles has put things. A second one that shares its weights must keep to that."""
+
+    #: By `Variable.likeness`.
+    mappings: Mapping[Hashable, Boxes] = {}
+    #: By the names of nodes.
+    chips: Mapping[str, int] = {}
+
+
 @dataclass(frozen=True, eq=False)
 class OperatorGraph:
     ops: Ops = ()
@@ -242,6 +252,9 @@ class OperatorGraph:
     deciding: Mapping[str, Array] = field(default_factory=dict)
     #: The run-time checks that small inputs decide, each with a test of whether some feeds pass it.
     conditions: Mapping[Variable, Callable[[Mapping[str, Array]], bool]] = field(default_factory=dict)
+    #: Whether the weights fill so much of several chips that cutting them finer saves chips.
+    is_crowded: bool = False
+    residence: Residence = field(default_factory=Residence)
     #: Above the number of every variable and origin.
     next_number: int = 0
     backward: Backward | None = None

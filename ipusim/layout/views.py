@@ -66,6 +66,11 @@ class Variable:
         return self.shares[0].whole if self.shares else self.shape
 
     @property
+    def likeness(self) -> Hashable:
+        """What it has in common with the same weight or state in another program of one model."""
+        return self.name, self.shape, self.storage, self.is_offchip, self.shares
+
+    @property
     def chip_bytes(self) -> int:
         return bytes_of(self.size, self.storage)
 

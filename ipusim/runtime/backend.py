@@ -10,6 +10,8 @@ from ipusim.scheduler.schedule import Schedule
 from ipusim.support.progress import Progress
 
 Trips = Mapping[int, int]
+#: Constants of a new schedule, each with the one of the last schedule that has the same values on the same tiles.
+Kept = Mapping[Variable, Variable]
 
 # Resident data travels in batches of about this size: a call for each variable is slow, and one for all holds them all.
 BATCH_BYTES = 16 << 20
@@ -25,8 +27,8 @@ class Backend(Protocol):
     @property
     def groups(self) -> int: ...
 
-    def load(self, schedule: Schedule, bounds: Bounds) -> None:
-        """Replaces the groups with empty ones for a schedule."""
+    def load(self, schedule: Schedule, bounds: Bounds, kept: Kept) -> None:
+        """Replaces the groups with ones for a schedule, which hold only what is `kept`."""
 
     def store(self, shards: Sequence[Message]) -> None:
         """Puts resident data on the tiles."""

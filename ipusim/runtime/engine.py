@@ -10,27 +10,36 @@ from ipusim.kernels.access import Access, from_messages
 from ipusim.kernels.copies import Copies, copies_between
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import Backend, Trips
+from ipusim.runtime.backend import Backend, Kept, Trips
 from ipusim.runtime.bounds import choose_bounds
 from ipusim.runtime.group import CLOCK
 from ipusim.runtime.launches import Router
-from ipusim.runtime.routes import Message, host_rank, memory_layout, output_needs
+from ipusim.runtime.routes import Bounds, Message, host_rank, memory_layout, output_needs
 from ipusim.scheduler.schedule import Schedule
 from ipusim.support.progress import Progress, silent, track
 
 
 class Engine:
-    """A schedule loaded on a backend, with its resident data."""
+    """A schedule loaded on a backend, with its resident data.
+
+    `last` is the engine that the backend had before, and the constants that stay of it.
+    """
 
     def __init__(
-        self, schedule: Schedule, loaders: Mapping[Variable, Loader], backend: Backend, progress: Progress = silent
+        self,
+        schedule: Schedule,
+        loaders: Mapping[Variable, Loader],
+        backend: Backend,
+        progress: Progress = silent,
+        last: "tuple[Engine, Kept] | None" = None,
     ) -> None:
         self._schedule, self._backend = schedule, backend
         #: How often each step ran in the last run.
         self.trips: Trips = {}
-        self._bounds = choose_bounds(schedule, backend.groups)
-        backend.load(schedule, self._bounds)
-        for variable in track(schedule.resident, "Loading weights", progress):
+        kept = last[1] if last else {}
+        self._bounds: Bounds = last[0]._bounds if last else choose_bounds(schedule, backend.groups)
+        backend.load(schedule, self._bounds, kept)
+        for variable in track([each for each in schedule.resident if each not in kept], "Loading weights", progress):
             shards = self._shards(saturate(loaders[variable](), variable.storage), self._cuts(variable))
             backend.store([{variable: shard} for shard in shards])
         if CLOCK in loaders:

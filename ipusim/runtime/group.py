@@ -9,6 +9,7 @@ from ipusim.errors import Error
 from ipusim.kernels.moving import copy
 from ipusim.kernels.rounding import Rounder, random_bits
 from ipusim.layout.views import Variable
+from ipusim.runtime.backend import Kept
 from ipusim.runtime.launches import Launch, Router, Sends, Site
 from ipusim.runtime.routes import Bounds, Message, host_rank, output_needs
 from ipusim.runtime.spares import Spares
@@ -37,6 +38,8 @@ class TileGroup:
         #: The variables whose buffer is still the host's array.
         self._borrowed: set[Variable] = set()
         self._spares = Spares()
+        #: The group of another program, with which this one shares constants.
+        self._other: TileGroup | None = None
         if schedule.rounding.is_stochastic:
             self._memory[CLOCK] = np.zeros(CLOCK.shape, CLOCK.storage)
             self._written.add(CLOCK)
@@ -154,3 +157,15 @@ class TileGroup:
             for variable, copies in contents:
                 copies.read(message[variable], self._buffer(variable))
         return messages
+
+
+def successor(last: TileGroup | None, schedule: Schedule, bounds: Bounds, rank: int, kept: Kept) -> TileGroup:
+    """The group for a schedule, with what it keeps of the last one's. Two programs that take turns are routed once."""
+    if last is None or not kept:
+        return TileGroup(schedule, bounds, rank)
+    other = last._other
+    group = other if other and other._schedule is schedule else TileGroup(schedule, bounds, rank)
+    group.store({new: last._memory[old] for new, old in kept.items()})
+    group._other, last._other = last, None
+    last._memory.clear()
+    return group

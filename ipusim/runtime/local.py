@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from ipusim.kernels.threads import using_threads
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import Trips
+from ipusim.runtime.backend import Kept, Trips
 from ipusim.runtime.blas import limit_this_thread, one_blas_thread
-from ipusim.runtime.group import TileGroup
+from ipusim.runtime.group import TileGroup, successor
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.loop import run_program
 from ipusim.scheduler.schedule import Schedule
@@ -18,9 +18,9 @@ class LocalBackend:
         self.groups, self._threads = groups, threads
         self._groups: list[TileGroup] = []
 
-    def load(self, schedule: Schedule, bounds: Bounds) -> None:
-        self._schedule = schedule
-        self._groups = [TileGroup(schedule, bounds, rank) for rank in range(self.groups)]
+    def load(self, schedule: Schedule, bounds: Bounds, kept: Kept) -> None:
+        self._schedule, before = schedule, self._groups if kept else [None] * self.groups
+        self._groups = [successor(group, schedule, bounds, rank, kept) for rank, group in enumerate(before)]
 
     def store(self, shards: Sequence[Message]) -> None:
         for group, message in zip(self._groups, shards, strict=True):

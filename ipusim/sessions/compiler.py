@@ -15,7 +15,7 @@ from ipusim.eager.emission import emitted
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
 from ipusim.frontend.inputs import bound_shapes, checked_dims, random_feeds
-from ipusim.ir.operators import Loader, OperatorGraph, Origin
+from ipusim.ir.operators import Loader, OperatorGraph, Origin, Residence
 from ipusim.layout.memo import compiling
 from ipusim.layout.shares import Share, cut
 from ipusim.layout.views import Variable
@@ -57,6 +57,15 @@ class Compiled:
             variable.chip_bytes * self.priced.placement.copies(variable)
             for variable in self.priced.resident
             if variable not in duplicates and not variable.is_offchip
+        )
+
+    @property
+    def residence(self) -> Residence:
+        priced = self.priced
+        steps = (step for step in priced.steps if not step.only_transfers)
+        return Residence(
+            {variable.likeness: priced.mappings[variable] for variable in priced.resident},
+            {origin.name: step.place.chip for step in steps for origin, _ in step.shares},
         )
 
     @property
@@ -182,7 +191,9 @@ class Compiler:
                 break
             if not (rooms := real_rooms(last.priced, last.profile, rooms)):
                 break
-            last = self._scheduled(shapes, emitted(graph.emitted, graph.options, self._progress, rooms))
+            before, last = last, self._scheduled(shapes, emitted(graph.emitted, graph.options, self._progress, rooms))
+            if np.array_equal(before.profile.memory.peak_bytes, last.profile.memory.peak_bytes):
+                break
         return last if last.profile.memory.fits else first
 
     def _scheduled(self, shapes: Mapping[str, Shape], graph: Graph) -> Compiled:

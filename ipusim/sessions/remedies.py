@@ -30,6 +30,8 @@ _PROPORTIONS = (0.3, 0.1, 0.03)
 _BATCH_RESOLUTION = 1.25
 # The search for chips gives up when doubling them does not shrink the fullest tile to this share.
 _WORTHWHILE = 0.95
+# It stops when a count that is this much lower does not fit, since each estimate of many chips takes seconds.
+_CHIPS_RESOLUTION = 1 / 16
 
 
 def fewest_chips(estimate: Callable[[int], E], like: Estimate, count: int) -> E:
@@ -50,7 +52,7 @@ def fewest_chips(estimate: Callable[[int], E], like: Estimate, count: int) -> E:
             return nearest[1]
         too_few, count = count, min(most, max(count + 1, int(count * min(2, math.sqrt(peak_bytes / capacity_bytes)))))
         best = estimate(count)
-    while count - too_few > 1:
+    while count - too_few > max(1, count * _CHIPS_RESOLUTION):
         middle = (too_few + count + 1) // 2
         try:
             other = estimate(middle)

@@ -1,7 +1,8 @@
 """What every kind of session does: it loads a compiled program on a backend and runs it."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 
 from ipusim.dtypes import Array
@@ -28,7 +29,7 @@ class Runner:
     """Its feeds have passed `checked_feeds`, and its callers hold the lock of `turns`.
 
     With `keeps_state`, what runs leave on the tiles is brought to the host whenever the tiles are given up, and the
-    next program starts from it.
+    next program starts from it. A constant that `is_shared` stays on the tiles, if the next program has it there too.
     """
 
     def __init__(
@@ -40,10 +41,11 @@ class Runner:
         *,
         allow_oom: bool,
         keeps_state: bool = False,
+        is_shared: Callable[[Variable], bool] = lambda _: False,
     ) -> None:
         self.compiler = Compiler(source, dims, progress)
         self._home, self._progress = home, progress
-        self._allow_oom, self._keeps_state = allow_oom, keeps_state
+        self._allow_oom, self._keeps_state, self._is_shared = allow_oom, keeps_state, is_shared
         self._latest: Compiled | None = None
         #: That of the last run, or of a program compiled since.
         self._profile: Profile | None = None
@@ -72,14 +74,15 @@ class Runner:
             with compiling():
                 check_footprint(compiled.schedule, "the run", holds_tiles=self._home.is_here)
                 self._bring_state_home()
-                self._loaded = None
+                before, self._loaded = self._shared(self._loaded) if self._loaded else {}, None
+                kept = {new: before[key] for key, new in self._shared(compiled).items() if key in before}
                 state: dict[str, Loader] = {
                     name: partial(_value_for, variables[0], self._state, name)
                     for name, variables in _state_of(compiled).items()
                     if name in self._state
                 }
                 hidden = {each: state[each.name] for each in hidden_state(compiled.schedule) if each.name in state}
-                self._engine.load(compiled.schedule, {**compiled.loaders(state), **hidden})
+                self._engine.load(compiled.schedule, {**compiled.loaders(state), **hidden}, kept)
                 self._loaded = compiled
 
     def run(self, compiled: Compiled, feeds: Mapping[str, Array]) -> dict[str, Array]:
@@ -119,6 +122,13 @@ class Runner:
                 self._engine.close()
             if not self._is_stale:
                 self._engine, self._loaded = DurableEngine(self._home, self._progress), None
+
+    def _shared(self, compiled: Compiled) -> dict[Hashable, Variable]:
+        """Those that their names and their tiles tell apart."""
+        schedule, found = compiled.schedule, defaultdict[Hashable, list[Variable]](list)
+        for variable in filter(self._is_shared, schedule.resident):
+            found[variable.likeness, schedule.mappings[variable]].append(variable)
+        return {key: variables[0] for key, variables in found.items() if len(variables) == 1}
 
     def _read_state(self, names: Collection[str] | None) -> Iterator[tuple[str, Array]]:
         on_tiles = _state_of(self._loaded) if self._loaded and self._is_stale else {}

@@ -30,6 +30,7 @@ from ipusim.layout.views import View
 from ipusim.ops.autodiff.backward import gradients_from
 from ipusim.ops.primitives.assign import total_over_parts
 from ipusim.ops.primitives.map import cast, map
+from ipusim.ops.primitives.pieces import CROWDED_SHARE
 from ipusim.options import Options, all_options, target_of
 from ipusim.passes import run_passes
 from ipusim.support.progress import Progress, silent
@@ -83,12 +84,15 @@ def open_source(model: ModelLike, given: Mapping[str, Any], gradients: Sequence[
 
 def on_tiles(lowered: OperatorGraph, options: Options, progress: Progress) -> Graph:
     """Runs the passes and emits the ops. If `ipus` is auto, it becomes as many as the weights are likely to need."""
-    operators, deployment = run_passes(lowered, options), Deployment.of(options)
+    operators, deployment, target = run_passes(lowered, options), Deployment.of(options), target_of(options)
+    filled = operators.resident_bytes / target.memory_bytes
     if deployment.ipus == "auto":
-        target = target_of(options)
-        offchip_chips = operators.offchip_bytes / max(target.offchip.bytes, 1)
-        options["ipus"] = deployment.likely_chips(max(operators.resident_bytes / target.memory_bytes, offchip_chips))
-        operators = operators if options["ipus"] == deployment.chips else run_passes(lowered, options)
+        options["ipus"] = deployment.likely_chips(max(filled, operators.offchip_bytes / max(target.offchip.bytes, 1)))
+    chips, is_training = Deployment.of(options).chips, lowered.backward is not None
+    largest_bytes = max((each.chip_bytes for each in operators.constants if not each.is_offchip), default=0)
+    is_crowded = 1 < chips < 2 * filled and largest_bytes > CROWDED_SHARE * target.memory_bytes and not is_training
+    if is_crowded or chips != deployment.chips:
+        operators = run_passes(replace(lowered, is_crowded=is_crowded), options)
     return emitted(operators, options, progress)
 
 

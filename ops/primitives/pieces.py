@@ -19,6 +19,8 @@ from ipusim.options import Options, target_of
 
 # A weight over the first share of a chip is cut into pieces of the second, which are small enough to pack well.
 _LARGE_SHARE, _PIECE_SHARE = 1 / 2, 1 / 5
+#: Where the weights crowd the chips, what a chip has no room for is wasted, so both shares are this.
+CROWDED_SHARE = 1 / 8
 _PIECES_PER_CHIP, _MAX_STREAMED_PIECES = 8, 1024
 
 
@@ -57,15 +59,20 @@ def may_cut(options: Options) -> bool:
 
 
 def is_too_large(x: Tensor) -> bool:
-    return may_cut(x.graph.options) and x.graph.is_constant(x) and _chips_filled(x) > _LARGE_SHARE
+    return may_cut(x.graph.options) and x.graph.is_constant(x) and _chips_filled(x) > _shares(x.graph)[0]
 
 
 def piece_length(weight: Tensor, axis: int, copies: int = 1) -> int:
     """Along an axis of a weight that is held so many times over. It is the whole axis unless that is too large."""
     graph, length, filled = weight.graph, weight.shape[axis], copies * _chips_filled(weight)
     most = _MAX_STREAMED_PIECES if "weights" in graph.options["offload"] else _PIECES_PER_CHIP * graph.deployment.chips
-    count = min(math.ceil(filled / _PIECE_SHARE), most) if filled > _LARGE_SHARE else 1
+    large, piece = _shares(graph)
+    count = min(math.ceil(filled / piece), most) if filled > large else 1
     return round_up(ceil_div(length, count), graph.deployment.tensor_parallel)
+
+
+def _shares(graph: Builder) -> tuple[float, float]:
+    return (CROWDED_SHARE, CROWDED_SHARE) if graph.is_crowded else (_LARGE_SHARE, _PIECE_SHARE)
 
 
 def label_of(number: int, count: int) -> str:

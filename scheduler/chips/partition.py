@@ -170,19 +170,21 @@ class Partitioner:
 
     def _best(self, limit_bytes: float) -> list[int] | None:
         """Where each chip's run starts, and where the last ends, as positions among the cuts."""
-        start, stop = np.ogrid[: len(self._cuts), : len(self._cuts)]
-        cycles = self._cycles_before[stop] - self._cycles_before[start] + self._link_cycles[start]
-        cycles += self._link_cycles[stop]
-        # Leaving a chip idle costs as much as giving one all the work.
-        costs = np.where(start == stop, 1, cycles / (np.abs(cycles).max() + 1)) ** _POWER
         reach = functools.cache(functools.partial(self._reach, limit_bytes))
+        reaches, cuts = [reach(self._stashes(chip)) for chip in range(self._chips)], np.arange(len(self._cuts))
+        # A row for each stop, with the starts from which a run can get there.
+        stop, longest = cuts[:, None], max(int((each - cuts).max()) for each in reaches)
+        start = np.maximum(stop + np.arange(-longest, 1), 0)
+        until, since = self._link_cycles + self._cycles_before, self._link_cycles - self._cycles_before
+        # Leaving a chip idle costs as much as giving one all the work.
+        costs = np.where(start == stop, 1, (until[stop] + since[start]) / (until.max() + since.max() + 1)) ** _POWER
         lowest, highest = self._pinned_ends()
-        best, choices = np.where(np.arange(len(self._cuts)) == 0, 0.0, np.inf), []
+        best, choices = np.where(cuts == 0, 0.0, np.inf), []
         for chip in range(self._chips):
-            allowed = (start <= stop) & (stop <= np.minimum(reach(self._stashes(chip))[start], highest[chip]))
-            totals = np.where(allowed & (stop >= lowest[chip]), best[start] + costs, np.inf)
-            best = totals.min(axis=0)
-            choices.append(totals.argmin(axis=0))
+            totals = np.where(stop <= reaches[chip][start], best[start] + costs, np.inf)
+            chosen = totals.argmin(axis=1)
+            best = np.where((lowest[chip] <= cuts) & (cuts <= highest[chip]), totals[cuts, chosen], np.inf)
+            choices.append(start[cuts, chosen])
         if best[-1] == np.inf:
             return None
         ends = [len(self._cuts) - 1]

@@ -24,8 +24,8 @@ class Units:
     pins: tuple[int | None, ...]
 
     @staticmethod
-    def of(tasks: list[Task], deployment: Deployment) -> "Units":
-        forward, pins = _forward_length(tasks), _pins_of(tasks, deployment.pins)
+    def of(tasks: list[Task], deployment: Deployment, node_chips: Mapping[str, int]) -> "Units":
+        forward, pins = _forward_length(tasks), _pins_of(tasks, deployment.pins, node_chips)
         of_task: list[int | None] = []
         tied = _tied(tasks[:forward])
         for group in outermost(tasks[:forward]):
@@ -57,19 +57,25 @@ def _forward_length(tasks: list[Task]) -> int:
     return next(backward, len(tasks))
 
 
-def _pins_of(tasks: Sequence[Task], pins: Mapping[str, int]) -> list[int | None]:
+def _pins_of(tasks: Sequence[Task], pins: Mapping[str, int], node_chips: Mapping[str, int]) -> list[int | None]:
+    """`node_chips` are another program's. A node that it lacks goes with the one before."""
+    if node_chips:
+        found = [0]
+        for task in tasks:
+            found.append(node_chips.get(task.shares[-1][0].name, found[-1]))
+        return [*found[1:]]
     pin = functools.cache(lambda origin: origin.pin(pins))
     return [pin(task.shares[-1][0]) for task in tasks]
 
 
-def between_pins(tasks: Sequence[Task], pins: Mapping[str, int]) -> set[Variable]:
+def between_pins(tasks: Sequence[Task], pins: Mapping[str, int], node_chips: Mapping[str, int]) -> set[Variable]:
     """The variables that pass between nodes which are pinned differently. Fusing those would move a node."""
     origins = dict.fromkeys(origin for task in tasks for origin, _ in task.shares) if pins else {}
-    for pattern in pins:
+    for pattern in () if node_chips else pins:
         if not any(origin.answers_to(pattern) for origin in origins):
             names = [*dict.fromkeys(origin.name for origin in origins)][:6]
             raise Error(f"no node that computes matches the pin {pattern!r}; the first are: {', '.join(names)}")
-    pinned = list(zip(tasks, _pins_of(tasks, pins), strict=True)) if pins else []
+    pinned = list(zip(tasks, _pins_of(tasks, pins, node_chips), strict=True)) if pins or node_chips else []
     source = {variable: pin for task, pin in pinned for variable in task.writes}
     return {variable for task, pin in pinned for variable in task.reads if source.get(variable, pin) != pin}
 

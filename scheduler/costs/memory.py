@@ -121,7 +121,10 @@ class MemoryModel:
         for moment, rows in self.live_bytes.items():
             chips = self._chips_at(moment)
             peak_bytes[chips] = np.maximum(peak_bytes[chips], rows)
-        steps = ([step for step in schedule.steps if chip in step.place.chips] for chip in self._chips)
+        steps: list[list[Superstep]] = [[] for _ in self._chips]
+        for step in schedule.steps:
+            for chip in step.place.chips:
+                steps[chip].append(step)
         code = np.array([code_bytes(schedule.target, own) for own in steps])
         fullest = int((peak_bytes + code).argmax())
         chip, tile = divmod(fullest, schedule.target.tiles)

@@ -9,9 +9,9 @@ from typing import Any
 from ipusim.errors import Error, RunError
 from ipusim.layout.memo import compiling
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import Trips
+from ipusim.runtime.backend import Kept, Trips
 from ipusim.runtime.blas import one_blas_thread
-from ipusim.runtime.group import TileGroup
+from ipusim.runtime.group import TileGroup, successor
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.loop import run_program
 from ipusim.scheduler.schedule import Schedule
@@ -41,10 +41,10 @@ class GroupActor:
         self._sent: list[Any] = []
         self._seconds: dict[str, float] = {}
 
-    def load(self, schedule: Schedule, bounds: Bounds, rank: int, peers: Sequence[Any]) -> None:
+    def load(self, schedule: Schedule, bounds: Bounds, rank: int, peers: Sequence[Any], kept: Kept) -> None:
         self._schedule, self._peers, self._snapshot = schedule, peers, {}
         with compiling():
-            self._group = TileGroup(schedule, bounds, rank)
+            self._group: TileGroup = successor(self._group if kept else None, schedule, bounds, rank, kept)
 
     def store(self, shards: Message) -> None:
         # Arrays from Ray are views of its object store, which they would pin.

@@ -8,7 +8,7 @@ from typing import Any
 from ipusim.dtypes import Array
 from ipusim.errors import Error, RunError
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import BATCH_BYTES, TilesLostError, Trips
+from ipusim.runtime.backend import BATCH_BYTES, Kept, TilesLostError, Trips
 from ipusim.runtime.ray.actor import GroupActor
 from ipusim.runtime.ray.connection import connect
 from ipusim.runtime.ray.nodes import DEFAULT_ACTORS, START_SECONDS, actor_class, check_code, reserved, unreserved
@@ -45,12 +45,16 @@ class RayBackend:
                 check_code(self.actors)
             self._stack = stack.pop_all()
 
-    def load(self, schedule: Schedule, bounds: Bounds) -> None:
+    def load(self, schedule: Schedule, bounds: Bounds, kept: Kept) -> None:
         self._undo_unfinished()
+        if kept:
+            self._flush()
         self._batch, self._batch_bytes = [{} for _ in self.actors], 0
         with self._failures():
             shared = self._ray.put(schedule)
-            self._results([a.load.remote(shared, bounds, rank, self.actors) for rank, a in enumerate(self.actors)])
+            self._results(
+                [a.load.remote(shared, bounds, rank, self.actors, kept) for rank, a in enumerate(self.actors)]
+            )
 
     def store(self, shards: Sequence[Message]) -> None:
         for batch, message in zip(self._batch, shards, strict=True):
