@@ -9,7 +9,10 @@ from ipusim.errors import Error
 from ipusim.options import MAX_CHIPS, Options
 from ipusim.support.kinds import whole
 
-_LIKELY_FILL = 0.88
+#: Up to so many chips, `auto` tries fewer until they do not fit. Past that an estimate takes seconds, so it starts
+#: with more room, and takes the first count that fits.
+FEW_CHIPS = 32
+_LIKELY_FILL, _SAFE_FILL = 0.88, 0.82
 # About how much of the activations is still kept when they are recomputed.
 _CHECKPOINT_SHARE = 0.25
 
@@ -44,7 +47,8 @@ class Deployment:
 
     def likely_chips(self, weights_chips: float) -> int:
         """As many as are likely to fit weights that would fill so many."""
-        return min(self.most_chips, max(self.chips, math.ceil(weights_chips / _LIKELY_FILL)))
+        fill = _LIKELY_FILL if weights_chips <= FEW_CHIPS * _LIKELY_FILL else _SAFE_FILL
+        return min(self.most_chips, max(self.chips, math.ceil(weights_chips / fill)))
 
     def waiting(self, chip: int) -> int:
         """How many micro-batches can have passed a chip forwards and not yet come back."""

@@ -5,6 +5,7 @@ To add a row, write a function that gives a `Result` and list it in `ROWS`.
 
 import argparse
 import functools
+import json
 import os
 import platform
 import re
@@ -227,15 +228,40 @@ def system_estimate(name: str, folder: Path) -> Cost:
     return measured(work, with_external_data(folder, name))
 
 
-def system_time(name: str, folder: Path) -> Result:
+def _llama_config(hidden: int, layers: int, heads: int, feed_forward: int, vocabulary: int) -> dict[str, object]:
+    sizes = {"hidden_size": hidden, "num_hidden_layers": layers, "intermediate_size": feed_forward}
+    return {"model_type": "llama", "num_attention_heads": heads, "vocab_size": vocabulary, **sizes}
+
+
+_GROUPED = {"num_key_value_heads": 8}
+_EXPERTS = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+#: The sizes in the configs of Llama 2 7B, Llama 3 70B and Mixtral 8x7B.
+DECODERS = {
+    "7b": _llama_config(4096, 32, 32, 11008, 32000),
+    "70b": _llama_config(8192, 80, 64, 28672, 128256) | _GROUPED,
+    "8x7b": _llama_config(4096, 32, 32, 14336, 32000) | _GROUPED | _EXPERTS,
+}
+_SIZING = """from ipusim import GenerationSession
+found = GenerationSession(sys.argv[1], context=2048, ipus="auto").estimate(512).summary()
+chip_bytes = found["decode"]["target"]["tiles"] * found["decode"]["memory"]["tile_capacity"]
+assert found["fits"] and found["total_ipus"] <= 1.35 * (found["weight_bytes"] + found["cache_bytes"]) / chip_bytes"""
+
+
+@functools.cache
+def decoder_estimate(name: str, folder: Path) -> Cost:
+    (path := folder / f"{name}.json").write_text(json.dumps(DECODERS[name]))
+    return measured(_SIZING, path)
+
+
+def system_time(estimate: Callable[[str, Path], Cost], name: str, folder: Path) -> Result:
     work = resnet50(folder)
     reference = ReferenceEvaluator(onnx.load(work.path))
     peer = race(lambda: None, lambda: reference.run(None, work.inputs), rounds=2).peer
-    return Result(1000 * system_estimate(name, folder).seconds, peer, "ms")
+    return Result(1000 * estimate(name, folder).seconds, peer, "ms")
 
 
-def system_memory(name: str, folder: Path) -> Result:
-    return Result(system_estimate(name, folder).peak_bytes / MB, 2000, "MB")
+def system_memory(estimate: Callable[[str, Path], Cost], name: str, folder: Path) -> Result:
+    return Result(estimate(name, folder).peak_bytes / MB, 2000, "MB")
 
 
 def run_on_actors(make: Make, folder: Path) -> Result:
@@ -268,8 +294,13 @@ ROWS = {
     "estimate/layers": Row(estimate_of_96_layers, "6 equal layers", 4),
     "llama/time": Row(llama_time, "ResNet-50's estimate", 20),
     "llama/space": Row(llama_memory, "2 GB", 1),
-    **{f"training/{name}": Row(partial(system_time, name), "onnx.reference run", 15) for name in SYSTEMS},
-    **{f"space/{name}": Row(partial(system_memory, name), "2 GB", 1) for name in SYSTEMS},
+    **{
+        f"training/{name}": Row(partial(system_time, system_estimate, name), "onnx.reference run", 15)
+        for name in SYSTEMS
+    },
+    **{f"space/{name}": Row(partial(system_memory, system_estimate, name), "2 GB", 1) for name in SYSTEMS},
+    **{f"sizing/{n}": Row(partial(system_time, decoder_estimate, n), "onnx.reference run", 15) for n in DECODERS},
+    **{f"space/{name}": Row(partial(system_memory, decoder_estimate, name), "2 GB", 1) for name in DECODERS},
     "ray/resnet50": Row(partial(run_on_actors, resnet50), "local run", 4),
 }
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ipusim.cli.options import BackendOptions, DecoderOptions, DecoderSizes, ModelOptions
-from ipusim.cli.show_options import ShowOps, ShowOptions
+from ipusim.cli.show_options import ShowNumerics, ShowOps, ShowOptions
 from ipusim.cli.streams import say
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.support.progress import Progress
@@ -35,7 +35,9 @@ class TextOptions:
 
 
 def generate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face folder, hub id or config.json.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hugging Face folder, hub id or config.json, or an ONNX decoder.")
+    ],
     machine: DecoderOptions,
     text: TextOptions,
     sizes: DecoderSizes,
@@ -44,12 +46,14 @@ def generate(
     prompt: Annotated[list[str] | None, _text(metavar="TEXT", help="What to continue. Repeatable.")] = None,
     estimate: Annotated[bool, _text("--estimate", help="Only size and time the model. It needs no weights.")] = False,
     show_ops: ShowOps = False,
+    numerics: ShowNumerics = False,
 ) -> None:
     """Generate text with a language model on simulated tiles, and print its speed and memory.
 
     The files of --report, --profile, --trace and --csv are of decoding. Prefill's have .prefill before the extension.
     """
     from ipusim.cli.generated import Streamer, for_prefill, print_texts, show_estimate
+    from ipusim.cli.numerics import show_numerics
     from ipusim.cli.opening import opening
     from ipusim.cli.sparing import check_spared
     from ipusim.generation.session import GenerationSession
@@ -58,6 +62,8 @@ def generate(
     prompts, options = prompt or [], ModelOptions(model, set=machine.set, options=machine.options)
     if not estimate and (not prompts or sizes.prompt_tokens is not None):
         raise Error("give a --prompt to continue, or --estimate with --prompt-tokens")
+    if numerics and (estimate or not prompts):
+        raise Error("--numerics follows a --prompt through the weights, so it does not go with --estimate")
     prefill_files = {f"{flag} of prefill": path for flag, path in for_prefill(showing).files().items()}
     check_spared(showing.files() | prefill_files, options, is_decoder=True)
     results: list[Generation] = []
@@ -68,24 +74,30 @@ def generate(
         batch_size = _batch_size(len(prompts), machine) if sizes.batch_size is None else sizes.batch_size
         # The bar would draw over the line that the text is on, so it ends with the first token.
         streamer = Streamer(bar.close) if len(prompts) == 1 and not showing.json else None
-        with GenerationSession(model, context=context, batch_size=batch_size, **keywords) as session:
+        keywords |= {"context": context, "batch_size": batch_size, "chunk_tokens": sizes.chunk_tokens}
+        with GenerationSession(model, **keywords) as session:
             for each in prompts:
                 session.tokenize(each, chat=text.chat)  # A bad prompt is refused before the compiler's long work.
             found = session.estimate(prompt_tokens)
             ops = session.operator_graph() if show_ops else []
             fuller = max(found.prefill, found.decode, key=lambda profile: profile.memory.max_tile_bytes)
-            refusal = ""
+            refusal, findings = "", session.numerics(prompts, chat=text.chat) if numerics else None
             if not fuller.memory.fits and (estimate or not backend.allow_oom):
                 needed = min(prompt_tokens + text.max_new_tokens, context)
                 refusal = why_not(fuller, session.remedies(needed))
             elif not estimate:
                 counter = _counter(progress, len(prompts) * text.max_new_tokens)
-                results = session.generate(prompts, **vars(text), on_token=streamer or counter)
+                try:
+                    results = session.generate(prompts, **vars(text), on_token=streamer or counter)
+                except Error:  # The findings may say why the logits are not finite.
+                    if findings:
+                        show_numerics(findings)
+                    raise
     if results and streamer:
         streamer.finish(results[0])
     elif not showing.json:
         print_texts(results)
-    show_estimate(found, prompt_tokens, showing, ops, results)
+    show_estimate(found, prompt_tokens, showing, ops, results, findings)
     if refusal and not estimate:
         raise DoesNotFitError(refusal)
     if refusal:

@@ -9,10 +9,12 @@ from typing import Any
 
 import typer
 
+from ipusim.cli.numerics import show_numerics
 from ipusim.cli.show_options import ShowOptions
 from ipusim.cli.showing import save_files, show, show_lines, show_schedule
 from ipusim.generation.estimate import GenerationEstimate
 from ipusim.generation.session import Generation
+from ipusim.numerics.findings import Numerics
 from ipusim.profiling.advice import setting
 from ipusim.profiling.words import counted, metric, printable, size
 
@@ -62,6 +64,7 @@ def show_estimate(
     showing: ShowOptions,
     ops: Sequence[str],
     results: Sequence[Generation],
+    findings: Numerics | None,
 ) -> None:
     """After generated text there are only the main figures, so that the text stays on the screen."""
     show_lines(ops, showing)
@@ -81,9 +84,12 @@ def show_estimate(
             show_schedule(profile, options)
     if showing.json:
         generated = [{"tokens": each.tokens, "text": each.text} for each in results]
-        typer.echo(json.dumps(estimate.summary() | ({"results": generated} if results else {}), indent=2))
+        extras = {"results": generated, "numerics": findings and findings.summary()}
+        typer.echo(json.dumps(estimate.summary() | {key: each for key, each in extras.items() if each}, indent=2))
     else:
         typer.echo("\n".join(_main_figures(estimate, prompt_tokens)))
+        if findings:
+            show_numerics(findings)
 
 
 def _main_figures(estimate: GenerationEstimate, prompt_tokens: int) -> list[str]:

@@ -49,6 +49,9 @@ class DecoderSizes:
     batch_size: Annotated[
         int | None, _decoder(help="The prompts that run at once.", show_default="all, or 1 for each part of a batch")
     ] = None
+    chunk_tokens: Annotated[
+        int | None, _decoder(help="The tokens of a prompt in one step of prefill.", show_default="128, or 32 if large")
+    ] = None
 
 
 @dataclass(frozen=True)

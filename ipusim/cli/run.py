@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ipusim.cli.options import BackendOptions, Gradients, ModelOptions, result_option
-from ipusim.cli.show_options import ShowOps, ShowOptions
+from ipusim.cli.show_options import ShowNumerics, ShowOps, ShowOptions
 from ipusim.cli.streams import say
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.support.files import check_writable
@@ -13,7 +13,6 @@ from ipusim.support.files import check_writable
 _RTOL_HELP = "For --check: the error allowed, as a share of each value."
 _ATOL_HELP = "For --check: the error allowed on top of that."
 _TENSOR_HELP = "Add a value inside the model to the outputs. Repeatable."
-_NUMERICS_HELP = "Find the first node that overflows or makes a NaN, and rank nodes by their error against float32."
 
 
 def run(
@@ -24,7 +23,7 @@ def run(
     show_ops: ShowOps = False,
     outputs: Annotated[str | None, result_option(metavar="F.npz", help="Save the outputs.")] = None,
     tensor: Annotated[list[str] | None, result_option(metavar="NAME", help=_TENSOR_HELP)] = None,
-    numerics: Annotated[bool, result_option("--numerics", help=_NUMERICS_HELP)] = False,
+    numerics: ShowNumerics = False,
     check: Annotated[bool, result_option("--check", help="Compare the outputs with onnxruntime's.")] = False,
     rtol: Annotated[float | None, result_option(metavar="X", help=_RTOL_HELP, show_default="by precision")] = None,
     atol: Annotated[float | None, result_option(metavar="X", help=_ATOL_HELP, show_default="by precision")] = None,

@@ -69,7 +69,9 @@ def sweep(model: SweptModel, options: SweepOptions, sizes: DecoderSizes, grad: G
     from ipusim.sweeps.study import FAILED
 
     if not options.generate and sizes != DecoderSizes():
-        raise Error("--context, --prompt-tokens and --batch-size are for --generate; --dim sets an ONNX model's sizes")
+        raise Error(
+            "--context, --batch-size and the counts of tokens are for --generate; --dim sets an ONNX model's sizes"
+        )
     grid = {key: parse_values(values) for key, values in pairs("--vary", "KEY=VALUES", options.vary).items()}
     varied = {f"{key}={value}": value for key in grid for value in grid[key] if isinstance(value, str)}
     written = {"--csv": options.csv, "--report": options.report}

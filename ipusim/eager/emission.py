@@ -38,6 +38,8 @@ class Emitter(Graph):
         self._replaced: dict[Variable, View] = {}
         self._structures = {op: Structure.of(op) for op in all_ops(operators.ops)}
         self._left = Counter(each.key for each in self._structures.values())
+        readers = Counter(v for op in self._structures if op.primitive.has_plans for v in op.reads)
+        self.in_product_order = {v for v, count in readers.items() if count == 1 and v in self.constants}
         self._rooms: dict[Hashable, int] = {}
         for op, (key, _) in self._structures.items() if rooms else ():
             if op.primitive.has_plans and op.origin in rooms:
@@ -105,7 +107,7 @@ class Emitter(Graph):
             key, variables = Structure.of(op)
         if not self._can_repeat(op, variables):
             return self.emit(op)
-        with_layouts = key, tuple(map(self.mappings.fixed, variables))
+        with_layouts = key, tuple((self.mappings.fixed(v), v in self.in_product_order) for v in variables)
         if (template := self._templates.get(with_layouts)) and template.suits(self.room):
             return template.emit(self, op, variables)
         with self.record() as program:

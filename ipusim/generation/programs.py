@@ -9,12 +9,15 @@ import numpy as np
 from ipusim.dtypes import FLOAT32, Array
 from ipusim.frontend.language import INDEX, LAST, LOGITS, POSITIONS, TOKENS, LanguageModel
 from ipusim.generation.source import DecoderSource
+from ipusim.ir.operators import Residence
 from ipusim.layout.views import Variable
 from ipusim.options import Options, chip_of
 from ipusim.runtime.home import Home
 from ipusim.sessions.compiler import Compiled
 from ipusim.sessions.runner import Runner
 from ipusim.support.progress import Progress
+
+_MORE_CHIPS = 3
 
 
 class Programs:
@@ -32,13 +35,20 @@ class Programs:
     @cached_property
     def prefill(self) -> Compiled:
         """It needs the more memory, so it chooses the chips, and lays out the weights and the cache."""
-        return self._compiled(self._chunk)
+        is_auto, prefill = self.source.options["ipus"] == "auto", self._compiled(self._chunk)
+        # Decoding can be the fuller where the chips are full to the brim.
+        for _ in range(_MORE_CHIPS if is_auto and prefill.profile.memory.fits else 0):
+            deployment = prefill.graph.deployment
+            if self._beside(prefill).profile.memory.fits or deployment.chips == deployment.most_chips:
+                break
+            self.source.options["ipus"], self.source.residence = deployment.chips + 1, Residence()
+            self.runner.compiler.forget()
+            prefill = self._compiled(self._chunk)
+        return prefill
 
     @cached_property
     def decode(self) -> Compiled:
-        self.source.options["ipus"] = self.prefill.graph.deployment.chips
-        self.source.residence = self.prefill.residence
-        return self._compiled(1)
+        return self._beside(self.prefill)
 
     @property
     def fuller(self) -> Compiled:
@@ -65,6 +75,10 @@ class Programs:
         tokens, positions = np.array([rows.get(row, (0, 0)) for row in range(self._batch)], INDEX).T
         feeds = step_feeds(tokens[:, None], positions[:, None], np.zeros(self._batch, INDEX))
         return self.runner.run(self.decode, feeds)[LOGITS]
+
+    def _beside(self, prefill: Compiled) -> Compiled:
+        self.source.options["ipus"], self.source.residence = prefill.graph.deployment.chips, prefill.residence
+        return self._compiled(1)
 
     def _compiled(self, length: int) -> Compiled:
         return self.runner.compile({TOKENS: np.zeros((self._batch, length), INDEX)})

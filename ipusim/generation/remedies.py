@@ -21,7 +21,9 @@ def decoder_remedies(
 
     found = find_remedies(lambda changes: estimate(keywords(changes)), misfit, {"batch_size": batch_size})
     remedies = [replace(remedy, options=keywords(remedy.options)) for remedy in found]
-    if misfit.resident_bytes > misfit.graph.deployment.chips * misfit.graph.target.memory_bytes * 2**_HALVINGS:
+    graph = misfit.graph
+    weights_bytes = sum(each.chip_bytes for each in graph.constants if not each.is_offchip)
+    if weights_bytes > graph.deployment.chips * graph.target.memory_bytes:  # No context is short enough.
         return tuple(remedies)
     contexts = {max(context >> halvings, tokens) for halvings in range(1, _HALVINGS + 1)}
     shorter = []

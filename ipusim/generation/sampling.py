@@ -40,5 +40,5 @@ class Sampling:
 
     def choose(self, logits: Array, random: np.random.Generator) -> int:
         if not np.isfinite(logits).all():
-            raise Error("the logits are not finite; if the model overflows in float16, use precision float32")
+            raise Error("the logits are not finite; if the model overflows in float16, --numerics names the node")
         return int(random.choice(len(logits), p=self.chances(logits)) if self.temperature else logits.argmax())

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ipusim.batching.inputs import Batch
+from ipusim.deployment import FEW_CHIPS
 from ipusim.dtypes import Array, Shape
 from ipusim.eager.emission import emitted
 from ipusim.eager.graph import Graph
@@ -156,6 +157,10 @@ class Compiler:
             self._programs = [compiled, *self._programs[:1]]
         return compiled
 
+    def forget(self) -> None:
+        """For when the source's options have changed."""
+        self._programs = []
+
     def remedies(self, compiled: Compiled) -> tuple[Remedy, ...]:
         if compiled.profile.memory.fits:
             return ()
@@ -186,7 +191,9 @@ class Compiler:
         check_products(graph)
         first = last = self._scheduled(shapes, graph)
         rooms: dict[Origin, int] = {}
-        for _ in range(_REPLANS):
+        # Among many chips, a few more are quicker to find than tighter plans.
+        is_searching = self._source.options["ipus"] == "auto" and graph.deployment.chips > FEW_CHIPS
+        for _ in range(0 if is_searching else _REPLANS):
             if last.profile.memory.fits or not graph.emitted:
                 break
             if not (rooms := real_rooms(last.priced, last.profile, rooms)):

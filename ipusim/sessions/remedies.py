@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
+from ipusim.deployment import FEW_CHIPS
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error, OffchipFullError
 from ipusim.profiling.fit import Remedy
@@ -30,8 +31,8 @@ _PROPORTIONS = (0.3, 0.1, 0.03)
 _BATCH_RESOLUTION = 1.25
 # The search for chips gives up when doubling them does not shrink the fullest tile to this share.
 _WORTHWHILE = 0.95
-# It stops when a count that is this much lower does not fit, since each estimate of many chips takes seconds.
-_CHIPS_RESOLUTION = 1 / 16
+# Among many chips, it takes no smaller step than this, and goes back only after one that is much larger.
+_LEAST_GROWTH, _OVERSHOOT = 1.04, 1.08
 
 
 def fewest_chips(estimate: Callable[[int], E], like: Estimate, count: int) -> E:
@@ -42,7 +43,7 @@ def fewest_chips(estimate: Callable[[int], E], like: Estimate, count: int) -> E:
     graph = like.graph
     capacity_bytes, most = graph.target.tile_memory_bytes, graph.deployment.most_chips
     too_few = max(graph.deployment.least_chips - 1, like.resident_bytes // graph.target.memory_bytes)
-    best = estimate(count)
+    first, best = count, estimate(count)
     nearest = count, best
     while not best.profile.memory.fits:
         peak_bytes = best.profile.memory.max_tile_bytes
@@ -50,9 +51,10 @@ def fewest_chips(estimate: Callable[[int], E], like: Estimate, count: int) -> E:
             nearest = count, best
         if count >= min(most, 2 * nearest[0] + 1):
             return nearest[1]
-        too_few, count = count, min(most, max(count + 1, int(count * min(2, math.sqrt(peak_bytes / capacity_bytes)))))
+        growth = min(2, max(math.sqrt(peak_bytes / capacity_bytes), _LEAST_GROWTH))
+        too_few, count = count, min(most, max(count + 1, int(count * growth)))
         best = estimate(count)
-    while count - too_few > max(1, count * _CHIPS_RESOLUTION):
+    while count - too_few > 1 and (count <= FEW_CHIPS or count > _OVERSHOOT * max(too_few, first)):
         middle = (too_few + count + 1) // 2
         try:
             other = estimate(middle)

@@ -47,7 +47,7 @@ def sweep(
     A key of `grid` is an option, a symbolic dimension or a dotted value of the target; the prefixes `option.`, `dim.`
     and `target.` tell them apart. The other arguments hold for all points, and `overrides` changes each point's target.
     With an `optimizer`, a point is a step of training by `loss`. With `generate`, the model is a decoder, and the
-    keys `context`, `prompt_tokens` and `batch_size` may be given there or varied.
+    keys `context`, `prompt_tokens`, `batch_size` and `chunk_tokens` may be given there or varied.
     A point that does not fit or fails says so in its `status` and `message`.
     """
     check_types(grid=grid, inputs=inputs, dims=dims, gradients=gradients, generate=generate, progress=progress)

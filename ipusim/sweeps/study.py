@@ -57,7 +57,7 @@ GENERATION_COLUMNS = (
     "cache_bytes",
 )
 #: The keys of `generate`.
-GENERATION_SIZES = ("context", "prompt_tokens", "batch_size")
+GENERATION_SIZES = ("context", "prompt_tokens", "batch_size", "chunk_tokens")
 
 Row = dict[str, Any]
 
@@ -103,9 +103,8 @@ class Study:
         assert isinstance(self.model, str)
         sizes = {**(self.generate or {}), **_varied(point, "generate")}
         context, prompt_tokens = lengths(sizes.get("context"), sizes.get("prompt_tokens"))
-        session = GenerationSession(
-            self.model, context=context, batch_size=sizes.get("batch_size"), **self._options(point)
-        )
+        others: dict[str, Any] = {name: sizes.get(name) for name in ("batch_size", "chunk_tokens")}
+        session = GenerationSession(self.model, context=context, **others, **self._options(point))
         estimate = session.estimate(prompt_tokens)
         summary = estimate.summary()
         return _figures(estimate.decode, estimate.prefill) | {name: summary[name] for name in GENERATION_COLUMNS}

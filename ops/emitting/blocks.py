@@ -63,7 +63,7 @@ def rearranged(graph: Graph, *operands: Tensor, always: bool = False) -> tuple[T
             variable, is_moved = part.source, always or any(isinstance(step, Transpose) for step in part.steps)
             if not is_moved or not isinstance(variable, Variable) or variable in copies or variable.size > 4 * x.size:
                 continue
-            if graph.mappings.is_mapped(View.of(variable)):
+            if graph.mappings.is_mapped(View.of(variable)) and (always or variable not in graph.in_product_order):
                 name, wide = f"{variable.name} rearranged", variable.is_wide
                 copies[variable] = graph.variable(variable.shape, variable.dtype, name, full_precision=wide).view
     vertices = (
