@@ -78,6 +78,17 @@ def plan_update(shape: Shape, dtype: DType, limits: Limits) -> Shape:
 
 
 @memo
+def plan_cache(shape: Shape, dtype: DType, limits: Limits) -> Shape:
+    """As `plan_update`, but of whole rows of one head if it can, and of a length into which products cut rows too."""
+    lengths, parts = even_grids(shape, limits.target.tiles, (1, limits.grain(dtype), limits.grain(dtype)))
+    owned_bytes = lengths.prod(axis=0) * device_bytes(dtype)
+    least_bytes = 1 if limits.spread else limits.target.tile.min_mapped_bytes
+    is_uneven = owned_bytes > max(_MAX_IMBALANCE * owned_bytes.min(), least_bytes)
+    is_rounded = lengths[1] != -(-shape[1] // parts[1])
+    return tuple(lengths[:, np.lexsort((owned_bytes, lengths[0], is_rounded, -lengths[2], is_uneven))[0]].tolist())
+
+
+@memo
 def plan_scatter(sizes: Shape, dtype: DType, limits: Limits, *, shared_indices: bool, replaces: bool) -> Shape:
     """A tile's block: the indices, the outer axis, the table's rows and the inner axis."""
     target, size = limits.target, device_bytes(dtype)

@@ -1,7 +1,7 @@
 """Overwrites rows of a tensor where they lie, at indices that are known only at run time."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
@@ -13,7 +13,7 @@ from ipusim.layout.mappings import blocked
 from ipusim.ops.primitives.lookup import Scatter
 from ipusim.ops.primitives.operation import operation
 from ipusim.planning.grids import Limits
-from ipusim.planning.simple import plan_update
+from ipusim.planning.simple import plan_cache, plan_update
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Update(Primitive):
     """A `Scatter` whose output is its table. Each tile gets the updates for the columns that it holds."""
 
     operation: str
+    #: Whether products read the whole table after each update, so that its layout must suit those.
+    is_cache: bool = field(default=False, repr=False)
 
     is_pure = False
 
@@ -30,7 +32,7 @@ class Update(Primitive):
     def emit(self, graph: Graph, y: Tensor, table: Tensor, indices: Tensor, updates: Tensor) -> None:
         whole = table[None]
         if not graph.mappings.is_mapped(table.view):
-            block = plan_update(table.shape, table.view.storage, Limits.of(graph))
+            block = (plan_cache if self.is_cache else plan_update)(table.shape, table.view.storage, Limits.of(graph))
             graph.mappings.suggest(table.view, blocked(table.shape, block))
         kernel = kernels.Scatter(self.operation, table.shape[1], indices.shape[1], indices.shape[0] == 1, in_place=True)
         inputs = whole.view, indices.view, updates.view
