@@ -1,28 +1,23 @@
 """The operator graph of one step of a decoder: some tokens of each row join its cache, and one of them gets logits."""
 
 import functools
-import math
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection
 from functools import partial
-
-import numpy as np
 
 from ipusim.dtypes import FLOAT32, Array, Shape
 from ipusim.frontend.checkpoints.decoder import Decoder, Stored
 from ipusim.frontend.checkpoints.families import decoder_of
 from ipusim.frontend.checkpoints.files import Checkpoint
-from ipusim.frontend.language import INDEX, LAST, LOGITS, POSITIONS, TOKENS
-from ipusim.ir.operators import HostInput, OperatorGraph
-from ipusim.ir.tensor import Tensor, concatenate
+from ipusim.frontend.language import LAST, POSITIONS, TOKENS
+from ipusim.frontend.steps import finished_step, new_cache, step_input
+from ipusim.ir.operators import OperatorGraph
+from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
-from ipusim.kernels.expr import Expr
-from ipusim.layout.cuts import Cut
 from ipusim.ops import gather, map, matmul, reduce, softmax, top_k
+from ipusim.ops.composites.attention import Scoring, attend, capped, rotated
 from ipusim.ops.composites.norms import normalize, rms_normalize
 from ipusim.ops.primitives.lookup import lookup
 from ipusim.ops.primitives.tables import iota
-from ipusim.ops.primitives.update import Update
 from ipusim.tracing.tracer import Tracer
 
 
@@ -32,6 +27,7 @@ class CheckpointModel:
     def __init__(self, files: Checkpoint, context: int) -> None:
         self._decoder, self._context = decoder_of(files.config, context), context
         self.files, self.vocabulary, self.parameters = files, self._decoder.vocabulary, self._decoder.parameters
+        self.longest_step = context
         self.weights: Collection[str] = self._decoder.weights.keys()
 
     def check(self) -> None:
@@ -48,7 +44,6 @@ class _Step:
         self._decoder, self._read, self._graph, self._context = decoder, read, graph, context
         self._batch, self._rows, self._length = shape[0], shape[0] // graph.deployment.parts, shape[1]
         self._positions = self._input(POSITIONS, self._length)
-        self._caches: dict[str, HostInput] = {}
 
     def finished(self) -> OperatorGraph:
         decoder, graph = self._decoder, self._graph
@@ -66,12 +61,11 @@ class _Step:
             x = (lookup(x, last[:, None]) if self._length > 1 else x)[:, 0]
         logits = self._linear("/head", self._norm("/final_norm", x), table.transpose() if decoder.is_tied else None)
         with graph.scope("/head/cap", "Tanh"):
-            graph.output(LOGITS, map(partial(_capped, decoder.logit_cap), logits) if decoder.logit_cap else logits)
-        graph.cuts[LOGITS] = Cut((self._batch, decoder.vocabulary))
-        return replace(graph.finished(), carried=self._caches, samples=self._batch)
+            logits = map(partial(capped, decoder.logit_cap), logits) if decoder.logit_cap else logits
+        return finished_step(graph, logits)
 
     def _input(self, name: str, *shape: int) -> Tensor:
-        return self._graph.batch_input(name, (self._rows, *shape), INDEX, Cut((self._batch, *shape)))
+        return step_input(self._graph, name, (self._batch, *shape))
 
     def _weight(self, path: str) -> Tensor:
         stored = self._decoder.weights[path]
@@ -113,62 +107,21 @@ class _Step:
         return self._added(f"{scope}/mixed", x, self._norm(f"{scope}/mixed_norm", mixed))
 
     def _attention(self, scope: str, layer: int, x: Tensor) -> Tensor:
-        decoder, rows, length = self._decoder, self._rows, self._length
-        groups, size, window = decoder.key_heads, decoder.head_size, decoder.windows[layer]
+        decoder, rows, length, size = self._decoder, self._rows, self._length, self._decoder.head_size
         query, key, value = (
             self._norm(f"{scope}/{role}_norm", self._linear(f"{scope}/{role}", x).reshape(rows, length, -1, size))
             for role in ("query", "key", "value")
         )
-        query, key = self._rotated(f"{scope}/rotary", query, key)
-
-        def masked(score: Expr, place: Expr, position: Expr) -> Expr:
-            is_seen = (place <= position) & (place > position - window) if window else place <= position
-            return expr.where(is_seen, _capped(decoder.score_cap, score), -math.inf)
-
+        if decoder.rotary:
+            with self._graph.scope(f"{scope}/rotary", "RotaryEmbedding"):
+                turns, is_interleaved = [self._turns[:, :, None, n] for n in (0, 1)], decoder.rotary.is_interleaved
+                query, key = (rotated(each, *turns, is_interleaved=is_interleaved) for each in (query, key))
+        shape = self._batch, decoder.key_heads, self._context, size
+        caches = [new_cache(self._graph, f"{scope}/{role}", shape, FLOAT32) for role in ("keys", "values")]
+        scoring = Scoring(decoder.scales[layer], decoder.score_cap, decoder.windows[layer])
         with self._graph.scope(f"{scope}/attention", "Attention"):
-            keys, values = self._cached(f"{scope}/keys", key), self._cached(f"{scope}/values", value)
-            # The queries that share a key are the columns of one product, so the cache is read as it lies.
-            columns = (
-                map(lambda x: x * decoder.scales[layer], query).transpose(0, 2, 1, 3).reshape(rows, groups, -1, size)
-            )
-            scores = matmul(keys, columns.transpose(0, 1, 3, 2)).reshape(rows, groups, self._context, -1, length)
-            places = iota(self._graph, (self._context, 1, 1), 0, INDEX)
-            shares = softmax(map(masked, scores, places, self._positions.reshape(rows, 1, 1, 1, length)), 2)
-            mixed = matmul(shares.reshape(rows, groups, self._context, -1).transpose(0, 1, 3, 2), values)
-        heads = mixed.reshape(rows, decoder.heads, length, size).transpose(0, 2, 1, 3)
+            heads = attend(query, (key, value), caches, self._positions, scoring)[0]
         return self._linear(f"{scope}/output", heads.reshape(rows, length, -1))
-
-    def _cached(self, name: str, new: Tensor) -> Tensor:
-        """Writes [row, token, head, element] at the tokens' positions. Returns [row, head, position, element]."""
-        graph, (rows, length, heads, size) = self._graph, new.shape
-        shape = rows, heads, self._context, size
-        cache = graph.new_state(shape, FLOAT32, partial(np.broadcast_to, np.float32(0), shape), name)
-        self._caches[name] = HostInput(cache.view.variables[0], cut=Cut((self._batch, *shape[1:])))
-        positions = self._positions[:, None].broadcast_to((rows, heads if rows > 1 else 1, length))
-        table, updates = cache.reshape(rows * heads, -1, size), new.transpose(0, 2, 1, 3).reshape(-1, length, size)
-        graph.append(
-            graph.op(Update("replace"), (table, positions.reshape(-1, length), updates), [table], overwrites=True)
-        )
-        return cache
-
-    def _rotated(self, path: str, *tensors: Tensor) -> Iterator[Tensor]:
-        if not (rotary := self._decoder.rotary):
-            yield from tensors
-            return
-        pairs = len(rotary.frequencies)
-        with self._graph.scope(path, "RotaryEmbedding"):
-            cosine, sine = self._turns[:, :, None, 0], self._turns[:, :, None, 1]
-            found = []
-            for x in tensors:
-                a, b = (
-                    x[..., n : 2 * pairs : 2] if rotary.is_interleaved else x[..., n * pairs :][..., :pairs]
-                    for n in (0, 1)
-                )
-                first = map(lambda a, b, cosine, sine: a * cosine - b * sine, a, b, cosine, sine)
-                second = map(lambda a, b, cosine, sine: b * cosine + a * sine, a, b, cosine, sine)
-                # Queries and keys get their elements in the same new order, which changes no score.
-                found.append(concatenate([first, second, x[..., 2 * pairs :]], -1))
-        yield from found
 
     @functools.cached_property
     def _turns(self) -> Tensor:
@@ -204,7 +157,3 @@ class _Step:
                 operands = total, y, shares[..., expert : expert + 1]
                 total = map(lambda total, y, share: total + expr.where(share == 0, 0, y * share), *operands)
         return total
-
-
-def _capped(cap: float, x: Expr) -> Expr:
-    return cap * expr.tanh(x / cap) if cap else x
