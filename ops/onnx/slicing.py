@@ -30,7 +30,7 @@ _Sum = dict[_Element | None, int]
 
 
 @runtime_checkable
-class _Tracer(Protocol):
+class Expecting(Protocol):
     def expect(self, check: Tensor) -> bool: ...
 
 
@@ -76,7 +76,7 @@ def _fixed(node: Node, scalar: Tensor, depth: int = 8) -> Array | None:
 
 def _window(node: Node, start: int | Tensor, end: int | Tensor, step: int, size: int) -> Tensor | None:
     """The indices of a window. None if the slice is not one, or if ONNX clamps it for the inputs at hand."""
-    if isinstance(start, int) or isinstance(end, int) or step < 1 or not isinstance(node.graph, _Tracer):
+    if isinstance(start, int) or isinstance(end, int) or step < 1 or not isinstance(node.graph, Expecting):
         return None
     length = _constant(node, _added(_term(node, end), _term(node, start), -1))
     if length is None or not 0 < length <= size:

@@ -19,7 +19,7 @@ from ipusim.ir.operators import OperatorGraph, Origin, all_ops
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import View
 from ipusim.ops.registry import onnx_type
-from ipusim.options import Options
+from ipusim.options import Options, target_of
 from ipusim.support.progress import Progress, track
 from ipusim.tracing.opaque import Opaque
 from ipusim.tracing.tracer import Tracer, lowering_tracer
@@ -40,8 +40,8 @@ class OnnxModel:
     def __init__(self, model: Model) -> None:
         self.model = model
         proto = model.proto.graph
-        self._nodes = sorted_nodes(proto)
-        check_supported(model.proto, self._nodes)
+        self.nodes = sorted_nodes(proto)
+        check_supported(model.proto, self.nodes)
         self.initializers = initializers_of(proto)
         self.inputs = {value.name: _input(value, optional=value.name in self.initializers) for value in proto.input}
         self.outputs = list(dict.fromkeys(output.name for output in proto.output))
@@ -51,7 +51,7 @@ class OnnxModel:
     @property
     def origins(self) -> dict[str, Origin]:
         """The node that gives each value of the main graph."""
-        return {name: Origin(node_label(node), node.op_type, 0) for node in self._nodes for name in node.output if name}
+        return {name: Origin(node_label(node), node.op_type, 0) for node in self.nodes for name in node.output if name}
 
     @property
     def float_outputs(self) -> dict[str, DType]:
@@ -81,6 +81,8 @@ class OnnxModel:
             set(differentiated),
             list(self.outputs),
             dict(options["state"]),
+            # Its attention goes in blocks that suit a chip's memory.
+            any(node.op_type == "GroupQueryAttention" for node in self.nodes) and target_of(options).memory_bytes,
         )
         for earlier, lowered in self._lowered:
             if earlier == key and lowered.graph.suits(feeds):
@@ -105,14 +107,14 @@ class OnnxModel:
         graph.feeds = {name: feeds[name] for name in feeds.keys() - part_shapes.keys()}
         lowering = Lowering(self.model, graph, is_differentiated=bool(differentiated))
         values = lowering.main.values
-        read = {*self.outputs, *differentiated, *(name for node in self._nodes for name in node_inputs(node))}
+        read = {*self.outputs, *differentiated, *(name for node in self.nodes for name in node_inputs(node))}
         for name, proto in self.initializers.items():
             if name in read and name not in shapes:
                 values[name] = lowering.constant(proto, name, is_variable=name in differentiated)
 
         # Nodes that read no input come first. The numbers that a seed gives each random node follow from this order.
         later = []
-        for node in self._nodes:
+        for node in self.nodes:
             if all(name in values and name not in differentiated for name in node_inputs(node)):
                 lowering.node(node, lowering.main)
             else:
