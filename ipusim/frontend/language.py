@@ -23,6 +23,8 @@ class LanguageModel(Protocol):
     files: Checkpoint
     vocabulary: int
     parameters: int
+    #: The most tokens of a row that one step can take.
+    longest_step: int
     #: The names of the constants that are weights, and not tables such as those of rotary embeddings.
     weights: Collection[str]
 

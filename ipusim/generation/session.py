@@ -88,7 +88,7 @@ class GenerationSession:
             is_large = self._model.parameters * FLOAT16.itemsize > chip_of(self._options).memory_bytes / 2
             chunk_tokens = _SHORT_CHUNK if is_large else _CHUNK
         whole(1, MAX_CONTEXT).check("chunk_tokens", chunk_tokens)
-        self._chunk, self._text = min(int(chunk_tokens), self._context), Text(self._model.files)
+        self._chunk, self._text = min(int(chunk_tokens), self._model.longest_step), Text(self._model.files)
         self._programs = Programs(self._model, self._options, self._batch, self._chunk, home, progress)
         self._progress, self._allow_oom, self._turns = progress, allow_oom, self._programs.runner.turns
 
