@@ -34,8 +34,6 @@ class Checkpoint:
         is_id = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) and path.suffix != ".json"
         if not self._folder and not is_id:
             raise Error(f"{self.name} does not exist; name a folder, a config.json, or a model on the hub")
-        if self._folder and path.suffix == ".onnx" and not path.is_dir():
-            raise Error(f"{self.name} is an ONNX model, and only Hugging Face checkpoints can generate")
         self.config = self.table(path.name if path.is_file() else "config.json")
         if not self.config:
             raise Error(f"{self.name} has no config.json, so it is not a Hugging Face checkpoint")
@@ -123,6 +121,18 @@ class Checkpoint:
             if Path(name).name != name or not (path := self.path(name)):
                 raise Error(f"the shard {name} of {self.name} is missing")
             yield path
+
+
+class ExportFiles(Checkpoint):
+    """The files that come with an ONNX decoder: those in its folder, and beside that if it is called onnx."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self._folders = name, [folder, *[folder.absolute().parent] * (folder.absolute().name == "onnx")]
+        of_genai = self.table("genai_config.json").get("model")
+        self.config = self.table("config.json") | (of_genai if isinstance(of_genai, dict) else {})
+
+    def path(self, name: str) -> Path | None:
+        return next((folder / name for folder in self._folders if os.path.lexists(folder / name)), None)
 
 
 @contextlib.contextmanager
