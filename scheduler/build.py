@@ -25,9 +25,8 @@ from ipusim.scheduler.schedule import Placement, Schedule
 from ipusim.support.host_memory import require_host_memory
 from ipusim.support.progress import Progress, silent
 
-# The partitioner's sizes are estimates. Where they prove too low, it is given less memory to fill.
+# The partitioner's sizes are estimates. Where they prove too low, it is told by how much.
 _ATTEMPTS = 3
-_MARGIN = 1.02
 # For each step and tile: its cycles of compute and of exchange, and its live bytes.
 _PROFILE_BYTES = 24
 
@@ -60,18 +59,18 @@ def _on_chips(graph: TileGraph, options: Options, tasks: list[Task], start: Plac
     runs = Streamer(graph, tasks, {}, IoTiles()).streamed()
     on_one_chip = assemble(graph, {**options, "in_place": False}, [*chain(*runs)], start, progress)
     partitioner = Partitioner(graph, deployment, tasks, runs, units, on_one_chip)
-    limit_bytes = capacity_bytes = float(graph.target.tile_memory_bytes)
+    capacity_bytes = graph.target.tile_memory_bytes
     tried: dict[tuple[int, ...], tuple[int, Schedule]] = {}
     for _ in range(_ATTEMPTS):
-        chips, estimated_bytes = partitioner.chips_of_units(limit_bytes)
+        chips, estimated_bytes = partitioner.chips_of_units(capacity_bytes)
         if tuple(chips) in tried:
             break
         schedule = _deployed(graph, options, tasks, units, chips, start, progress)
-        peak_bytes = MemoryModel.of(schedule).summary.max_tile_bytes
-        tried[tuple(chips)] = peak_bytes, schedule
-        if peak_bytes <= capacity_bytes or estimated_bytes > limit_bytes:
+        memory = MemoryModel.of(schedule).summary
+        tried[tuple(chips)] = memory.max_tile_bytes, schedule
+        if memory.fits or estimated_bytes > capacity_bytes:
             break
-        limit_bytes = estimated_bytes * capacity_bytes / peak_bytes / _MARGIN
+        partitioner.correct(memory.peak_bytes.reshape(deployment.chips, -1).max(axis=1))
     return min(tried.values(), key=lambda attempt: attempt[0])[1]
 
 

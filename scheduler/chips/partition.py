@@ -81,8 +81,19 @@ class Partitioner:
                 found, high = better, middle
             else:
                 low = middle
+        self._ends = found
         chips = np.repeat(range(self._chips), np.diff(self._cuts[found])).tolist()
         return [chip if pin is None else pin for chip, pin in zip(chips, self._units.pins, strict=True)], high
+
+    def correct(self, peak_bytes: Ints) -> None:
+        """Takes what each chip proved to need. Where that is too much, its units are taken to need more from now on."""
+        for chip in np.flatnonzero(peak_bytes > self._schedule.target.tile_memory_bytes):
+            runs = slice(self._ends[chip], self._ends[chip + 1])
+            if loads := self._loads[runs]:
+                shared = {item: size_bytes for load in loads for item, size_bytes in load.shared.items()}
+                own = (load.fixed_bytes + self._stashes(chip) * load.stash_bytes for load in loads)
+                estimated_bytes = np.max(sum([*own, *shared.values()], self._passing_bytes[runs].max(axis=0)))
+                self._passing_bytes[runs] += max(int(peak_bytes[chip] - estimated_bytes), 0)
 
     def _crossing_bytes(self, tasks: list[Task]) -> Array:
         """For each border between units, what the forward pass carries over it."""
