@@ -86,7 +86,7 @@ class GenerationSession:
         self._model = open_language_model(model, self._context)
         if chunk_tokens is None:
             is_large = self._model.parameters * FLOAT16.itemsize > chip_of(self._options).memory_bytes / 2
-            chunk_tokens = _SHORT_CHUNK if is_large else _CHUNK
+            chunk_tokens = _SHORT_CHUNK if is_large and "weights" not in self._options["offload"] else _CHUNK
         whole(1, MAX_CONTEXT).check("chunk_tokens", chunk_tokens)
         self._chunk, self._text = min(int(chunk_tokens), self._model.longest_step), Text(self._model.files)
         self._programs = Programs(self._model, self._options, self._batch, self._chunk, home, progress)
