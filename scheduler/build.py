@@ -53,7 +53,7 @@ def build_schedule(graph: TileGraph, options: Options, progress: Progress = sile
 
 def _on_chips(graph: TileGraph, options: Options, tasks: list[Task], start: Placement, progress: Progress) -> Schedule:
     deployment = Deployment.of(options)
-    units = Units.of(tasks, deployment, graph.node_chips)
+    units = Units.of(tasks, deployment, graph)
     if deployment.chips == 1 or not units.pins or None not in units.pins:
         return _deployed(graph, options, tasks, units, [pin or 0 for pin in units.pins], start, progress)
     runs = Streamer(graph, tasks, {}, IoTiles()).streamed()
@@ -94,7 +94,7 @@ def _optimized(graph: TileGraph, options: Options) -> list[Task]:
         *variables_of(graph.outputs),
         *graph.resident,
         *graph.inputs.values(),
-        *between_pins(tasks, options["pins"], graph.node_chips),
+        *between_pins(tasks, options["pins"], graph),
     }
     return fused(tasks, kept, graph.mappings, graph.target) if options["fuse"] else tasks
 

@@ -78,7 +78,7 @@ class Graph(Builder):
             totals=dict(self.totals),
             shared_outputs=self._start.shared_outputs,
             numbers=self._numbers,
-            node_chips=self._start.residence.chips,
+            given_chips=self._start.residence.chips,
         )
 
     def with_options(self, **changes: Any) -> Graph:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -107,5 +107,5 @@ class TileGraph:
     shared_outputs: Mapping[str, Cut]
     #: Numbers for further variables.
     numbers: Iterator[int]
-    #: Where it shares its weights with another program, the chips that this gave its nodes.
-    node_chips: Mapping[str, int]
+    #: Where it shares its weights with another program, the chips of that one's `Residence`.
+    given_chips: Mapping[Hashable, int]

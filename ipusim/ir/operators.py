@@ -221,8 +221,8 @@ class Residence(NamedTuple):
 
     #: By `Variable.likeness`.
     mappings: Mapping[Hashable, Boxes] = {}
-    #: By the names of nodes.
-    chips: Mapping[str, int] = {}
+    #: The same for what lies on just one chip; and by the name of each node, the chip on which it starts.
+    chips: Mapping[Hashable, int] = {}
 
 
 @dataclass(frozen=True, eq=False)

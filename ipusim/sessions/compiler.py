@@ -1,7 +1,7 @@
 """Compiles a source for the shapes at hand."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import zip_longest
@@ -62,12 +62,11 @@ class Compiled:
 
     @property
     def residence(self) -> Residence:
-        priced = self.priced
-        steps = (step for step in priced.steps if not step.only_transfers)
-        return Residence(
-            {variable.likeness: priced.mappings[variable] for variable in priced.resident},
-            {origin.name: step.place.chip for step in steps for origin, _ in step.shares},
-        )
+        priced, counts = self.priced, Counter(variable.likeness for variable in self.priced.resident)
+        steps = (step for step in reversed(priced.steps) if not step.only_transfers)
+        chips: dict[Hashable, int] = {origin.name: step.place.chip for step in steps for origin, _ in step.shares}
+        chips |= {v.likeness: priced.placement.home(v) for v in priced.resident if counts[v.likeness] == 1}
+        return Residence({variable.likeness: priced.mappings[variable] for variable in priced.resident}, chips)
 
     @property
     def schedule(self) -> Schedule:

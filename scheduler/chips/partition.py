@@ -87,7 +87,7 @@ class Partitioner:
 
     def correct(self, peak_bytes: Ints) -> None:
         """Takes what each chip proved to need. Where that is too much, its units are taken to need more from now on."""
-        for chip in np.flatnonzero(peak_bytes > self._schedule.target.tile_memory_bytes):
+        for chip in np.flatnonzero(peak_bytes > self._schedule.target.tile_memory_bytes).tolist():
             runs = slice(self._ends[chip], self._ends[chip + 1])
             if loads := self._loads[runs]:
                 shared = {item: size_bytes for load in loads for item, size_bytes in load.shared.items()}

@@ -5,7 +5,7 @@ Any other work, such as an optimiser's, goes with the data that it writes or rea
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ipusim.deployment import Deployment
@@ -24,8 +24,8 @@ class Units:
     pins: tuple[int | None, ...]
 
     @staticmethod
-    def of(tasks: list[Task], deployment: Deployment, node_chips: Mapping[str, int]) -> "Units":
-        forward, pins = _forward_length(tasks), _pins_of(tasks, deployment.pins, node_chips)
+    def of(tasks: list[Task], deployment: Deployment, graph: TileGraph) -> "Units":
+        forward, pins = _forward_length(tasks), _pins_of(tasks, deployment.pins, graph)
         of_task: list[int | None] = []
         tied = _tied(tasks[:forward])
         for group in outermost(tasks[:forward]):
@@ -57,25 +57,34 @@ def _forward_length(tasks: list[Task]) -> int:
     return next(backward, len(tasks))
 
 
-def _pins_of(tasks: Sequence[Task], pins: Mapping[str, int], node_chips: Mapping[str, int]) -> list[int | None]:
-    """`node_chips` are another program's. A node that it lacks goes with the one before."""
-    if node_chips:
-        found = [0]
-        for task in tasks:
-            found.append(node_chips.get(task.shares[-1][0].name, found[-1]))
-        return [*found[1:]]
+def _following(tasks: Sequence[Task], graph: TileGraph) -> Iterator[int]:
+    """The chip of each task, such that the weights and the state lie where another program has them."""
+    chips, chip, node = graph.given_chips, 0, None
+    for task in tasks:
+        if task.shares[0][0] != node:
+            chip = chips.get(task.shares[0][0].name, chip)
+        held = (v for v in (*task.reads, *task.writes) if v in graph.resident and v.likeness in chips)
+        if largest := max(held, key=lambda variable: variable.size, default=None):
+            chip = chips[largest.likeness]
+        node = task.shares[-1][0]
+        yield chip
+
+
+def _pins_of(tasks: Sequence[Task], pins: Mapping[str, int], graph: TileGraph) -> list[int | None]:
+    if graph.given_chips:
+        return list(_following(tasks, graph))
     pin = functools.cache(lambda origin: origin.pin(pins))
     return [pin(task.shares[-1][0]) for task in tasks]
 
 
-def between_pins(tasks: Sequence[Task], pins: Mapping[str, int], node_chips: Mapping[str, int]) -> set[Variable]:
+def between_pins(tasks: Sequence[Task], pins: Mapping[str, int], graph: TileGraph) -> set[Variable]:
     """The variables that pass between nodes which are pinned differently. Fusing those would move a node."""
     origins = dict.fromkeys(origin for task in tasks for origin, _ in task.shares) if pins else {}
-    for pattern in () if node_chips else pins:
+    for pattern in () if graph.given_chips else pins:
         if not any(origin.answers_to(pattern) for origin in origins):
             names = [*dict.fromkeys(origin.name for origin in origins)][:6]
             raise Error(f"no node that computes matches the pin {pattern!r}; the first are: {', '.join(names)}")
-    pinned = list(zip(tasks, _pins_of(tasks, pins, node_chips), strict=True)) if pins or node_chips else []
+    pinned = list(zip(tasks, _pins_of(tasks, pins, graph), strict=True)) if pins or graph.given_chips else []
     source = {variable: pin for task, pin in pinned for variable in task.writes}
     return {variable for task, pin in pinned for variable in task.reads if source.get(variable, pin) != pin}
 

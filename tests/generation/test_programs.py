@@ -13,6 +13,7 @@ from support.decoders import PROMPTS, assert_as_transformers, greedy, session
 SYSTEMS = [
     {"tiles": 7, "spread": True},
     {"ipus": 3, "micro_batches": 3},
+    {"ipus": 9},
     {"ipus": 2, "tensor_parallel": 2},
     {"ipus": 2, "quantize": "int4"},
     {"offload": ["weights", "cache"]},
