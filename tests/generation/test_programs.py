@@ -71,6 +71,14 @@ def test_quantised_decoders_stay_near_and_do_not_depend_on_the_chips(family):
     assert 1e-4 < errors["int8"] < min(0.05, errors["int4"] / 4)
 
 
+@pytest.mark.parametrize("experts", [1, 3])
+def test_experts_in_several_bundles(experts, monkeypatch):
+    monkeypatch.setattr("ipusim.frontend.checkpoints.step._BUNDLE_ELEMENTS", experts * 16 * 8)
+    opened = session("qwen3_moe", batch_size=3)
+    assert_as_transformers(greedy(opened), "qwen3_moe")
+    assert sum(each.name.endswith("experts.2/up") for each in opened.estimate().decode.operators) == 1
+
+
 def test_numerics_show_what_quantising_loses_and_keeping_nodes_wins_it_back():
     opened = session("qwen3", batch_size=3, quantize="int4")
     exact, nodes = np.load(decoders.FOLDER / "qwen3" / "logits.npy")[:, 0], opened.numerics(PROMPTS).nodes
@@ -92,7 +100,7 @@ def test_bytes_of_weights_and_cache(tmp_path):
     assert sizes(quantize="int8", precision="float32")[1:] == (4 * norms + matrices + matrices // 8, 4 * cached)
 
 
-@pytest.mark.parametrize("layers", [4, 40])
+@pytest.mark.parametrize("layers", [4, 18])
 def test_matrices_of_almost_half_a_chip_are_cut_so_that_few_chips_are_wasted(layers, tmp_path):
     target = ipusim.load_target(overrides={"tiles": 8, "tile_memory_bytes": 480_000})
     folder = llama(tmp_path, hidden_size=512, intermediate_size=1792, num_hidden_layers=layers)

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Collection
 from functools import partial
 
+import numpy as np
+
 from ipusim.dtypes import FLOAT32, Array, Shape
 from ipusim.frontend.checkpoints.decoder import Decoder, Stored
 from ipusim.frontend.checkpoints.families import decoder_of
@@ -13,12 +15,17 @@ from ipusim.frontend.steps import finished_step, new_cache, step_input
 from ipusim.ir.operators import OperatorGraph
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
+from ipusim.kernels.expr import Expr
+from ipusim.layout.mappings import ceil_div
 from ipusim.ops import gather, map, matmul, reduce, softmax, top_k
 from ipusim.ops.composites.attention import Scoring, attend, capped, rotated
 from ipusim.ops.composites.norms import normalize, rms_normalize
 from ipusim.ops.primitives.lookup import lookup
 from ipusim.ops.primitives.tables import iota
 from ipusim.tracing.tracer import Tracer
+
+# Small experts go side by side in matrices of up to this size, since a product for each would leave most tiles idle.
+_BUNDLE_ELEMENTS = 60_000_000
 
 
 class CheckpointModel:
@@ -150,10 +157,32 @@ class _Step:
             shares = reduce(
                 map(lambda number, chosen, share: expr.where(number == chosen, share, 0), *operands), "sum", -1
             )
-        total = graph.full(x.shape, 0)
-        for expert in range(experts.count):
-            y = self._mlp(f"{scope}/expert.{expert}/expert_", x)
-            with graph.scope(f"{scope}/expert.{expert}/sum", "Add"):
-                operands = total, y, shares[..., expert : expert + 1]
-                total = map(lambda total, y, share: total + expr.where(share == 0, 0, y * share), *operands)
+        bundles = ceil_div(experts.count, max(_BUNDLE_ELEMENTS // (self._decoder.hidden * experts.width), 1))
+        total, count = None, ceil_div(experts.count, bundles)
+        for first in range(0, experts.count, count):
+            y = self._bundle(scope, range(experts.count)[first : first + count], x, shares)
+            total = self._added(f"{scope}/experts.{first}/sum", total, y) if total else y
+        assert total
         return total
+
+    def _bundle(self, scope: str, members: range, x: Tensor, shares: Tensor) -> Tensor:
+        """Some experts side by side, as one wide network whose last product adds them up."""
+        graph, name, weights = self._graph, f"{scope}/experts.{members[0]}", self._decoder.weights
+
+        def product(role: str, x: Tensor, axis: int) -> Tensor:
+            paths = [f"{scope}/expert.{expert}/expert_{role}/weight" for expert in members]
+            shape = [size * len(paths) if each == axis else size for each, size in enumerate(weights[paths[0]].shape)]
+            load = partial(_joined, self._read, [weights[path] for path in paths], axis)
+            return self._linear(f"{name}/{role}", x, graph.lazy_constant(shape, FLOAT32, load, paths[0]))
+
+        def weighted(gate: Expr, up: Expr, share: Expr) -> Expr:
+            return expr.where(share == 0, 0, self._decoder.activation(gate) * up * share)
+
+        gate, up = (product(role, x, 1).reshape(*x.shape[:-1], len(members), -1) for role in ("gate", "up"))
+        with graph.scope(f"{name}/activation", "Activation"):
+            active = map(weighted, gate, up, shares[..., members.start : members.stop, None])
+        return product("down", active.reshape(*x.shape[:-1], -1), 0)
+
+
+def _joined(read: Callable[[Stored], Array], parts: list[Stored], axis: int) -> Array:
+    return np.concatenate([read(each) for each in parts], axis)
