@@ -13,6 +13,7 @@ from ipusim.support.kinds import whole
 #: with more room, and takes the first count that fits.
 FEW_CHIPS = 32
 _LIKELY_FILL, _SAFE_FILL = 0.88, 0.82
+_UNEVENNESS = 1.06
 # About how much of the activations is still kept when they are recomputed.
 _CHECKPOINT_SHARE = 0.25
 
@@ -60,6 +61,11 @@ class Deployment:
         Recomputation takes longer segments where more micro-batches wait, so what it keeps grows by the square root.
         """
         return _CHECKPOINT_SHARE * math.sqrt(self.waiting(chip)) if self.recompute else self.waiting(chip)
+
+    @property
+    def fullest_share(self) -> float:
+        """About how much of the weights a chip must be able to hold. Each of many gets only a few, so less evenly."""
+        return (1 if self.chips <= FEW_CHIPS else _UNEVENNESS) / self.chips
 
     @property
     def most_chips(self) -> int:

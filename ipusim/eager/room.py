@@ -48,7 +48,7 @@ class Occupancy:
         #: For each live value, how many times over it is held, and on which tiles if that is known.
         self._live: dict[Variable, tuple[float, Array | float]] = {}
         for variable in (*operators.constants, *operators.state):
-            self._hold(variable, 0 if variable.is_offchip else 1 / self._chips, View.of(variable))
+            self._hold(variable, 0 if variable.is_offchip else deployment.fullest_share, View.of(variable))
         for variable in (each.variable for each in operators.inputs.values() if each.variable in self._last):
             self._hold(variable, 1 / self._chips, View.of(variable))
 
