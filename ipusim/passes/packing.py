@@ -24,8 +24,8 @@ from ipusim.ops.primitives.pieces import is_too_large, label_of, piece_length, p
 from ipusim.options import Options
 from ipusim.tracing.rewriter import Rewriter, rewritten
 
-#: So many of the inputs of one output share a scale.
-GROUP = 32
+# So many of the inputs of one output share a scale.
+_GROUP = 32
 # With fewer inputs than this, the scales would take most of what is saved.
 _LEAST_INPUTS = 16
 # Other nodes multiply by constants too, such as those of a Fourier transform, which are no weights.
@@ -110,7 +110,7 @@ class _Packer:
     def _quantize(self, weight: Tensor, axis: int) -> Packed:
         """The codes keep the weight's type, and are rounded when they are stored, as half precision is."""
         graph, name, storage = weight.graph, weight.view.variables[0].name, packed_type(self._options["quantize"])
-        block = tuple(GROUP if each == axis else 1 for each in range(weight.ndim))
+        block = tuple(_GROUP if each == axis else 1 for each in range(weight.ndim))
         load = partial(self._rounded, partial(copy.copy(graph).value, weight), axis, self._options["quantize"])
         codes = graph.packed_constant(weight.shape, FLOAT32, storage, lambda: load()[0], name)
         shape = tuple(ceil_div(*pair) for pair in zip(weight.shape, block, strict=True))
@@ -122,7 +122,7 @@ def _rounded(load: Callable[[], Array], axis: int, kind: str) -> tuple[Array, Ar
     """A weight in steps of its scales, and those. The largest of a group becomes the lowest code, which is exact."""
     weight = np.moveaxis(load(), axis, -1)
     *outer, size = weight.shape
-    groups = np.pad(weight.astype(FLOAT32), [(0, 0)] * len(outer) + [(0, -size % GROUP)]).reshape(*outer, -1, GROUP)
+    groups = np.pad(weight.astype(FLOAT32), [(0, 0)] * len(outer) + [(0, -size % _GROUP)]).reshape(*outer, -1, _GROUP)
     low, high = groups.min(axis=-1, keepdims=True), groups.max(axis=-1, keepdims=True)
     scales = (np.where(-low >= high, low, high) / (-8 if kind == "int4" else -128)).astype(weight.dtype)
     with np.errstate(all="ignore"):

@@ -114,7 +114,7 @@ def _setting(kind: _Meaning, name: str, value: Any) -> Setting:
     if kind in OPTIONS and (entry := OPTIONS[kind].kind.entry) and isinstance(value, str | Mapping):
         cell = value if isinstance(value, str) else ",".join(f"{key}:{each}" for key, each in value.items())
         return Setting(kind, name, entry.parse(cell), cell)
-    if (kind, name) == ("option", "offload") and isinstance(value, str | list | tuple):
+    if kind == "option" and name in ("offload", "keep_float32") and isinstance(value, str | list | tuple):
         names = [each for each in value.split("+") if each != "none"] if isinstance(value, str) else list(value)
         return Setting(kind, name, names, "+".join(map(str, names)) or "none")
     if kind == "option" and callable(value):
