@@ -85,4 +85,6 @@ def run(
     if verdict:
         say(verdict.message)
         if verdict.failed:
+            if model.options["quantize"] != "none":
+                say("onnxruntime has the weights without --quantize; allow for that with --rtol and --atol.")
             raise typer.Exit(1)

@@ -12,6 +12,7 @@ from ipusim.generation.source import DecoderSource
 from ipusim.ir.operators import Residence
 from ipusim.layout.views import Variable
 from ipusim.options import Options, chip_of
+from ipusim.passes.packing import weight_name
 from ipusim.runtime.home import Home
 from ipusim.sessions.compiler import Compiled
 from ipusim.sessions.runner import Runner
@@ -62,6 +63,7 @@ class Programs:
 
         What pads a short prompt lies after it, where no token looks before decoding has written over it.
         """
+        self.runner.forget_state()  # A mask would not hide a NaN that an earlier prompt left.
         chunk, (tokens, lasts) = self._chunk, padded(prompts, self._batch, self._chunk)
         logits = np.zeros((self._batch, self._model.vocabulary), FLOAT32)
         for start in range(0, tokens.shape[1], chunk):
@@ -85,7 +87,7 @@ class Programs:
 
     def _is_weight(self, variable: Variable) -> bool:
         """Other constants may differ between the programs, even under one name."""
-        return variable.name.partition(" (piece ")[0].removesuffix(" scales") in self._model.weights
+        return weight_name(variable) in self._model.weights
 
 
 def padded(prompts: Sequence[Sequence[int]], rows: int, least: int) -> tuple[Array, Array]:

@@ -91,6 +91,7 @@ class GenerationSession:
         self._chunk, self._text = min(int(chunk_tokens), self._model.longest_step), Text(self._model.files)
         self._programs = Programs(self._model, self._options, self._batch, self._chunk, home, progress)
         self._progress, self._allow_oom, self._turns = progress, allow_oom, self._programs.runner.turns
+        self._is_telling = False
 
     @in_turn
     def estimate(self, prompt_tokens: int = 1) -> GenerationEstimate:
@@ -135,8 +136,8 @@ class GenerationSession:
             raise Error("a prompt is empty; the model needs at least one token to go on from")
         if len(tokens) > self._context:
             raise Error(f"a prompt has {len(tokens):,} tokens, but the context is {self._context:,}; raise that")
-        for token in (token for token in tokens if not 0 <= token < self._model.vocabulary):
-            raise Error(f"the token {token} is outside the model's vocabulary, 0 to {self._model.vocabulary - 1}")
+        if outside := [token for token in tokens if not 0 <= token < self._model.vocabulary]:
+            raise Error(f"the token {outside[0]} is outside the model's vocabulary, 0 to {self._model.vocabulary - 1}")
         return list(map(int, tokens))
 
     @in_turn
@@ -156,6 +157,7 @@ class GenerationSession:
 
         After each token, `on_token` is given the number of its prompt, and what has followed that so far.
         """
+        self._check_not_generating()
         check_types(ignore_eos=ignore_eos, chat=chat, on_token=on_token)
         whole(1, MAX_CONTEXT).check("max_new_tokens", max_new_tokens)
         sampling, ends = Sampling(temperature, top_k, top_p), set() if ignore_eos else self._text.end_tokens
@@ -187,7 +189,7 @@ class GenerationSession:
                     chosen_from[row][len(new[row])] = logits[row - first]
                     new[row].append(sampling.choose(logits[row - first], randoms[row]))
                     if on_token:
-                        on_token(row, so_far(row))
+                        self._tell(on_token, row, so_far(row))
                 if active := list(filter(goes_on, active)):
                     logits = self._programs.advance(
                         {row - first: (new[row][-1], len(rows[row]) + len(new[row]) - 1) for row in active}
@@ -196,14 +198,25 @@ class GenerationSession:
 
     @in_turn
     def numerics(self, prompts: str | Iterable[str | Sequence[int]], *, chat: bool = False) -> Numerics:
-        """As `Session.numerics`, for one step that takes the prompts of the first batch, as far as one chunk goes."""
-        if not (rows := [row[: self._chunk] for row in self._rows(prompts, chat)[: self._batch]]):
+        """As `Session.numerics`, for one step that takes the prompts of the first batch."""
+        if not (rows := [row[: self._model.longest_step] for row in self._rows(prompts, chat)[: self._batch]]):
             raise Error("the numerics need a prompt to follow")
         tokens, lasts = padded(rows, self._batch, 1)
         changes: dict[str, Any] = {"ipus": 1, "pins": {}, "offload": (), "tensor_parallel": 1}
         with compiling():
             graph = self._programs.source.graph({TOKENS: tokens.shape}, {}, self._progress, **changes)
             return diagnose(graph, step_feeds(tokens, 0, lasts), self._progress)
+
+    def _tell(self, on_token: Callable[[int, Generation], object], row: int, so_far: Generation) -> None:
+        self._is_telling = True
+        try:
+            on_token(row, so_far)
+        finally:
+            self._is_telling = False
+
+    def _check_not_generating(self) -> None:
+        if self._is_telling:
+            raise Error("on_token cannot generate with its own session or close it; to stop, raise an exception")
 
     def _rows(self, prompts: str | Iterable[str | Sequence[int]], chat: bool) -> list[list[int]]:
         """The prompts' tokens. The weights are checked too, so that any fault shows before long work."""
@@ -221,7 +234,8 @@ class GenerationSession:
     @in_turn
     def close(self) -> None:
         """Frees the tiles, and stops a Ray that the session started."""
-        self._programs.runner.restore(())  # No later prompt reads the cache.
+        self._check_not_generating()
+        self._programs.runner.forget_state()  # No later prompt reads the cache.
         self._programs.runner.close()
 
     def __enter__(self) -> Self:

@@ -46,7 +46,7 @@ class Origin:
 
     @functools.cached_property
     def _names(self) -> set[str]:
-        return {self.name, _whole(self.name), *self.joined}
+        return {self.name, whole_name(self.name), *self.joined}
 
     def pin(self, pins: Mapping[str, int]) -> int | None:
         """Of the patterns that it answers to, the last decides."""
@@ -61,10 +61,11 @@ class Origin:
         """A pattern reaches the backward pass only if it ends as those names do."""
         if self.type.endswith("Grad") != pattern.endswith(".grad") and pattern != self.product:
             return False
-        return matches(self.product, pattern) or matches(_whole(self.product), pattern)
+        return matches(self.product, pattern) or matches(whole_name(self.product), pattern)
 
 
-def _whole(name: str) -> str:
+def whole_name(name: str) -> str:
+    """Without the label of a piece or a collective."""
     return re.split(r" \((?:piece |all-|reduce-scatter|own share)", name)[0]
 
 

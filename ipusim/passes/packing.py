@@ -3,16 +3,17 @@
 import copy
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ipusim.dtypes import FLOAT32, Array, DType, is_float, packed_type
-from ipusim.ir.operators import Op, OperatorGraph, all_ops
+from ipusim.ir.operators import Op, OperatorGraph, all_ops, whole_name
 from ipusim.ir.tensor import Tensor, concatenate
 from ipusim.ir.uses import Uses
 from ipusim.layout.mappings import ceil_div, round_up
-from ipusim.layout.views import View
+from ipusim.layout.views import Variable, View
 from ipusim.ops.composites.packed import Packed, dequantize, unpacking
 from ipusim.ops.primitives.composite import Composite, is_call_of
 from ipusim.ops.primitives.convolution import Convolution
@@ -26,6 +27,7 @@ from ipusim.tracing.rewriter import Rewriter, rewritten
 
 # So many of the inputs of one output share a scale.
 _GROUP = 32
+_SCALES = " scales"
 # With fewer inputs than this, the scales would take most of what is saved.
 _LEAST_INPUTS = 16
 # Other nodes multiply by constants too, such as those of a Fourier transform, which are no weights.
@@ -35,7 +37,17 @@ _WITH_WEIGHTS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "RNN", "GR
 def pack_weights(graph: OperatorGraph, options: Options) -> OperatorGraph:
     if options["quantize"] == "none" and not any(is_call_of(op, dequantize) for op in all_ops(graph.ops)):
         return graph
-    return rewritten(graph, options, _Packer(graph, options).rule)
+    packer = _Packer(graph, options)
+    packed = rewritten(graph, options, packer.rule)
+    if options["quantize"] == "none" or packer.quantized:
+        return packed
+    note = "--quantize changes nothing: the weights train, are spared, are too small or are packed already."
+    return replace(packed, notes=(*packed.notes, note))
+
+
+def weight_name(variable: Variable) -> str:
+    """That of the weight whose piece, codes or scales a constant is."""
+    return whole_name(variable.name).removesuffix(_SCALES)
 
 
 class _Packer:
@@ -45,7 +57,7 @@ class _Packer:
         tables = (op.inputs[0] for op in lookups if all(v in graph.constants for v in op.inputs[0].variables))
         #: A language model's tokens. Smaller tables, such as those of positions, would lose more than they save.
         self._embedding = max(tables, key=lambda table: table.size, default=None)
-        self._quantized: dict[tuple[View, int], Packed] = {}
+        self.quantized: dict[tuple[View, int], Packed] = {}
         # The parts of a weight are loaded one after another.
         self._rounded = functools.lru_cache(maxsize=1)(_rounded)
 
@@ -55,57 +67,68 @@ class _Packer:
         a, b = (new.tensor(view) for view in op.inputs)
         if not (a.size and b.size):
             return None
-        has_weights = op.origin.type in _WITH_WEIGHTS
         if isinstance(op.primitive, Lookup):
-            if len(a.view.variables) != 1 or a.shape[0] > 1:
-                return None
-            packed = self._packed(op, a[0], 1, op.inputs[0] == self._embedding)
-            return packed and _in_pieces(partial(_looked_up, b, a.dtype), packed, a[0])
+            packed = self._matrix(op, a[0], 1) if a.shape[0] == 1 else None
+            return _in_pieces(partial(_looked_up, b, a.dtype), packed) if packed else None
         if isinstance(op.primitive, MatMul) and a.shape[0] == 1:
-            if packed := self._packed(op, b[0], 0, has_weights):
-                return _in_pieces(partial(_multiplied, a), packed, b[0])
-            if packed := self._packed(op, a[0].transpose(), 0, has_weights):
-                return _in_pieces(partial(_multiplied, b.transpose(0, 2, 1)), packed, a[0].transpose()).transpose(
-                    0, 2, 1
-                )
-        # Any other weight is unpacked just before its product. A filter's inputs are its channels and taps.
-        filters = b.reshape(b.shape[0] * b.shape[1], -1) if isinstance(op.primitive, Convolution) else b
-        packed = self._from_file(new, b.view) or self._packed(op, filters, 1, has_weights)
-        if not packed:
-            return None
-        formula, parts = traced(unpacking(b.dtype), stretched := packed.stretched(), stretched[0].shape)
-        (weight,) = new.apply(Unpack(formula, stretched[0].shape, wide=False), *parts)
-        if self._from_file(new, b.view):
-            weight = Tensor(new, b.view.substitute(lambda variable: weight.view.reshape(variable.shape)))
-        return new.apply(op.primitive, a, weight.reshape(b.shape))[0]
+            if packed := self._matrix(op, b[0], 0):
+                return _in_pieces(partial(_multiplied, a), packed)
+            if packed := self._matrix(op, a[0].transpose(), 0):
+                return _in_pieces(partial(_multiplied, b.transpose(0, 2, 1)), packed).transpose(0, 2, 1)
+        operands = [self._unpacked(op, x, side) for side, x in enumerate((a, b))]
+        return new.apply(op.primitive, operands[0] or a, operands[1] or b)[0] if any(operands) else None
 
-    def _from_file(self, new: Rewriter, view: View) -> Packed | None:
-        """The packed form of the variable that a view shows, if the model has one."""
-        op = self._uses.source(view)
-        if not op or not is_call_of(op, dequantize):
-            return None
-        assert isinstance(op.primitive, Composite)
-        parts = tuple(new.tensor(each) for each in op.inputs)
-        return Packed(parts, op.primitive.arguments[0]) if all(new.is_constant(x) for x in parts) else None
-
-    def _packed(self, op: Op, weight: Tensor, inputs_axis: int, may_quantize: bool) -> Packed | None:
-        new, view = weight.graph, weight.view
-        assert isinstance(new, Rewriter)
-        if packed := self._from_file(new, view):
+    def _matrix(self, op: Op, weight: Tensor, inputs_axis: int) -> Packed | None:
+        """The packed form of a matrix that an op can read as it is."""
+        view = weight.view
+        if packed := self._from_file(weight):
             shape = packed.parts[0].shape
             if view.whole and view.shape == shape:
                 return packed
             return packed.transposed() if weight.transpose().view.whole and view.shape == shape[::-1] else None
-        is_kept = any(op.origin.answers_to(pattern) for pattern in self._options["keep_float32"])
-        is_weight = is_float(weight.dtype) and new.is_constant(weight) and weight.shape[inputs_axis] >= _LEAST_INPUTS
-        is_repeated = weight.size > sum(variable.size for variable in view.variables)
-        if self._options["quantize"] == "none" or not may_quantize or is_kept or is_repeated or not is_weight:
+        if weight.size > sum(variable.size for variable in view.variables):  # It is padded, or repeats.
             return None
-        if weight.ndim == 2 and (tied := self._quantized.get((weight.transpose().view, 1 - inputs_axis))):
+        return self._by_option(op, weight, inputs_axis)
+
+    def _unpacked(self, op: Op, x: Tensor, side: int) -> Tensor | None:
+        """Any other view of a packed weight is of a temporary, which is filled just before its product."""
+        if len(x.view.variables) != 1:
+            return None
+        graph, whole = x.graph, Tensor(x.graph, View.of(x.view.variables[0]))
+        if isinstance(op.primitive, Convolution):  # A filter's inputs are its channels and taps.
+            filters = x.shape[0] * x.shape[1] if x.view.whole else whole.shape[0]
+            packed = self._from_file(whole) or (self._by_option(op, whole.reshape(filters, -1), 1) if side else None)
+        else:
+            packed = self._from_file(whole) or self._by_option(op, whole, max(whole.ndim - 1 - side, 0))
+        if not packed:
+            return None
+        shape = packed.parts[0].shape
+        formula, parts = traced(unpacking(x.dtype), packed.stretched(), shape)
+        (weight,) = graph.apply(Unpack(formula, shape, wide=False), *parts)
+        return Tensor(graph, x.view.substitute(lambda variable: weight.view.reshape(variable.shape)))
+
+    def _from_file(self, x: Tensor) -> Packed | None:
+        """The packed form of the variable that a tensor shows, if the model has one."""
+        op, new = self._uses.source(x.view), x.graph
+        if not op or not is_call_of(op, dequantize):
+            return None
+        assert isinstance(op.primitive, Composite)
+        assert isinstance(new, Rewriter)
+        parts = tuple(new.tensor(each) for each in op.inputs)
+        return Packed(parts, op.primitive.arguments[0]) if all(new.is_constant(x) for x in parts) else None
+
+    def _by_option(self, op: Op, weight: Tensor, inputs_axis: int) -> Packed | None:
+        is_wanted = op.inputs[0] == self._embedding if type(op.primitive) is Lookup else op.origin.type in _WITH_WEIGHTS
+        is_kept = any(op.origin.answers_to(pattern) for pattern in self._options["keep_float32"])
+        if self._options["quantize"] == "none" or not is_wanted or is_kept or not is_float(weight.dtype):
+            return None
+        if not weight.graph.is_constant(weight) or not weight.ndim or weight.shape[inputs_axis] < _LEAST_INPUTS:
+            return None
+        if weight.ndim == 2 and (tied := self.quantized.get((weight.transpose().view, 1 - inputs_axis))):
             return tied.transposed()
-        if (view, inputs_axis) not in self._quantized:
-            self._quantized[view, inputs_axis] = self._quantize(weight, inputs_axis)
-        return self._quantized[view, inputs_axis]
+        if (key := (weight.view, inputs_axis)) not in self.quantized:
+            self.quantized[key] = self._quantize(weight, inputs_axis)
+        return self.quantized[key]
 
     def _quantize(self, weight: Tensor, axis: int) -> Packed:
         """The codes keep the weight's type, and are rounded when they are stored, as half precision is."""
@@ -114,7 +137,7 @@ class _Packer:
         load = partial(self._rounded, partial(copy.copy(graph).value, weight), axis, self._options["quantize"])
         codes = graph.packed_constant(weight.shape, FLOAT32, storage, lambda: load()[0], name)
         shape = tuple(ceil_div(*pair) for pair in zip(weight.shape, block, strict=True))
-        scales = graph.lazy_constant(shape, weight.dtype, lambda: load()[1], f"{name} scales")
+        scales = graph.lazy_constant(shape, weight.dtype, lambda: load()[1], name + _SCALES)
         return Packed((codes, scales), block)
 
 
@@ -146,12 +169,12 @@ def _looked_up(indices: Tensor, dtype: DType, packed: Packed) -> Tensor:
     return map(unpacking(dtype), *Packed(rows, (1, 1, packed.block[1])).stretched())
 
 
-def _in_pieces(run: Callable[[Packed], Tensor], packed: Packed, weight: Tensor) -> Tensor:
+def _in_pieces(run: Callable[[Packed], Tensor], packed: Packed) -> Tensor:
     """As `in_pieces` for the columns of a packed matrix."""
-    graph, codes = weight.graph, packed.parts[0]
+    graph, codes = packed.parts[0].graph, packed.parts[0]
     if not is_too_large(codes):
         return run(packed)
-    columns, length = weight.shape[1], packed.block[1]
+    columns, length = codes.shape[1], packed.block[1]
     step = round_up(piece_length(codes, 1), length if length < columns else 1)
     starts, whole, results = range(0, columns, step), graph.origin(), []
     for number, start in enumerate(starts):

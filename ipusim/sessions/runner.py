@@ -54,7 +54,7 @@ class Runner:
         self._loaded: Compiled | None = None
         #: The state on the host, and whether the tiles have a newer one.
         self._state: Mapping[str, Array] = {}
-        self._is_stale = False
+        self._is_stale = self._starts_afresh = False
 
     @property
     def profile(self) -> Profile | None:
@@ -68,7 +68,7 @@ class Runner:
         return compiled
 
     def load(self, compiled: Compiled) -> None:
-        if self._loaded is not compiled:
+        if self._loaded is not compiled or self._starts_afresh:
             if not compiled.profile.memory.fits and not self._allow_oom:
                 raise DoesNotFitError(why_not(compiled.profile, self.compiler.remedies(compiled)))
             with compiling():
@@ -83,7 +83,7 @@ class Runner:
                 }
                 hidden = {each: state[each.name] for each in hidden_state(compiled.schedule) if each.name in state}
                 self._engine.load(compiled.schedule, {**compiled.loaders(state), **hidden}, kept)
-                self._loaded = compiled
+                self._loaded, self._starts_afresh = compiled, False
 
     def run(self, compiled: Compiled, feeds: Mapping[str, Array]) -> dict[str, Array]:
         self.turns.own.profile = self._profile  # In case the run is refused.
@@ -110,6 +110,10 @@ class Runner:
         """Replaces the state, wholly or not at all."""
         with host_memory():
             self._state, self._loaded, self._is_stale = self._kept(state), None, False
+
+    def forget_state(self) -> None:
+        """The next run starts from the first values of the state."""
+        self._state, self._is_stale, self._starts_afresh = {}, False, True
 
     def close(self) -> None:
         try:

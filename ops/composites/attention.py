@@ -24,6 +24,8 @@ from ipusim.options import target_of
 # A block has one score for so many bytes of a chip. Two arrays of them in float32 then take a sixth of it.
 _CHIP_BYTES_PER_SCORE = 48
 _LEAST_KEYS_IN_BLOCK = 128
+# Each block has steps of its own, and a cache that needed more blocks would not fit its chip anyway.
+_MAX_BLOCKS = 32
 _LOWEST = float(np.finfo(FLOAT32).min)
 
 
@@ -105,7 +107,7 @@ def attend(
 
 def _blocks(graph: Builder, keys: int, queries: int) -> list[slice]:
     most = target_of(graph.options).memory_bytes // (_CHIP_BYTES_PER_SCORE * queries)
-    width = ceil_div(keys, ceil_div(keys, max(most, _LEAST_KEYS_IN_BLOCK)))
+    width = ceil_div(keys, ceil_div(keys, max(most, _LEAST_KEYS_IN_BLOCK, ceil_div(keys, _MAX_BLOCKS))))
     return [slice(start, start + width) for start in range(0, keys, width)]
 
 

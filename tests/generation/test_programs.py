@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import ipusim
 from support import decoders
@@ -86,6 +87,26 @@ def test_numerics_show_what_quantising_loses_and_keeping_nodes_wins_it_back():
     assert next(node.error for node in nodes if node.name == "/head") == pytest.approx(lost, rel=1e-3)
     blamed = [node.name for node in nodes if node.own_error > 1e-4]
     assert_as_transformers(greedy(session("qwen3", batch_size=3, quantize="int4", keep_float32=blamed)), "qwen3")
+
+
+def test_a_prompt_that_overflows_leaves_nothing_behind(tmp_path):
+    weights = load_file(path := decoders.copied("qwen3", tmp_path) / "model.safetensors")
+    weights["model.embed_tokens.weight"][39] = np.inf
+    save_file(weights, path)
+    opened = session(tmp_path, chunk_tokens=2)
+    before = greedy(opened, [[1, 2]], 3)
+    with pytest.raises(ipusim.Error, match="not finite"):
+        greedy(opened, [[1] * 9 + [39]])
+    assert opened.numerics([[1] * 9 + [39]]).first_fault.kind == "nan"
+    np.testing.assert_array_equal(greedy(opened, [[1, 2]], 3), before)
+
+
+@pytest.mark.parametrize("misuse", [lambda opened: opened.close(), lambda opened: opened.generate([[1]])])
+def test_the_callback_cannot_disturb_its_own_session(misuse):
+    opened = session("llama", batch_size=3)
+    with pytest.raises(ipusim.Error, match="on_token cannot"):
+        opened.generate(PROMPTS, on_token=lambda *_: misuse(opened))
+    assert_as_transformers(greedy(opened), "llama")
 
 
 def test_bytes_of_weights_and_cache(tmp_path):

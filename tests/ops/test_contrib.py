@@ -58,7 +58,8 @@ GROUPED = {
     ),
     "a window": grouped(5, 12, [9], local_window_size=3),
     "a window in decoding": grouped(1, 12, [9, 1], local_window_size=4),
-    "a windowed cache with room for all": grouped(2, 12, [9], local_window_size=3, sliding_window_cache=1),
+    # Here onnxruntime leaves unfilled places of the present uninitialised, so there are none.
+    "a windowed cache with room for all": grouped(2, 10, [9], local_window_size=3, sliding_window_cache=1),
     "a cap and a scale": grouped(3, 12, [7], softcap=1.5, scale=0.7),
     "a bias": grouped(3, 12, [7], None, None, None, normal(1, HEADS, 3, 8)),
     "a bias for each row": grouped(1, 7, [7, 4], None, None, None, normal(2, 1, 1, 8)),

@@ -96,6 +96,9 @@ def test_a_tied_embedding_is_quantised_once(options):
     [
         ("y = MatMul(w, x)", {"w": (5, 40), "x": (40, 3)}, 1),
         ("y = MatMul(x, w)", {"w": (2, 40, 5), "x": (2, 3, 40)}, 1),
+        ("y = MatMul(x, w)", {"w": (2, 40, 5), "x": (4, 2, 3, 40)}, 1),
+        ("y = MatMul(w, x)", {"w": (2, 5, 40), "x": (2, 40, 3)}, 2),
+        ("y = ConvTranspose <strides = [2, 2]> (x, w)", {"w": (4, 6, 3, 3), "x": (1, 4, 5, 5)}, None),
         ("y = Conv <group = 2> (x, w)", {"w": (6, 4, 3, 3), "x": (1, 8, 5, 5)}, None),
     ],
 )
@@ -211,6 +214,11 @@ def test_arithmetic_in_four_bits_is_refused():
     text = "g (float[4] x) => (float[4] y) { q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }"
     with pytest.raises(ipusim.Error, match=r"QuantizeLinear node q: .* 4 bits only as weights"):
         ipusim.estimate(text_model(text, s=np.float32(1), z=np.array(0, ml_dtypes.int4)))
+
+
+def test_a_note_says_when_nothing_is_quantised():
+    model = text_model("g (float[1, 4] x) => (float[1, 4] y) { y = MatMul(x, w) }", w=normal(4, 4))
+    assert "--quantize changes nothing" in " ".join(ipusim.estimate(model, quantize="int8").notes)
 
 
 def test_a_tile_graph_is_not_quantised():
