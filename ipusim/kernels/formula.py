@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT16, FLOAT32, Array, DType, compute_type, is_float
+from ipusim.dtypes import BOOL, FLOAT16, FLOAT32, Array, DType, compute_type, is_float
 from ipusim.errors import Error
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.functions import FUNCTIONS
@@ -150,17 +150,23 @@ class Formula:
         stays in registers is spared.
         """
         slot = (FLOAT16 if half else FLOAT32).itemsize / target.tile.vector_bytes
-        costs = [self._cycles_alone(step, target, half) for step in self.operations]
+        entries = [self._entries(step) for step in self.operations]
+        if self.dtype == BOOL and not in_registers and ("mask",) in entries:
+            # The result is packed into bools once, however many comparisons it has.
+            entries.remove(("mask",))
+            entries.append(("compare",))
+        rates = {name: each.float16 if half else each.float32 for name, each in target.functions.items()}
+        costs = [sum(rates[name] for name in names) for names in entries]
         spared = costs if in_registers else costs[:-1]
         return sum(costs) - sum(min(2 * slot, max(cost - slot, 0)) for cost in spared)
 
-    def _cycles_alone(self, step: Instruction, target: Target, half: bool) -> float:
-        if step.function == "cast":
-            floats = is_float(step.dtype) and is_float(self.instructions[step.arguments[0]].dtype)
-            entries: tuple[str, ...] = ("cast_float" if floats else "cast_integer",)
-        else:
-            entries = FUNCTIONS[step.function].priced_as
-        return sum(target.functions[name].float16 if half else target.functions[name].float32 for name in entries)
+    def _entries(self, step: Instruction) -> tuple[str, ...]:
+        """What prices an instruction, in the target's table of functions."""
+        if step.function != "cast":
+            return FUNCTIONS[step.function].priced_as
+        if (source := self.instructions[step.arguments[0]].dtype) == BOOL:
+            return ("select",)
+        return ("cast_float" if is_float(source) and is_float(step.dtype) else "cast_integer",)
 
     @cached_property
     def _steps(self) -> list[_Step]:

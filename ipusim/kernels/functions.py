@@ -117,13 +117,20 @@ def _erfc(x: Array) -> Array:
     return np.where(x < 0, 2 - tail, tail)
 
 
+def _normal_cdf(x: Array) -> Array:
+    """Through erfc, since 1 + erf(x / √2) cancels in the lower tail."""
+    result: Array = 0.5 * _erfc(x * -math.sqrt(0.5))
+    return result
+
+
 def _softplus(x: Array) -> Array:
     result: Array = np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
     return result
 
 
 def _comparison(function: Callable[..., Array]) -> Function:
-    return Function(function, ("compare",), "any", gives_bool=True)
+    """This is the price of a mask in a register. A formula that stores bools pays for "compare" instead."""
+    return Function(function, ("mask",), "any", gives_bool=True)
 
 
 FUNCTIONS = {
@@ -154,6 +161,7 @@ FUNCTIONS = {
     "sigmoid": _approximate(_sigmoid, "sigmoid"),
     "erf": _approximate(_erf, "erf"),
     "erfc": _approximate(_erfc, "erf"),
+    "normal_cdf": _approximate(_normal_cdf, "normal_cdf"),
     "softplus": _approximate(_softplus, "exp", "log1p", "max", "add"),
     "sin": _approximate(np.sin, "sin"),
     "cos": _approximate(np.cos, "sin"),
@@ -178,5 +186,5 @@ FUNCTIONS = {
     "not": Function(np.invert, ("negate",), "bits"),
     "left_shift": Function(np.left_shift, ("add",), "bits"),
     "right_shift": Function(np.right_shift, ("add",), "bits"),
-    "where": Function(np.where, ("compare",), "any"),
+    "where": Function(np.where, ("select",), "any"),
 }

@@ -35,6 +35,7 @@ _RULES: dict[str, tuple[Callable[..., Expr], ...]] = {
     "sigmoid": (lambda d, y, x: d * y * (1 - y),),
     "erf": (lambda d, y, x: d * (2 / math.sqrt(math.pi)) * expr.exp(-x * x),),
     "erfc": (lambda d, y, x: d * (-2 / math.sqrt(math.pi)) * expr.exp(-x * x),),
+    "normal_cdf": (lambda d, y, x: d * (1 / math.sqrt(2 * math.pi)) * expr.exp(-0.5 * x * x),),
     "softplus": (lambda d, y, x: d * expr.sigmoid(x),),
     "sin": (lambda d, y, x: d * expr.cos(x),),
     "cos": (lambda d, y, x: -d * expr.sin(x),),

@@ -16,7 +16,7 @@ def gelu(x: expr.Expr, *, is_approximate: bool) -> expr.Expr:
     if is_approximate:
         # 1 + tanh(u) = 2 sigmoid(2u)
         return x * expr.sigmoid(math.sqrt(8 / math.pi) * (x + GELU_CUBIC * x**3))
-    return 0.5 * x * expr.erfc(x * -math.sqrt(0.5))
+    return x * expr.normal_cdf(x)
 
 
 def aligned(x: Tensor, y: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
