@@ -14,6 +14,7 @@ from ipusim.options import Options
 from ipusim.scheduler.chips.pipeline import pipelined
 from ipusim.scheduler.liveness import lifetimes
 from ipusim.scheduler.passes.inplacing import aliases, renamed
+from ipusim.scheduler.passes.joining import joined
 from ipusim.scheduler.schedule import Placement, Schedule
 from ipusim.scheduler.supersteps import supersteps
 from ipusim.support.progress import Progress, track
@@ -34,6 +35,8 @@ def assemble(
         names = aliases(tasks, lives, resident | (shared if placement.micro_batches > 1 else set()), graph.mappings)
         outputs = {name: view.renamed(names) for name, view in outputs.items()}
         tasks = [renamed(task, names) for task in tasks]
+    if options["fuse"]:
+        tasks = joined(tasks, graph.mappings, graph.target)
     results = variables_of(outputs)
     used = {*results, *(variable for task in tasks for variable in (*task.reads, *task.writes))}
     inputs = {name: variable for name, variable in graph.inputs.items() if variable in used}

@@ -57,7 +57,7 @@ def _on_chips(graph: TileGraph, options: Options, tasks: list[Task], start: Plac
     if deployment.chips == 1 or not units.pins or None not in units.pins:
         return _deployed(graph, options, tasks, units, [pin or 0 for pin in units.pins], start, progress)
     runs = Streamer(graph, tasks, {}, IoTiles()).streamed()
-    on_one_chip = assemble(graph, {**options, "in_place": False}, [*chain(*runs)], start, progress)
+    on_one_chip = assemble(graph, {**options, "in_place": False, "fuse": False}, [*chain(*runs)], start, progress)
     partitioner = Partitioner(graph, deployment, tasks, runs, units, on_one_chip)
     capacity_bytes = graph.target.tile_memory_bytes
     tried: dict[tuple[int, ...], tuple[int, Schedule]] = {}

@@ -38,7 +38,10 @@ class Emitter(Graph):
         self._replaced: dict[Variable, View] = {}
         self._structures = {op: Structure.of(op) for op in all_ops(operators.ops)}
         self._left = Counter(each.key for each in self._structures.values())
-        readers = Counter(v for op in self._structures if op.primitive.has_plans for v in op.reads)
+        ways = {
+            (view, side) for op in self._structures if op.primitive.has_plans for side, view in enumerate(op.inputs)
+        }
+        readers = Counter(variable for view, _ in ways for variable in view.variables)
         self.in_product_order = {v for v, count in readers.items() if count == 1 and v in self.constants}
         self._rooms: dict[Hashable, int] = {}
         for op, (key, _) in self._structures.items() if rooms else ():

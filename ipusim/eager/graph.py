@@ -50,7 +50,7 @@ class Graph(Builder):
         self.emitted: OperatorGraph | None = None
         #: The nodes whose matmuls and convolutions were planned. A repeated layer's are not.
         self.products: dict[str, Origin] = {}
-        #: The constants that only one product reads, so that they are loaded in the order which it wants.
+        #: The constants that all products read in one way, so that they are loaded in the order which those want.
         self.in_product_order: set[Variable] = set()
         #: That of the op being emitted.
         self.room = Room(self.target.tile_memory_bytes)

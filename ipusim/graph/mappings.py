@@ -20,6 +20,7 @@ from ipusim.targets import Target
 # or the mapping has this many boxes for each tile.
 _MAX_IMBALANCE = 3
 _MAX_BOXES_PER_TILE = 8
+_NEARLY = 1.1
 
 
 class Mappings:
@@ -107,12 +108,19 @@ class Mappings:
                 self.of(variable)
 
     def best_spread(self, views: Sequence[View], shape: Shape, storage: DType) -> Boxes:
-        """A mapping for an elementwise result: that of its best-spread operand, or else the linear one."""
-        default = self.linear(shape, storage)
-        tables = [self.of_view(view) for view in views if view.variables and self.is_mapped(view)]
+        """A mapping for an elementwise result: that of its best-spread operand, or else the linear one.
+
+        Of operands that are about as well spread, it is the newest's, whose step the map may then be fused with.
+        """
+        default, mapped = (
+            self.linear(shape, storage),
+            (view for view in views if view.variables and self.is_mapped(view)),
+        )
+        tables = [self.of_view(view) for view in sorted(mapped, key=lambda view: -view.variables[0].index)]
         limit = _MAX_BOXES_PER_TILE * self._target.tiles
         whole = [table for table in tables if len(table) <= limit and table.volumes.sum() == table.size]
-        best = min(whole, key=fullest, default=default)
+        least = min(map(fullest, whole), default=0)
+        best = next((table for table in whole if fullest(table) <= _NEARLY * least), default)
         return best if fullest(best) <= _MAX_IMBALANCE * fullest(default) else default
 
 

@@ -29,7 +29,7 @@ def _own_rows(indices: Array, rows: int, dealing: Dealing) -> Ints:
 
 def lookup_cycles(target: Target, lookups: Ints, row_bytes: Ints) -> Cycles:
     """Each lookup compares its index with the tile's rows, then copies a row."""
-    each = target.functions["compare"].float32 + np.ceil(row_bytes / target.tile.copy_bytes_per_cycle)
+    each = target.lookup.index_cycles + np.ceil(row_bytes / target.tile.copy_bytes_per_cycle)
     cycles: Cycles = target.tile.map_vertex_cycles + lookups * each
     return cycles
 
@@ -88,9 +88,11 @@ class Check(Kernel):
         return np.where(elements, target.tile.map_vertex_cycles + 2 * target.functions["compare"].float32 * elements, 0)
 
 
-def scatter_cycles(target: Target, table_bytes: Ints, updates: Ints, row_bytes: Ints) -> Cycles:
+def scatter_cycles(target: Target, table_bytes: Ints, updates: Ints, row_bytes: Ints, *, replaces: bool) -> Cycles:
     """The tile copies its block. Cycles are fixed, so each update is priced as if it hit: a read and a write."""
-    cycles: Cycles = table_bytes / target.tile.copy_bytes_per_cycle + lookup_cycles(target, updates, 2 * row_bytes)
+    rates, copy_rate = target.lookup, target.tile.copy_bytes_per_cycle
+    each = (rates.index_cycles if replaces else rates.serial_index_cycles) + np.ceil(2 * row_bytes / copy_rate)
+    cycles: Cycles = target.tile.map_vertex_cycles + table_bytes / copy_rate + updates * each
     return cycles
 
 
@@ -138,7 +140,8 @@ class Scatter(Kernel):
         indices = np.minimum(stop[0] * self.part_indices, work.input_shapes[1][1]) - start[0] * self.part_indices
         row_bytes = inner * device_bytes(work.output_types[0])
         copied_bytes = parts * outer * rows * row_bytes * (not self.in_place)
-        return by_tile(target, tiles, scatter_cycles(target, copied_bytes, outer * indices, row_bytes))
+        cycles = scatter_cycles(target, copied_bytes, outer * indices, row_bytes, replaces=self.operation == "replace")
+        return by_tile(target, tiles, cycles)
 
     def flops(self, work: Work) -> int:
         return math.prod(work.input_shapes[2]) if self.operation != "replace" and is_float(work.input_types[2]) else 0

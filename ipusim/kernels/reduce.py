@@ -96,6 +96,7 @@ def _unchanged(dtype: DType) -> Formula:
 class Reduce(Kernel):
     """Combines the input's leading axes, applying `before` to each term and `after` to each result.
 
+    The inputs are the operands of `before`, and then the further ones of `after`, whose first is the result.
     `along_rows` says that an output's terms are neighbours in memory.
     """
 
@@ -105,15 +106,21 @@ class Reduce(Kernel):
     after: Formula | None = None
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
-        self._reduce(inputs[0], outputs[0], None)
+        self._reduce(inputs, outputs[0], None)
 
     def run_rounding(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape, rounder: Rounder) -> None:
-        self._reduce(inputs[0], outputs[0], rounder)
+        self._reduce(inputs, outputs[0], rounder)
 
     def rounds(self, work: Work) -> bool:
         return super().rounds(work) or any(formula.narrows for formula in (self.before, self.after) if formula)
 
-    def _reduce(self, source: Array, out: Array, rounder: Rounder | None) -> None:
+    @property
+    def operands(self) -> int:
+        """How many of the inputs have the leading axes."""
+        return len(self.before.input_types) if self.before else 1
+
+    def _reduce(self, inputs: Sequence[Array], out: Array, rounder: Rounder | None) -> None:
+        source, sources, others = inputs[0], inputs[: self.operands], inputs[self.operands :]
         lead = source.ndim - out.ndim
         count = math.prod(source.shape[:lead])
         combine = COMBINE[self.operation]
@@ -121,17 +128,17 @@ class Reduce(Kernel):
 
         def reduce(chunk: Chunk) -> None:
             first, last = (rounder.part(chunk).stream(0), rounder.part(chunk).stream(1)) if rounder else (None, None)
-            terms = source[(slice(None),) * lead + chunk]
-            shape = terms.shape[lead:]
+            operands = [each[(slice(None),) * lead + chunk] for each in sources]
+            shape = operands[0].shape[lead:]
             if self.along_rows and not is_long:
-                terms = np.ascontiguousarray(terms)
-            terms = (self.before or _unchanged(terms.dtype)).evaluate([terms], rounder=first)
+                operands[0] = np.ascontiguousarray(operands[0])
+            terms = (self.before or _unchanged(source.dtype)).evaluate(operands, rounder=first)
             if is_long:
                 rows = np.ascontiguousarray(terms.transpose(*range(lead, terms.ndim), *range(lead)))
                 total = combine.reduce(rows.reshape(*shape, count), axis=-1, dtype=rows.dtype)
             else:
                 total = _in_order(combine, terms.reshape(count, *shape))
-            (self.after or _unchanged(total.dtype)).evaluate([total], out[chunk], last)
+            (self.after or _unchanged(total.dtype)).evaluate([total, *(x[chunk] for x in others)], out[chunk], last)
 
         # Chunks follow the order of the terms in memory, so that each line of the cache is fetched once.
         order = sorted(range(out.ndim), key=lambda axis: -abs(source.strides[lead + axis]))
@@ -144,11 +151,14 @@ class Reduce(Kernel):
         half_terms = work.input_types[0].itemsize <= FLOAT16.itemsize
         before = self.before.cycles(target, half=half_terms, in_registers=True) if self.before else 0
         after = (
-            self.after.cycles(target, half=is_half(*work.output_types, *work.input_types), in_registers=True)
+            self.after.cycles(target, half=is_half(*work.output_types, work.input_types[0]), in_registers=True)
             if self.after
             else 0
         )
         cycles = reduce_cycles(target, work.input_types[0], outputs, count, along_rows=self.along_rows)
+        # Further operands have to be loaded too.
+        loads = [device_bytes(each) / target.tile.vector_bytes for each in work.input_types]
+        before, after = max(before, sum(loads[1 : self.operands])), max(after, sum(loads[self.operands :]))
         return np.where(outputs, cycles + (count * before + after) * outputs, 0.0)
 
     def flops(self, work: Work) -> int:

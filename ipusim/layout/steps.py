@@ -46,6 +46,11 @@ class Transpose:
         sizes = tuple(math.prod(shape[moving[axis]] for axis in run) for run in ordered)
         return Transpose(sizes, tuple(ordered.index(run) for run in runs))
 
+    @property
+    def breaks_rows(self) -> bool:
+        """Whether the innermost axis moves. If it does not, the exchange puts whole rows in their new places."""
+        return self.order[-1] != len(self.order) - 1
+
     def inverse(self) -> Transpose:
         shape = tuple(self.shape[axis] for axis in self.order)
         return Transpose(shape, tuple(self.order.index(axis) for axis in range(len(shape))))

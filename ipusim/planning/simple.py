@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from ipusim.dtypes import INT64, DType, Shape, device_bytes
+from ipusim.dtypes import INT64, Array, DType, Ints, Shape, device_bytes
 from ipusim.kernels.gather import lookup_cycles, scatter_cycles
+from ipusim.kernels.vertices import Cycles
 from ipusim.kernels.window import Sliding, count_taps, window_cycles
 from ipusim.layout.boxes import column
 from ipusim.layout.mappings import ceil_div, piece_shape
 from ipusim.layout.memo import memo
-from ipusim.planning.grids import Limits, best_block, combining, even_grids
+from ipusim.planning.grids import Limits, best_block, combining, even_grids, nearest
 from ipusim.scheduler.costs.steps import exchange_cycles
 
 
@@ -58,7 +59,15 @@ def plan_lookup(
     combine_cycles, combine_bytes = combining(target, outputs, parts[0], dtype)
     cycles = exchange_cycles(target, received_bytes, sent_bytes) + lookup_cycles(target, outer * indices, inner * size)
     memory_bytes = outputs * size + np.maximum(received_bytes, combine_bytes)
-    return best_block(limits, lengths, parts, cycles + combine_cycles, memory_bytes)
+    return _leanest(limits, lengths, parts, cycles + combine_cycles, memory_bytes, table_bytes * (parts[2] > 1))
+
+
+def _leanest(limits: Limits, lengths: Ints, parts: Ints, cycles: Cycles, memory_bytes: Cycles, copied: Array) -> Shape:
+    """Tiles that share out the indices each need a copy of their rows, of `copied` bytes. As in PopLibs, that is
+    done only as far as it saves memory.
+    """
+    allowed = (copied == 0) | nearest(memory_bytes, np.ones(len(cycles), bool))
+    return best_block(limits, lengths[:, allowed], parts[:, allowed], cycles[allowed], memory_bytes[allowed])
 
 
 def plan_offchip_lookup(shape: Shape, tiles: int) -> Shape:
@@ -99,8 +108,9 @@ def plan_scatter(sizes: Shape, dtype: DType, limits: Limits, *, shared_indices: 
     received_bytes = table_bytes + index_bytes + outer * indices * inner * float(size)
     combine_cycles, combine_bytes = combining(target, outer * rows * inner, parts[0], dtype)
     cycles = exchange_cycles(target, received_bytes) + scatter_cycles(
-        target, table_bytes, outer * indices, inner * size
+        target, table_bytes, outer * indices, inner * size, replaces=replaces
     )
     # Replacements have no partials to combine. In parts they take a scatter, a lookup and a map.
     cycles = (cycles + combine_cycles) * np.where(replaces & (parts[0] > 1), 3, 1)
-    return best_block(limits, lengths, parts, cycles, received_bytes + table_bytes + combine_bytes)
+    memory_bytes = received_bytes + table_bytes + combine_bytes
+    return _leanest(limits, lengths, parts, cycles, memory_bytes, table_bytes * (parts[0] > 1))

@@ -89,6 +89,12 @@ class Window:
 
 
 @dataclass(frozen=True)
+class Lookup:
+    index_cycles: float
+    serial_index_cycles: float
+
+
+@dataclass(frozen=True)
 class Code:
     base_bytes: float
     kernel_bytes: float
@@ -123,6 +129,7 @@ class Target:
     code: Code
     functions: Mapping[str, FunctionCycles]
     offchip: Offchip
+    lookup: Lookup
 
     @property
     def memory_bytes(self) -> int:

@@ -60,7 +60,10 @@ def rearranged(graph: Graph, *operands: Tensor, always: bool = False) -> tuple[T
     copies = {}
     for x in operands:
         for part in x.view.parts:
-            variable, is_moved = part.source, always or any(isinstance(step, Transpose) for step in part.steps)
+            variable, is_moved = (
+                part.source,
+                always or any(isinstance(step, Transpose) and step.breaks_rows for step in part.steps),
+            )
             if not is_moved or not isinstance(variable, Variable) or variable in copies or variable.size > 4 * x.size:
                 continue
             if graph.mappings.is_mapped(View.of(variable)) and (always or variable not in graph.in_product_order):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
+from ipusim.dtypes import DType
 from ipusim.graph.mappings import Mappings
 from ipusim.graph.tile_graph import Shares, Task
 from ipusim.kernels.elementwise import Map
@@ -13,6 +14,7 @@ from ipusim.kernels.formula import Formula
 from ipusim.kernels.reduce import Reduce
 from ipusim.kernels.vertices import Vertices, kernel_cycles
 from ipusim.layout.views import Variable, View
+from ipusim.scheduler.exchange import exchange_of
 from ipusim.targets import Target
 
 # A vertex has only so many registers, and each fusion takes time in proportion to the formula so far.
@@ -48,12 +50,14 @@ def fused(tasks: list[Task], kept: Collection[Variable], mappings: Mappings, tar
         task = alive[position]
         for variable in dict.fromkeys(task.reads):
             source = producer_of(variable, position)
-            if source is not None and (joined := _joined(alive[source].vertices[0], task.vertices, mappings)):
+            if source is not None and (
+                joined := _joined(alive[source].vertices[0], task.vertices, mappings, target.tiles)
+            ):
                 producer = alive.pop(source)
                 for read in producer.reads:
                     readers[read] = readers[read] - {source} | {position}
                 name = producer.name if isinstance(producer.vertices[0].kernel, Reduce) else task.name
-                shares = _weighed(producer, target) + _weighed(task, target)
+                shares = weighed(producer, target) + weighed(task, target)
                 alive[position] = replace(task, name=name, vertices=joined, shares=shares)
                 return True
         return False
@@ -64,17 +68,19 @@ def fused(tasks: list[Task], kept: Collection[Variable], mappings: Mappings, tar
     return list(alive.values())
 
 
-def _weighed(task: Task, target: Target) -> Shares:
+def weighed(task: Task, target: Target) -> Shares:
     """The operators of a fused step share its cycles in proportion to what each would take alone."""
     if len(task.shares) > 1:
         return task.shares
     return ((task.shares[0][0], float(kernel_cycles(task.vertices, target).max()) + 1),)
 
 
-def _joined(producer: Vertices, consumers: tuple[Vertices, ...], mappings: Mappings) -> tuple[Vertices, ...] | None:
+def _joined(
+    producer: Vertices, consumers: tuple[Vertices, ...], mappings: Mappings, tiles: int
+) -> tuple[Vertices, ...] | None:
     first = consumers[0]
     if isinstance(producer.kernel, Map) and all(isinstance(each.kernel, Reduce) for each in consumers):
-        return _before_reduction(producer, producer.kernel, consumers, mappings)
+        return _before_reduction(producer, producer.kernel, consumers, mappings, tiles)
     if len(consumers) > 1 or not isinstance(first.kernel, Map) or first.boxes != producer.boxes:
         return None
     variable = producer.outputs[0].whole
@@ -82,13 +88,35 @@ def _joined(producer: Vertices, consumers: tuple[Vertices, ...], mappings: Mappi
         return None
     if isinstance(producer.kernel, Map):
         return _map_of_map(producer, producer.kernel, first, first.kernel)
-    if isinstance(producer.kernel, Reduce) and len(first.inputs) == 1:
-        before, formula = producer.kernel.after, first.kernel.formula
-        after = Formula.trace(lambda x: formula(before(x)), before.input_types[0]) if before else formula
-        outputs = (first.outputs[0].reshape(producer.shape),)
-        if len(after.instructions) <= _MAX_INSTRUCTIONS:
-            return (replace(producer, kernel=replace(producer.kernel, after=after), outputs=outputs),)
-    return None
+    return (
+        _after_reduction(producer, producer.kernel, first, first.kernel)
+        if isinstance(producer.kernel, Reduce)
+        else None
+    )
+
+
+def _after_reduction(producer: Vertices, inner: Reduce, consumer: Vertices, outer: Map) -> tuple[Vertices, ...] | None:
+    """The map's other operands, such as a bias, arrive with the partials."""
+    variable, views = producer.outputs[0].whole, dict[View, Expr]()
+    assert variable
+
+    def operand(view: View) -> Expr:
+        return views.setdefault(view.reshape(producer.shape), Expr("input", view.dtype, payload=1 + len(views)))
+
+    result = Expr("input", _result_type(inner, variable), payload=0)
+    result = inner.after(result, *map(operand, producer.inputs[inner.operands :])) if inner.after else result
+    after = Formula.of(
+        outer.formula(*(result if view.whole == variable else operand(view) for view in consumer.inputs))
+    )
+    if len(views) >= _MAX_INPUTS or len(after.instructions) > _MAX_INSTRUCTIONS:
+        return None
+    inputs, outputs = (*producer.inputs[: inner.operands], *views), (consumer.outputs[0].reshape(producer.shape),)
+    return (replace(producer, kernel=replace(inner, after=after), inputs=inputs, outputs=outputs),)
+
+
+def _result_type(kernel: Reduce, result: Variable) -> DType:
+    steps = kernel.after.instructions if kernel.after else ()
+    return next((step.dtype for step in steps if step.function == "input" and step.payload == 0), result.dtype)
 
 
 def _map_of_map(producer: Vertices, inner: Map, consumer: Vertices, outer: Map) -> tuple[Vertices, ...] | None:
@@ -108,17 +136,29 @@ def _map_of_map(producer: Vertices, inner: Map, consumer: Vertices, outer: Map) 
 
 
 def _before_reduction(
-    producer: Vertices, inner: Map, reductions: tuple[Vertices, ...], mappings: Mappings
+    producer: Vertices, inner: Map, reductions: tuple[Vertices, ...], mappings: Mappings, tiles: int
 ) -> tuple[Vertices, ...] | None:
-    if len(producer.inputs) != 1 or mappings.of_view(source := producer.inputs[0]) != producer.boxes:
+    """The terms lie where an operand of the map does. Other operands, such as a mean, are sent to the same tiles."""
+    sources = [view for view in producer.inputs if not _repeats(view) and mappings.of_view(view) == producer.boxes]
+    if not sources or (len(producer.inputs) > 1 and exchange_of(reductions, mappings, tiles).needs):
         return None
+    views = list(dict.fromkeys([sources[0], *producer.inputs]))
+    before = Formula.of(
+        inner.formula(*(Expr("input", view.dtype, payload=views.index(view)) for view in producer.inputs))
+    )
     joined = []
     for each in reductions:
-        (terms,) = each.inputs
+        terms, *others = each.inputs
         assert isinstance(each.kernel, Reduce)
         # Padding holds the reduction's identity, which the formula would turn into something else.
         if each.kernel.before or any(part.source != producer.outputs[0].whole for part in terms.parts):
             return None
-        terms = replace(terms.substitute(lambda _: source), dtype=source.dtype)
-        joined.append(replace(each, kernel=replace(each.kernel, before=inner.formula), inputs=(terms,)))
+        if any(producer.outputs[0].whole in view.variables for view in others):
+            return None
+        operands = [replace(terms.substitute(lambda _, view=view: view), dtype=view.dtype) for view in views]  # type: ignore[misc]
+        joined.append(replace(each, kernel=replace(each.kernel, before=before), inputs=(*operands, *others)))
     return tuple(joined)
+
+
+def _repeats(view: View) -> bool:
+    return view.size > sum(variable.size for variable in view.variables)
