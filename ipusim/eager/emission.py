@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from numpy.typing import DTypeLike
 
+from ipusim.dtypes import bytes_of
 from ipusim.eager.graph import Graph
 from ipusim.eager.repeats import Structure, Template
 from ipusim.eager.room import Occupancy, Room
@@ -19,6 +20,8 @@ from ipusim.support.progress import Progress, silent, track
 
 # A trial takes about as long as emitting the op, so a model of many kinds of product spares those that gain little.
 _FEW_PRODUCTS, _TOLERANCE = 8, 0.02
+# A weight with fewer bytes than this on each tile is quick to move.
+_STILL_BYTES = 1024
 
 
 class Emitter(Graph):
@@ -132,6 +135,14 @@ class Emitter(Graph):
 def forced_split(options: Options, origin: Origin) -> Mapping[str, int]:
     """Of the patterns that match a product's node, the last decides."""
     return next((split for pattern, split in reversed([*options["splits"].items()]) if origin.has_product(pattern)), {})
+
+
+def still_split(graph: Graph, weight: Tensor) -> Mapping[str, int]:
+    """With its rows in one part, a matmul lays its weight out in blocks that a product of any rows finds in place."""
+    is_large = bytes_of(weight.size, weight.view.storage) >= _STILL_BYTES * graph.target.tiles
+    is_wanted = graph.emitted and graph.emitted.keeps_weights_still and not graph.mappings.is_mapped(weight.view)
+    is_weight = all(v in graph.constants and not v.is_offchip for v in weight.view.variables)
+    return {"rows": 1} if is_wanted and is_large and is_weight and weight.ndim == 3 else {}
 
 
 def emitted(

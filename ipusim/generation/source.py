@@ -36,5 +36,7 @@ class DecoderSource:
     def graph(
         self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
     ) -> Graph:
-        lowered = replace(self.lowered(shapes[TOKENS]), residence=Residence() if changes else self.residence)
+        lowered = replace(
+            self.lowered(shapes[TOKENS]), residence=Residence() if changes else self.residence, keeps_weights_still=True
+        )
         return on_tiles(lowered, all_options({**self.options, **changes}), progress)

@@ -255,6 +255,8 @@ class OperatorGraph:
     conditions: Mapping[Variable, Callable[[Mapping[str, Array]], bool]] = field(default_factory=dict)
     #: Whether the weights fill so much of several chips that cutting them finer saves chips.
     is_crowded: bool = False
+    #: Whether a later program reads the weights with few rows, so that they must lie where they are multiplied.
+    keeps_weights_still: bool = False
     residence: Residence = field(default_factory=Residence)
     #: Above the number of every variable and origin.
     next_number: int = 0

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ipusim.dtypes import Array
-from ipusim.eager.emission import forced_split
+from ipusim.eager.emission import forced_split, still_split
 from ipusim.eager.graph import Graph
 from ipusim.eager.room import Room
 from ipusim.errors import Error
@@ -261,7 +261,7 @@ def forced_parts(
 def emit_product(graph: Graph, primitive: Multiplying, y: Tensor, *operands: Tensor) -> Tensor:
     """Plans a product whose operands have elements, and appends its compute sets."""
     product, origin, planner = Product.of(graph, primitive, y, *operands[:2]), graph.origin(), graph.options["planner"]
-    search = Search(graph, product, y, operands, forced_split(graph.options, origin))
+    search = Search(graph, product, y, operands, forced_split(graph.options, origin) or still_split(graph, operands[1]))
     choice = search.best()
     listing: Listing | None = None
     if isinstance(planner, Listing):

@@ -7,18 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import Ints, Shape, compute_type
+from ipusim.dtypes import Ints, Shape, bytes_of, compute_type
 from ipusim.eager.graph import Graph
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels.elementwise import lanes
 from ipusim.kernels.matrix import Run
-from ipusim.kernels.reduce import Reduce, fan_in_of, identity
+from ipusim.kernels.reduce import Reduce, fan_in_of, identity, reduce_cycles
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes, strides_of
-from ipusim.layout.mappings import ceil_div, subdivide
+from ipusim.layout.mappings import blocked, ceil_div, subdivide
 from ipusim.layout.memo import memo
 from ipusim.layout.regions import meet
 from ipusim.layout.steps import Broadcast
+from ipusim.planning.grids import combining
+from ipusim.scheduler.costs.steps import exchange_cycles
 
 # A mapping that cuts the reduced axes into more kinds of piece than this is first exchanged into a regular one.
 _MAX_KINDS = 32
@@ -50,7 +52,12 @@ def reduce_into(graph: Graph, result: Tensor, x: Tensor, operation: str, axes: S
     if not cells.is_regular or any(isinstance(step, Broadcast) for part in x.view.parts for step in part.steps):
         x, reduced = x.reshape(-1, result.size), [0]
         cells = _cells(_by_rows(graph, x), 1)
-    slots = math.prod(cells.counts)
+    slots, terms = math.prod(cells.counts), x.size // result.size
+    if slots > 1 and _is_quicker_by_rows(graph, x, result.size, slots):
+        boxes, rows = blocked((result.size,), (1,)), x.reshape(terms, *result.shape)
+        vertices = Vertices(Reduce(operation, along_rows=True), result.shape, boxes, (rows.view,), (result.view,))
+        graph.launch(f"{operation} of whole rows", vertices)
+        return
     if slots * result.size < x.size:
         partials = result if slots == 1 else _partials(x, (slots, result.size))
         graph.mappings.suggest(partials.view, cells.partials)
@@ -59,6 +66,17 @@ def reduce_into(graph: Graph, result: Tensor, x: Tensor, operation: str, axes: S
         x = partials
     if slots > 1:
         combine_into(graph, result, x.reshape(slots, result.size), operation)
+
+
+def _is_quicker_by_rows(graph: Graph, x: Tensor, outputs: int, slots: int) -> bool:
+    """Whether to send all the terms of each output to one tile, in place of a tree."""
+    target, storage, one, terms = graph.target, x.view.storage, np.ones(1, np.int64), x.size // outputs
+    if outputs > target.tiles or terms == slots or graph.options["spread"]:
+        return False
+    gathered = exchange_cycles(target, one * float(bytes_of(terms, storage)))
+    gathered += reduce_cycles(target, storage, one, terms, along_rows=True)
+    tree = reduce_cycles(target, storage, one, terms // slots, along_rows=True)
+    return bool(gathered < tree + combining(target, one, one * slots, compute_type(storage))[0])
 
 
 def combine_into(graph: Graph, result: Tensor, partials: Tensor, operation: str) -> None:

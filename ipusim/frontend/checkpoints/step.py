@@ -26,6 +26,7 @@ from ipusim.tracing.tracer import Tracer
 
 # Small experts go side by side in matrices of up to this size, since a product for each would leave most tiles idle.
 _BUNDLE_ELEMENTS = 60_000_000
+_QKV = "query", "key", "value"
 
 
 class CheckpointModel:
@@ -74,19 +75,28 @@ class _Step:
     def _input(self, name: str, *shape: int) -> Tensor:
         return step_input(self._graph, name, (self._batch, *shape))
 
-    def _weight(self, path: str) -> Tensor:
+    def _weight(self, path: str, count: int = 1) -> Tensor:
+        """With a `count`, the weights of the same size that follow it in its tensor come with it."""
         stored = self._decoder.weights[path]
+        stored = stored._replace(shape=(*stored.shape[:-1], count * stored.shape[-1]))
         return self._graph.lazy_constant(stored.shape, FLOAT32, partial(self._read, stored), path)
 
     def _has(self, path: str) -> bool:
         return f"{path}/weight" in self._decoder.weights
 
-    def _linear(self, path: str, x: Tensor, weight: Tensor | None = None) -> Tensor:
-        with self._graph.scope(path, "MatMul"):
-            y = matmul(x, weight or self._weight(f"{path}/weight"))
-            if f"{path}/bias" in self._decoder.weights:
-                return map(lambda y, bias: y + bias, y, self._weight(f"{path}/bias"))
-            return y
+    def _linear(self, path: str, x: Tensor, weight: Tensor | None = None, count: int = 1, name: str = "") -> Tensor:
+        with self._graph.scope(name or path, "MatMul"):
+            bias = self._weight(f"{path}/bias", count) if f"{path}/bias" in self._decoder.weights else None
+            y = matmul(x, weight or self._weight(f"{path}/weight", count))
+            return map(lambda y, bias: y + bias, y, bias) if bias else y
+
+    def _projections(self, scope: str, x: Tensor) -> list[Tensor]:
+        """Queries, keys and values. Where the checkpoint has them as thirds of one matrix, they are one product."""
+        stored = [self._decoder.weights[f"{scope}/{role}/weight"] for role in _QKV]
+        if len({(each.name, each.shape) for each in stored}) > 1:
+            return [self._linear(f"{scope}/{role}", x) for role in _QKV]
+        joined = self._linear(f"{scope}/query", x, count=len(_QKV), name=f"{scope}/query_key_value")
+        return [joined.reshape(*x.shape[:-1], len(_QKV), -1)[..., number, :] for number in range(len(_QKV))]
 
     def _norm(self, path: str, x: Tensor) -> Tensor:
         """Nothing happens if the decoder has no such norm."""
@@ -116,8 +126,8 @@ class _Step:
     def _attention(self, scope: str, layer: int, x: Tensor) -> Tensor:
         decoder, rows, length, size = self._decoder, self._rows, self._length, self._decoder.head_size
         query, key, value = (
-            self._norm(f"{scope}/{role}_norm", self._linear(f"{scope}/{role}", x).reshape(rows, length, -1, size))
-            for role in ("query", "key", "value")
+            self._norm(f"{scope}/{role}_norm", each.reshape(rows, length, -1, size))
+            for role, each in zip(_QKV, self._projections(scope, x), strict=True)
         )
         if decoder.rotary:
             with self._graph.scope(f"{scope}/rotary", "RotaryEmbedding"):
