@@ -9,6 +9,7 @@ import numpy as np
 from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, device_bytes, is_float
 from ipusim.kernels.formula import Formula
 from ipusim.kernels.moving import copy
+from ipusim.kernels.rates import streaming_cycles
 from ipusim.kernels.rounding import Rounder
 from ipusim.kernels.threads import Chunk, chunks, share
 from ipusim.kernels.vertices import Cycles, Kernel, Vertices, Work
@@ -28,9 +29,9 @@ def lanes(target: Target, dtype: DType) -> int:
     return max(1, target.tile.vector_bytes // device_bytes(dtype))
 
 
-def whole_rounds(elements: Ints, target: Target, dtype: DType) -> Ints:
-    """Rounds up to a vector for each worker: a short last round takes as long as a full one."""
-    width = target.tile.workers * lanes(target, dtype)
+def whole_rounds(elements: Ints, target: Target, dtype: DType, *, is_scalar: bool = False) -> Ints:
+    """Rounds up to a vector, or a scalar, for each worker: a short last round takes as long as a full one."""
+    width = target.tile.workers * (1 if is_scalar else lanes(target, dtype))
     return -(-elements // width) * width
 
 
@@ -64,11 +65,12 @@ class Map(Kernel):
     def cycles_for(self, target: Target, input_types: tuple[DType, ...], dtype: DType, elements: Ints) -> Cycles:
         moved_bytes = sum(map(device_bytes, (*input_types, dtype)))
         each = max(
-            self.formula.cycles(target, half=is_half(dtype, *input_types)), moved_bytes / target.tile.vector_bytes
+            self.formula.cycles(target, half=is_half(dtype, *input_types)), streaming_cycles(target, moved_bytes)
         )
         if self.formula.is_copy and input_types == (dtype,):
-            each = device_bytes(dtype) / target.tile.copy_bytes_per_cycle
-        return np.where(elements, target.tile.map_vertex_cycles + each * whole_rounds(elements, target, dtype), 0.0)
+            each = device_bytes(dtype) / target.tile.copy_rate
+        rounded = whole_rounds(elements, target, dtype, is_scalar=self.formula.is_scalar)
+        return np.where(elements, target.tile.map_vertex_cycles + each * rounded, 0.0)
 
     def flops(self, work: Work) -> int:
         return self.formula.flops * work.boxes.size
@@ -91,7 +93,8 @@ class Rearrange(Kernel):
         copy(outputs[0], inputs[0])
 
     def cycles(self, target: Target, work: Work) -> Cycles:
-        return work.elements(target) * (device_bytes(work.input_types[0]) / target.tile.transpose_bytes_per_cycle)
+        rate = target.tile.transpose_bytes_per_cycle * target.tile.vector_speedup
+        return work.elements(target) * (device_bytes(work.input_types[0]) / rate)
 
     def start_cycles(self, target: Target) -> float:
         return target.tile.transpose_cycles

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import BOOL, FLOAT16, FLOAT32, Array, DType, compute_type, is_float
+from ipusim.dtypes import BOOL, FLOAT16, FLOAT32, INT64, Array, DType, compute_type, is_float
 from ipusim.errors import Error
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.functions import FUNCTIONS
 from ipusim.kernels.moving import assign, converted
+from ipusim.kernels.rates import function_cycles, instruction_cycles, is_integer
 from ipusim.kernels.rounding import Rounder
 from ipusim.targets import Target
 
@@ -145,20 +146,32 @@ class Formula:
         """Floating-point operations for each element, counting any function as one."""
         return sum(is_float(step.dtype) and step.function not in ("cast", "where") for step in self.operations)
 
+    @cached_property
+    def is_scalar(self) -> bool:
+        """Whether it computes with integers, which a worker takes one at a time."""
+        return any(map(self._takes_integers, self.operations))
+
     def cycles(self, target: Target, *, half: bool, in_registers: bool = False) -> float:
         """Cycles for each element. The target's figure for a function includes a load and a store, which a value that
         stays in registers is spared.
         """
-        slot = (FLOAT16 if half else FLOAT32).itemsize / target.tile.vector_bytes
-        entries = [self._entries(step) for step in self.operations]
-        if self.dtype == BOOL and not in_registers and ("mask",) in entries:
-            # The result is packed into bools once, however many comparisons it has.
-            entries.remove(("mask",))
-            entries.append(("compare",))
-        rates = {name: each.float16 if half else each.float32 for name, each in target.functions.items()}
-        costs = [sum(rates[name] for name in names) for names in entries]
-        spared = costs if in_registers else costs[:-1]
-        return sum(costs) - sum(min(2 * slot, max(cost - slot, 0)) for cost in spared)
+        steps, total = self.operations, 0.0
+        stored = None if in_registers or not steps else steps[-1]
+        # Bools are packed for the store once, however many comparisons lead to them.
+        comparisons = [step for step in steps if self._entries(step) == ("mask",)]
+        packing = comparisons[-1] if stored and comparisons and self.dtype == BOOL else None
+        for step in steps:
+            dtype = INT64 if self._takes_integers(step) else FLOAT16 if half else FLOAT32
+            entries = ("compare",) if step is packing else self._entries(step)
+            cost, slot = (
+                sum(function_cycles(target, name, dtype) for name in entries),
+                instruction_cycles(target, dtype),
+            )
+            total += cost if step is stored else max(cost - 2 * slot, min(cost, slot))
+        return total
+
+    def _takes_integers(self, step: Instruction) -> bool:
+        return step.function != "cast" and is_integer(self.instructions[step.arguments[-1]].dtype)
 
     def _entries(self, step: Instruction) -> tuple[str, ...]:
         """What prices an instruction, in the target's table of functions."""

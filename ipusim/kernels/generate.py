@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.dtypes import Array, DType, Shape
+from ipusim.dtypes import FLOAT32, Array, DType, Shape
 from ipusim.kernels.dealing import UNDEALT, Dealing
 from ipusim.kernels.elementwise import whole_rounds
 from ipusim.kernels.functions import FUNCTIONS
+from ipusim.kernels.rates import function_cycles
 from ipusim.kernels.rounding import random_bits
 from ipusim.kernels.threads import chunks
 from ipusim.kernels.vertices import Cycles, Kernel, Reaches, Work
@@ -60,5 +61,5 @@ class Generate(Kernel):
     def cycles(self, target: Target, work: Work) -> Cycles:
         """A tile's hardware generator gives a vector of either distribution in one instruction, as an add does."""
         elements = work.elements(target)
-        cycles = target.functions["add"].float32 * whole_rounds(elements, target, work.output_types[0])
+        cycles = function_cycles(target, "add", FLOAT32) * whole_rounds(elements, target, work.output_types[0])
         return np.where(elements, target.tile.map_vertex_cycles + cycles, 0.0)

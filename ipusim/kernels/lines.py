@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.dtypes import FLOAT64, Array, Shape, compute_type, device_bytes, is_float
+from ipusim.kernels.rates import function_cycles
 from ipusim.kernels.vertices import Cycles, Kernel, Work
 from ipusim.targets import Target
 
@@ -16,6 +17,11 @@ _SCANS: dict[str, tuple[np.ufunc, tuple[str, ...]]] = {
     "product": (np.multiply, ("add",)),
     "log_sum_exp": (np.logaddexp, ("max", "add", "exp", "log1p", "add")),
 }
+
+
+def _each(target: Target, work: Work, *names: str) -> float:
+    """Cycles of these functions for one element, in the type that a line is computed in."""
+    return sum(function_cycles(target, name, compute_type(work.input_types[0])) for name in names)
 
 
 def _cycles(target: Target, work: Work, line_cycles: float) -> Cycles:
@@ -35,7 +41,7 @@ class Accumulate(Kernel):
         out[...] = _SCANS[self.operation][0].accumulate(lines.astype(wide, copy=False), axis=0, dtype=wide)
 
     def cycles(self, target: Target, work: Work) -> Cycles:
-        each = sum(target.functions[name].float32 for name in _SCANS[self.operation][1])
+        each = _each(target, work, *_SCANS[self.operation][1])
         return _cycles(target, work, work.lead()[0] * each)
 
     def flops(self, work: Work) -> int:
@@ -62,9 +68,9 @@ class Sort(Kernel):
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         """Each element sinks through a heap of `keep`: a comparison and a move on each level."""
-        move = sum(map(device_bytes, work.input_types)) / target.tile.copy_bytes_per_cycle
+        move = sum(map(device_bytes, work.input_types)) / target.tile.copy_rate
         levels = 1 if self.merges else self.keep.bit_length()
-        return _cycles(target, work, work.lead()[0] * levels * (target.functions["compare"].float32 + move))
+        return _cycles(target, work, work.lead()[0] * levels * (_each(target, work, "compare") + move))
 
 
 @dataclass(frozen=True)
@@ -79,9 +85,9 @@ class Determinant(Kernel):
         out[...] = np.moveaxis(_cofactors(matrices), (-2, -1), (0, 1)) if self.cofactors else np.linalg.det(matrices)
 
     def cycles(self, target: Target, work: Work) -> Cycles:
-        pivots = target.functions["compare"].float32 + target.functions["div"].float32
+        pivots = _each(target, work, "compare", "div")
         return _cycles(
-            target, work, self._flops(work) * target.functions["add"].float32 + math.prod(work.lead()) * pivots / 2
+            target, work, self._flops(work) * _each(target, work, "add") + math.prod(work.lead()) * pivots / 2
         )
 
     def flops(self, work: Work) -> int:

@@ -20,8 +20,9 @@ from ipusim.dtypes import (
     device_bytes,
     is_float,
 )
-from ipusim.kernels.elementwise import lanes
+from ipusim.kernels.elementwise import lanes, whole_rounds
 from ipusim.kernels.moving import assign, copy
+from ipusim.kernels.rates import function_cycles, is_integer, vector_type
 from ipusim.kernels.threads import CHUNK_ELEMENTS, Chunk, chunks, share
 from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work, by_tile
 from ipusim.targets import Target
@@ -42,14 +43,13 @@ def product_cycles(
 
     In a pass, the matrix unit loads a block of the second operand and streams the rows past it, shared among the
     workers. A convolution sums such products over its `taps`, and its rows lie in so many `lines` of the field.
-    Thin products, and integers, are quicker on the vector unit.
+    Thin products are quicker on the vector unit. Integers take a scalar multiply and an add.
     """
     (dtype, partials), matrix, workers, count = types, target.matrix, target.tile.workers, math.prod(taps)
     outputs = groups * rows * columns
-    store_cycles = outputs * (device_bytes(partials) / target.tile.copy_bytes_per_cycle)
+    store_cycles = outputs * (device_bytes(partials) / target.tile.copy_rate)
     pass_cycles = matrix.pass_cycles + (count > 1) * lines * matrix.line_cycles
-    vectors = -(-outputs // (workers * (lanes(target, dtype) if is_float(dtype) else 1))) * workers
-    cycles: Cycles = (vectors * matrix.vector_cycles * inner + (count > 1) * pass_cycles) * count
+    cycles: Cycles = (_term_cycles(target, dtype, outputs) * inner + (count > 1) * pass_cycles) * count
     cycles += matrix.pass_cycles + store_cycles
     if is_float(dtype):
         mode = matrix.float32
@@ -64,6 +64,14 @@ def product_cycles(
         # A window's partials are zeroed first; a matmul's first pass writes them.
         cycles = np.minimum(cycles, passes * (streaming + loading + pass_cycles) + (count > 1) * store_cycles)
     return cycles + matrix.vertex_cycles
+
+
+def _term_cycles(target: Target, dtype: DType, outputs: Ints) -> Cycles:
+    """To add one product to each output, without the matrix unit."""
+    if is_integer(dtype):
+        return whole_rounds(outputs, target, dtype, is_scalar=True) * (2 * function_cycles(target, "add", dtype))
+    vectors = whole_rounds(outputs, target, vector_type(dtype)) / lanes(target, vector_type(dtype))
+    return vectors * (target.matrix.vector_cycles / target.tile.scalar_speedup)
 
 
 class Run(NamedTuple):

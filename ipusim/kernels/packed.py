@@ -12,6 +12,7 @@ from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import Formula
 from ipusim.kernels.matrix import MatMul, inner_lengths
 from ipusim.kernels.moving import assign, converted
+from ipusim.kernels.rates import instruction_cycles
 from ipusim.kernels.threads import Chunk, chunks, share
 from ipusim.kernels.vertices import Cycles, Reaches, Work, by_tile
 from ipusim.targets import Target
@@ -49,9 +50,11 @@ def unpacking_cycles(target: Target, types: Sequence[DType], weights: Ints) -> C
     """`types` are those of the kernel's operands. A code is masked out of its byte, converted, shifted and scaled."""
     dtype, codes, _, *zeros = types
 
-    def weight(byte: Expr, scale: Expr, zero: Expr) -> Expr:
-        steps = expr.cast(byte & 15 if device_bits(codes) < 8 else byte, FLOAT32)
+    def weight(code: Expr, scale: Expr, zero: Expr) -> Expr:
+        steps = expr.cast(code, FLOAT32)
         return (steps - zero if zeros else steps) * scale
 
     formula = Formula.trace(weight, np.dtype(np.uint8), FLOAT32, FLOAT32)
-    return weights * formula.cycles(target, half=is_half(dtype), in_registers=True)
+    # One instruction masks a whole vector's codes.
+    masking = instruction_cycles(target, dtype) if device_bits(codes) < 8 else 0
+    return weights * (masking + formula.cycles(target, half=is_half(dtype), in_registers=True))

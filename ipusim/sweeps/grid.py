@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from ipusim.errors import Error
 from ipusim.options import OPTIONS
 from ipusim.support.kinds import SWITCH
-from ipusim.targets import Target, load_target
+from ipusim.targets import Target, load_target, target_values
 
 MAX_POINTS = 10_000
 
@@ -65,7 +65,7 @@ def _meaning(key: str, dimensions: Collection[str], sizes: Collection[str]) -> t
         "option": options,
         "dim": dimensions,
         "generate": sizes,
-        "target": _dotted(asdict(load_target())),
+        "target": target_values(load_target()),
     }
 
     def matches(name: str, kinds: Iterable[_Meaning]) -> list[tuple[_Meaning, str]]:
@@ -92,14 +92,6 @@ def _meaning(key: str, dimensions: Collection[str], sizes: Collection[str]) -> t
         + f"\nOptions: {', '.join(options)}. Dimensions: {', '.join(dimensions or sizes) or 'none'}. "
         "`ipusim targets gc200` lists the target's values."
     )
-
-
-def _dotted(table: Mapping[str, Any]) -> list[str]:
-    return [
-        name
-        for key, value in table.items()
-        for name in ([f"{key}.{inner}" for inner in _dotted(value)] if isinstance(value, dict) else [key])
-    ]
 
 
 def _setting(kind: _Meaning, name: str, value: Any) -> Setting:

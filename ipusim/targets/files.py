@@ -44,7 +44,7 @@ def load_target(
     if not isinstance(target, Target):
         check_path(target, "a target")
     source = f"target {target.name if isinstance(target, Target) else os.fspath(target)}"
-    values = _flatten(dataclasses.asdict(target)) if isinstance(target, Target) else _read(os.fspath(target))
+    values = target_values(target) if isinstance(target, Target) else _read(os.fspath(target))
     _apply(values, overrides or {}, source)
     if tiles is not None:
         if isinstance(tiles, bool) or not isinstance(tiles, numbers.Integral) or not 1 <= int(tiles) <= values["tiles"]:
@@ -57,11 +57,16 @@ def load_target(
     return built
 
 
+def target_values(target: Target) -> dict[str, Any]:
+    """Every value of a target, by its dotted key."""
+    return {key: value for key, value in _flatten(dataclasses.asdict(target)).items() if value is not None}
+
+
 def target_toml(target: Target) -> str:
     """Every value of a target, as a file to edit."""
     lines = [f"format = {FORMAT}", f'base = "{_ROOT}"']
     sections = []
-    for key, value in dataclasses.asdict(target).items():
+    for key, value in _nest(target_values(target)).items():
         if isinstance(value, dict):
             sections += ["", f"[{key}]", *(f"{name} = {_toml(item)}" for name, item in value.items())]
         else:

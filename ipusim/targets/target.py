@@ -8,12 +8,28 @@ from dataclasses import dataclass, replace
 class Tile:
     workers: int
     vector_bytes: int
+    rated_workers: int
+    rated_vector_bytes: int
     copy_bytes_per_cycle: float
     min_mapped_bytes: int
     compute_set_cycles: float
     map_vertex_cycles: float
     transpose_cycles: float
     transpose_bytes_per_cycle: float
+
+    @property
+    def scalar_speedup(self) -> float:
+        """Over the tile for which the rates are stated. Each worker runs its instructions at a fixed pace."""
+        return self.workers / self.rated_workers
+
+    @property
+    def vector_speedup(self) -> float:
+        return self.scalar_speedup * self.vector_bytes / self.rated_vector_bytes
+
+    @property
+    def copy_rate(self) -> float:
+        """The bytes that these workers and vectors copy in a cycle."""
+        return self.copy_bytes_per_cycle * self.vector_speedup
 
 
 @dataclass(frozen=True)
@@ -104,10 +120,11 @@ class Code:
 
 @dataclass(frozen=True)
 class FunctionCycles:
-    """Cycles for each element, with all workers busy."""
+    """Cycles for each element, with all workers busy. A function of floats alone has no figure for integers."""
 
     float32: float
     float16: float
+    int32: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
