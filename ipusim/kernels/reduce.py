@@ -10,6 +10,7 @@ import numpy as np
 from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, device_bytes, extremes, is_float
 from ipusim.kernels.elementwise import is_half, lanes, whole_rounds
 from ipusim.kernels.formula import Formula
+from ipusim.kernels.rates import function_cycles, is_integer
 from ipusim.kernels.rounding import Rounder
 from ipusim.kernels.threads import CHUNK_ELEMENTS, Chunk, chunks, share
 from ipusim.kernels.vertices import Cycles, Kernel, Work
@@ -39,13 +40,18 @@ def reduce_cycles(
 ) -> Cycles:
     """A worker takes whole outputs, so with few outputs the others are idle, unless there are many terms to share."""
     rates, workers = target.reduce, target.tile.workers
-    element_cycles = device_bytes(dtype) / rates.bytes_per_cycle
+    element_cycles = device_bytes(dtype) / rates.bytes_per_cycle / target.tile.vector_speedup
+    if is_scalar := is_integer(dtype):
+        element_cycles = function_cycles(target, "add", dtype)
     if along_rows:
-        busy = outputs * terms * element_cycles + -(-outputs // workers) * workers * rates.output_cycles
+        busy = (
+            outputs * terms * element_cycles + -(-outputs // workers) * target.tile.rated_workers * rates.output_cycles
+        )
     else:
-        term_cycles = rates.term_cycles + whole_rounds(outputs, target, dtype) * element_cycles
+        term_cycles = rates.term_cycles + whole_rounds(outputs, target, dtype, is_scalar=is_scalar) * element_cycles
         # Each worker then reduces its share of the terms for all the outputs, and a second vertex combines theirs.
-        shared = terms * (rates.term_cycles / workers + np.maximum(outputs, lanes(target, dtype)) * element_cycles)
+        width = 1 if is_scalar else lanes(target, dtype)
+        shared = terms * (rates.term_cycles / workers + np.maximum(outputs, width) * element_cycles)
         shared += target.tile.compute_set_cycles + rates.vertex_cycles + workers * term_cycles
         busy = np.where(terms > rates.final_partials, np.minimum(terms * term_cycles, shared), terms * term_cycles)
     cycles: Cycles = busy + rates.vertex_cycles

@@ -11,6 +11,7 @@ import numpy as np
 from ipusim.dtypes import Array, DType, Ints, Shape, compute_type, is_float
 from ipusim.kernels.elementwise import lanes, whole_rounds
 from ipusim.kernels.moving import converted, copy
+from ipusim.kernels.rates import function_cycles, is_integer
 from ipusim.kernels.reduce import COMBINE
 from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work
 from ipusim.targets import Target
@@ -58,9 +59,12 @@ def count_taps(sliding: Sequence[Sliding]) -> int:
 
 def window_cycles(target: Target, dtype: DType, positions: Ints, taps: int, terms: float) -> Cycles:
     """The workers go over the tile's positions once for each tap, and combine so many terms for each in all."""
-    vectors = whole_rounds(positions, target, dtype) / lanes(target, dtype)
+    each = target.window.vector_cycles / lanes(target, dtype) / target.tile.scalar_speedup
+    if is_scalar := is_integer(dtype):
+        each = function_cycles(target, "max", dtype)
+    rounded = whole_rounds(positions, target, dtype, is_scalar=is_scalar)
     cycles = target.tile.map_vertex_cycles + taps * target.window.tap_cycles
-    return np.where(positions, cycles + terms * vectors * target.window.vector_cycles, 0.0)
+    return np.where(positions, cycles + terms * rounded * each, 0.0)
 
 
 def _cycles(target: Target, work: Work, sliding: Sequence[Sliding], terms: float | None = None) -> Cycles:
