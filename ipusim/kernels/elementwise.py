@@ -35,9 +35,23 @@ def whole_rounds(elements: Ints, target: Target, dtype: DType, *, is_scalar: boo
     return -(-elements // width) * width
 
 
+def transposing_cycles(target: Target, work: Work) -> Cycles | float:
+    """What a map pays on top for its transposed operands: as much as rearranging them would take."""
+    if not work.transposed:
+        return 0.0
+    busy = sum(_rearranging_cycles(target, boxes.count(target.tiles), dtype) for boxes, dtype in work.transposed)
+    return np.where(busy, busy + target.tile.transpose_cycles, 0.0)
+
+
+def _rearranging_cycles(target: Target, elements: Ints, dtype: DType) -> Cycles:
+    return elements * (device_bytes(dtype) / target.tile.transpose_bytes_per_cycle / target.tile.vector_speedup)
+
+
 @dataclass(frozen=True)
 class Map(Kernel):
     formula: Formula
+
+    pays_for_transposes = True
 
     @property
     def code(self) -> object:
@@ -60,7 +74,8 @@ class Map(Kernel):
         return self.formula.narrows or (super().rounds(work) and not is_move)
 
     def cycles(self, target: Target, work: Work) -> Cycles:
-        return self.cycles_for(target, work.input_types, work.output_types[0], work.elements(target))
+        own = self.cycles_for(target, work.input_types, work.output_types[0], work.elements(target))
+        return own + transposing_cycles(target, work)
 
     def cycles_for(self, target: Target, input_types: tuple[DType, ...], dtype: DType, elements: Ints) -> Cycles:
         moved_bytes = sum(map(device_bytes, (*input_types, dtype)))
@@ -93,8 +108,7 @@ class Rearrange(Kernel):
         copy(outputs[0], inputs[0])
 
     def cycles(self, target: Target, work: Work) -> Cycles:
-        rate = target.tile.transpose_bytes_per_cycle * target.tile.vector_speedup
-        return work.elements(target) * (device_bytes(work.input_types[0]) / rate)
+        return _rearranging_cycles(target, work.elements(target), work.input_types[0])
 
     def start_cycles(self, target: Target) -> float:
         return target.tile.transpose_cycles

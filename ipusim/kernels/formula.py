@@ -163,10 +163,8 @@ class Formula:
         for step in steps:
             dtype = INT64 if self._takes_integers(step) else FLOAT16 if half else FLOAT32
             entries = ("compare",) if step is packing else self._entries(step)
-            cost, slot = (
-                sum(function_cycles(target, name, dtype) for name in entries),
-                instruction_cycles(target, dtype),
-            )
+            cost = sum(function_cycles(target, name, dtype) for name in entries)
+            slot = instruction_cycles(target, dtype)
             total += cost if step is stored else max(cost - 2 * slot, min(cost, slot))
         return total
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,7 +15,8 @@ from ipusim.dtypes import FLOAT16, FLOAT32, Array, DType, Ints, Shape
 from ipusim.kernels.rounding import Rounder
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.memo import memo
-from ipusim.layout.views import View
+from ipusim.layout.steps import Transpose
+from ipusim.layout.views import Part, View
 from ipusim.targets import Target
 
 Cycles = NDArray[np.floating[Any]]
@@ -50,6 +51,8 @@ class Work:
     input_shapes: tuple[Shape, ...]
     input_types: tuple[DType, ...]
     output_types: tuple[DType, ...]
+    #: What the tiles read through views that move the innermost axis: the boxes of each variable, and its type.
+    transposed: tuple[tuple[Boxes, DType], ...] = ()
 
     def elements(self, target: Target) -> Ints:
         """How many positions of the work each tile has."""
@@ -73,6 +76,8 @@ class Kernel(ABC):
     pointwise: ClassVar[bool] = True
     #: What the first axes of the work are called, where a planner splits them.
     axis_names: ClassVar[tuple[str, ...]] = ()
+    #: Whether its own cycles include rearranging the operands, so that its `Work` says which are `transposed`.
+    pays_for_transposes: ClassVar[bool] = False
 
     @property
     def code(self) -> object:
@@ -129,7 +134,15 @@ class Vertices:
             tuple(view.shape for view in self.inputs),
             tuple(view.storage for view in self.inputs),
             tuple(view.storage for view in self.outputs),
+            self._transposed() if self.kernel.pays_for_transposes else (),
         )
+
+    def _transposed(self) -> tuple[tuple[Boxes, DType], ...]:
+        """Operands that are transposed along with the output need no rearranging."""
+        views = [replace(view, parts=parts) for view in self.inputs if (parts := _transposed_parts(view))]
+        if not views or any(map(_transposed_parts, self.outputs)):
+            return ()
+        return tuple((boxes, source.storage) for view in views for source, boxes in view.pull_variables(self.boxes))
 
     def lead(self, view: View) -> Shape:
         return view.shape[: len(view.shape) - len(self.shape)]
@@ -146,6 +159,12 @@ class Vertices:
 
 
 _prefixed = memo(Boxes.prefix)
+
+
+def _transposed_parts(view: View) -> tuple[Part, ...]:
+    return tuple(
+        part for part in view.parts if any(isinstance(step, Transpose) and step.breaks_rows for step in part.steps)
+    )
 
 
 def kernel_cycles(vertices: Sequence[Vertices], target: Target) -> Cycles:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ipusim.dtypes import Array, Ints, bytes_of, device_bytes
 from ipusim.graph.mappings import tile_counts
-from ipusim.kernels.elementwise import Map
+from ipusim.kernels.elementwise import Map, transposing_cycles
 from ipusim.kernels.vertices import Cycles, kernel_cycles
 from ipusim.scheduler.costs.wires import traffic_of
 from ipusim.scheduler.schedule import Placement, Superstep
@@ -87,10 +87,11 @@ def _compute_cycles(step: Superstep, target: Target) -> Ints:
 
 
 def _local_copy_cycles(step: Superstep, target: Target) -> Cycles:
-    """A tile copies only what the exchange has not put in place."""
+    """A tile copies only what the exchange has not put in place. The exchange does not transpose."""
     kernel, storage = step.vertices[0].kernel, step.vertices[0].outputs[0].storage
     assert isinstance(kernel, Map)
     written_bytes = sum(bytes_of(each.work.elements(target), each.outputs[0].storage) for each in step.vertices)
-    return kernel.cycles_for(
+    copying = kernel.cycles_for(
         target, (storage,), storage, (written_bytes - step.exchange.received_bytes) // device_bytes(storage)
     )
+    return sum((transposing_cycles(target, each.work) for each in step.vertices), copying)
