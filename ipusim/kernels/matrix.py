@@ -25,7 +25,21 @@ from ipusim.kernels.moving import assign, copy
 from ipusim.kernels.rates import function_cycles, is_integer, vector_type
 from ipusim.kernels.threads import CHUNK_ELEMENTS, Chunk, chunks, share
 from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work, by_tile
-from ipusim.targets import Target
+from ipusim.targets.target import MatrixMode, Target
+
+
+def is_float8(dtype: DType) -> bool:
+    return is_float(dtype) and dtype.itemsize == 1
+
+
+def matrix_mode(target: Target, dtype: DType, partials: DType) -> tuple[MatrixMode, DType]:
+    """How the matrix unit multiplies such floats, and in which type. One that it lacks is priced as float16."""
+    matrix = target.matrix
+    if is_float8(dtype) and matrix.has_float8:
+        return matrix.float8, dtype
+    if vector_type(dtype) == FLOAT16:
+        return matrix.float16_half_partials if partials == FLOAT16 else matrix.float16, FLOAT16
+    return matrix.float32, FLOAT32
 
 
 def product_cycles(
@@ -52,9 +66,7 @@ def product_cycles(
     cycles: Cycles = (_term_cycles(target, dtype, outputs) * inner + (count > 1) * pass_cycles) * count
     cycles += matrix.pass_cycles + store_cycles
     if is_float(dtype):
-        mode = matrix.float32
-        if dtype.itemsize <= FLOAT16.itemsize:
-            mode = matrix.float16_half_partials if partials == FLOAT16 else matrix.float16
+        mode, dtype = matrix_mode(target, dtype, partials)
         # Taps along one axis can share a block with the channels, which helps where those are few.
         shared, width = max(taps, default=1), lanes(target, dtype)
         blocks = -(-(-(-inner // width) * width * shared) // mode.inputs) * (count // shared)

@@ -27,6 +27,7 @@ _ROOT = "gc200"
 # Within these, every cycle count stays finite.
 _SMALLEST, _LARGEST = 1e-3, 1e15
 _MAX_FILE_BYTES = 1 << 16
+_MAY_BE_ZERO = ("_cycles", "_seconds", "offchip.bytes", "float8.inputs")
 _CHOICES = {"link.topology": ("line", "ladder")}
 
 
@@ -146,7 +147,7 @@ def _checked(key: str, value: Any, kind: type) -> object:
         if value not in _CHOICES.get(key, [value]):
             raise ValueError(" or ".join(_CHOICES[key]))
         return value
-    may_be_zero = key.endswith(("_cycles", "_seconds", "offchip.bytes")) or key.startswith(("functions.", "code."))
+    may_be_zero = key.endswith(_MAY_BE_ZERO) or key.startswith(("functions.", "code."))
     low = 0 if may_be_zero else 1 if kind is int else _SMALLEST
     high = MAX_TILES if key == "tiles" else _LARGEST
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)

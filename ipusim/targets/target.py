@@ -96,6 +96,11 @@ class Matrix:
     float32: MatrixMode
     float16: MatrixMode
     float16_half_partials: MatrixMode
+    float8: MatrixMode
+
+    @property
+    def has_float8(self) -> bool:
+        return self.float8.inputs > 0
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Quantised operators. Integer products subtract their zero points first, and multiply as int32."""
+"""Quantised operators. Integer products subtract their zero points first, and multiply as int32.
+
+A matmul of FP8 whose zero points are known to be 0 multiplies as FP8.
+"""
 
 import numpy as np
 
@@ -14,7 +17,7 @@ from ipusim.ops.onnx.convolution import node_conv, with_bias
 from ipusim.ops.onnx.elementwise import single
 from ipusim.ops.onnx.padding import repeated
 from ipusim.ops.primitives.map import map
-from ipusim.ops.primitives.matmul import matmul
+from ipusim.ops.primitives.matmul import float8_matmul, matmul
 from ipusim.ops.primitives.reduce import reduce
 from ipusim.ops.registry import Node, onnx_type, operator
 
@@ -120,11 +123,15 @@ def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
     return map(lambda x, *zero: expr.cast(x, dtype) - zero[0] if zero else expr.cast(x, dtype), x, *zeros)
 
 
+def _is_zero(zero: Tensor) -> bool:
+    return zero.graph.is_known(zero.view.whole) and not zero.graph.value(zero).any()
+
+
 def _centred_weights(w: Tensor, zero: Tensor | None) -> Tensor:
     """Integer weights stay as narrow as their zero point allows, since they stay on the tiles."""
     if is_float(w.dtype) or w.dtype.itemsize > 1:
         return _centred(w, zero)
-    if zero is None or (w.graph.is_known(zero.view.whole) and not zero.graph.value(zero).any()):
+    if zero is None or _is_zero(zero):
         return w
     return map(lambda w, zero: expr.cast(w, np.int16) - zero, w, zero.broadcast_to(w.shape))
 
@@ -169,7 +176,9 @@ def _requantized(total: Tensor, first: Tensor, second: Tensor, scale: Tensor, ze
 @operator("QLinearMatMul")
 def _quantized_matmul(node: Node, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    total = _matmul_integer(node, a, b, a_zero, b_zero)
+    zeros = _for_matrix(a, -2, a_zero), _for_matrix(b, -1, b_zero)
+    is_float8 = is_float(a.dtype) and is_float(b.dtype) and all(_is_zero(each) for each in zeros)
+    total = float8_matmul(a, b) if is_float8 else _matmul_integer(node, a, b, a_zero, b_zero)
     rows, columns = _for_matrix(a, -2, a_scale), _for_matrix(b, -1, b_scale)
     # A vector operand leaves no axis in the product.
     rows = rows.squeeze(-1) if b.ndim == 1 and rows.ndim else rows

@@ -1,11 +1,12 @@
 """The matrix product."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.dtypes import BOOL, DType, Ints, Shape
+from ipusim.dtypes import BOOL, FLOAT32, DType, Ints, Shape
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
 from ipusim.ir.operators import Result
@@ -14,24 +15,17 @@ from ipusim.kernels import matrix
 from ipusim.kernels.vertices import Cycles
 from ipusim.layout.mappings import ceil_div
 from ipusim.ops.emitting.blocks import launch_blocks, rearranged
-from ipusim.ops.primitives.map import zeros
+from ipusim.ops.primitives.map import cast, zeros
 from ipusim.ops.primitives.operation import Gradients, operation
-from ipusim.ops.primitives.pieces import in_pieces
+from ipusim.ops.primitives.pieces import in_pieces, is_too_large
 from ipusim.planning.products import Axis, Multiplying
 from ipusim.planning.search import emit_product
 from ipusim.targets.target import Target
 
 
 @dataclass(frozen=True)
-class MatMul(Multiplying):
+class _Grouped(Multiplying):
     """(group, row, inner) by (group, inner, column)."""
-
-    def results(self, a: Tensor, b: Tensor) -> Result:
-        check_factors(a, b)
-        return Result((*a.shape[:2], b.shape[2]), a.dtype)
-
-    def gradient(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
-        return [lambda: grouped_matmul(dy, b.transpose(0, 2, 1)), lambda: grouped_matmul(a.transpose(0, 2, 1), dy)]
 
     def axes(self, a: Tensor, b: Tensor) -> tuple[Axis, ...]:
         return matmul_axes(a, b)
@@ -46,6 +40,32 @@ class MatMul(Multiplying):
 
     def emit(self, graph: Graph, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return emit_product(graph, self, y, a, b) if a.size and b.size else zeros(y, y.shape)
+
+
+@dataclass(frozen=True)
+class MatMul(_Grouped):
+    """(group, row, inner) by (group, inner, column), in the type of the first."""
+
+    def results(self, a: Tensor, b: Tensor) -> Result:
+        check_factors(a, b)
+        return Result((*a.shape[:2], b.shape[2]), a.dtype)
+
+    def gradient(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        return [lambda: grouped_matmul(dy, b.transpose(0, 2, 1)), lambda: grouped_matmul(a.transpose(0, 2, 1), dy)]
+
+
+@dataclass(frozen=True)
+class Float8MatMul(_Grouped):
+    """As a MatMul of FP8, but its sums stay float32."""
+
+    def results(self, a: Tensor, b: Tensor) -> Result:
+        return Result((*a.shape[:2], b.shape[2]), FLOAT32, True)
+
+    def gradient(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        return [
+            lambda: cast(grouped_matmul(dy, cast(b, FLOAT32).transpose(0, 2, 1)), a.dtype),
+            lambda: cast(grouped_matmul(cast(a, FLOAT32).transpose(0, 2, 1), dy), b.dtype),
+        ]
 
 
 def matmul_axes(a: Tensor, b: Tensor) -> tuple[Axis, ...]:
@@ -71,6 +91,17 @@ def grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
 @operation
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """NumPy's matmul, split over tiles by the planner. An operand with no mapping yet is laid out for it."""
+    return _in_groups(grouped_matmul, a, b)
+
+
+def float8_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """The product of two FP8 tensors, in float32. Weights that must be cut among chips are multiplied as float32."""
+    if is_too_large(a) or is_too_large(b):
+        return matmul(cast(a, FLOAT32), cast(b, FLOAT32))
+    return _in_groups(lambda a, b: a.graph.apply(Float8MatMul(), a, b)[0], a, b)
+
+
+def _in_groups(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
     check_tensors(a, b)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         raise Error(f"cannot multiply shapes {a.shape} and {b.shape}: their inner sizes must agree")
@@ -83,4 +114,4 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     groups = math.prod(batch[:split])
     a = a.broadcast_to(batch + a.shape[-2:]).reshape(groups, math.prod(batch[split:] + rows), inner)
     b = b.broadcast_to(batch[:split] + own[split:] + b.shape[-2:]).reshape(groups, inner, b.shape[-1])
-    return grouped_matmul(a, b).reshape(batch + rows + columns)
+    return multiply(a, b).reshape(batch + rows + columns)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ipusim.dtypes import FLOAT16, device_bytes
 from ipusim.ir.operators import Origin
+from ipusim.kernels.matrix import is_float8, matrix_mode
 from ipusim.profiling.profile import Chip, Operator, Profile, Step
 from ipusim.scheduler.costs.descriptions import describe_split
 from ipusim.scheduler.costs.memory import MemoryModel
@@ -82,10 +83,11 @@ def _chip(schedule: Schedule, step_flops: Sequence[int]) -> Chip:
     target, flops = schedule.target, Counter({schedule.target.matrix.float32: 0})
     for step, count in zip(schedule.steps, step_flops, strict=True):
         each = step.vertices[0]
-        mode = target.matrix.float32
-        if each.inputs and each.inputs[0].storage.itemsize <= FLOAT16.itemsize:
-            has_half_partials = each.kernel.axis_names and each.outputs[0].storage == FLOAT16
-            mode = target.matrix.float16_half_partials if has_half_partials else target.matrix.float16
+        if each.kernel.axis_names:
+            mode, _ = matrix_mode(target, each.inputs[0].storage, each.outputs[0].storage)
+        else:
+            is_narrow = each.inputs and each.inputs[0].storage.itemsize <= FLOAT16.itemsize
+            mode = target.matrix.float16 if is_narrow else target.matrix.float32
         flops[mode] += count
     ((mode, _),) = flops.most_common(1)
     tile_cycles_per_second = (target.tiles - schedule.placement.io.tiles) * target.clock_hz
@@ -148,7 +150,13 @@ def _notes(schedule: Schedule, origins: Iterable[Origin]) -> Iterator[str]:
     if idioms := Counter(origin.type for origin in origins if origin.joined):
         counts = ", ".join(f"{count:,} {kind}" for kind, count in idioms.items())
         yield f"Written-out nodes were joined into {counts}; --no-idioms leaves them apart."
-    if wide := sorted({v.storage.name for v in schedule.mappings if device_bytes(v.storage) < v.storage.itemsize}):
+    types = {variable.storage for variable in schedule.mappings}
+    if wide := sorted(dtype.name for dtype in types if device_bytes(dtype) < dtype.itemsize):
         yield f"The chip has no 64-bit types: {' and '.join(wide)} values are kept exact and charged as 32-bit."
+    if any(dtype.name == "bfloat16" for dtype in types):
+        yield "The chip has no bfloat16: such values are rounded as bfloat16 and charged as float16."
+    products = (step.vertices[0] for step in schedule.steps if step.vertices[0].kernel.axis_names)
+    if not schedule.target.matrix.has_float8 and any(is_float8(each.inputs[0].storage) for each in products):
+        yield "This chip cannot multiply FP8, so such products are charged as float16. The c600 can."
     if (parts := schedule.placement.micro_batches * schedule.placement.replicas) > 1:
         yield f"The batch runs in {parts:,} parts."

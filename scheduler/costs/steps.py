@@ -94,4 +94,4 @@ def _local_copy_cycles(step: Superstep, target: Target) -> Cycles:
     copying = kernel.cycles_for(
         target, (storage,), storage, (written_bytes - step.exchange.received_bytes) // device_bytes(storage)
     )
-    return sum((transposing_cycles(target, each.work) for each in step.vertices), copying)
+    return copying + sum(transposing_cycles(target, each.work) for each in step.vertices)

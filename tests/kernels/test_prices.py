@@ -7,10 +7,11 @@ import pytest
 
 import ipusim
 from ipusim import expr, ops
-from ipusim.dtypes import packed_type
+from ipusim.dtypes import element_type, packed_type
 from ipusim.kernels.functions import FUNCTIONS
 from ipusim.kernels.packed import unpacking_cycles
 from ipusim.ops.composites.arithmetic import gelu
+from support.nodes import Constant, one_node
 
 ELEMENTS = 4800
 
@@ -109,7 +110,7 @@ def test_a_map_pays_for_a_rearrangement_where_the_innermost_axis_moves(function)
 
 
 def test_a_transposed_operand_that_is_broadcast_is_rearranged_once():
-    plain = compute_cycles(lambda x, y: ops.add(x, y), (50, 32, 32), (32, 32))
+    plain = compute_cycles(ops.add, (50, 32, 32), (32, 32))
     transposed = compute_cycles(lambda x, y: ops.add(x, y.transpose()), (50, 32, 32), (32, 32))
     tile = ipusim.load_target().tile
     assert transposed - plain == tile.transpose_cycles + 32 * 32 * 2 / tile.transpose_bytes_per_cycle
@@ -126,3 +127,56 @@ def test_a_copy_between_tiles_pays_for_transposing_too():
 
     assert cycles(0, 1) == 0
     assert cycles(1, 0) > 64 * 64 * 4 / ipusim.load_target().tile.transpose_bytes_per_cycle
+
+
+def product(build, shapes, dtype, target):
+    """The profile, and the compute cycles of its longest step."""
+    graph = ipusim.Graph(target, partials="float16")
+    graph.output("y", build(*(graph.input(name, shape, dtype) for name, shape in zip("ab", shapes, strict=True))))
+    profile = ipusim.estimate(graph)
+    return profile, max(step.cycles.compute for step in profile.steps)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "measured"),
+    [
+        ([(729, 1152), (1152, 3456)], 22_415 / 37_277),
+        ([(729, 1152), (1152, 1152)], 8_178 / 14_153),
+        ([(729, 4304), (4304, 1152)], 28_265 / 52_187),
+        ([(16, 729, 72), (16, 72, 729)], 5_502 / 8_488),
+    ],
+)
+def test_fp8_gains_on_a_c600_what_was_measured(shapes, measured):
+    """From a profile of SigLIP in osmarks/ipu-stack."""
+    (_, half), (_, quarter) = (product(ops.matmul, shapes, dtype, "c600") for dtype in ("float16", "float8_e4m3fnuz"))
+    assert quarter / half == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("build", "shapes"), [(ops.matmul, [(2048, 2048)] * 2), (ops.conv, [(8, 256, 30, 30), (256, 256, 3, 3)])]
+)
+def test_only_a_c600_multiplies_fp8_and_other_chips_say_so(build, shapes):
+    (lacking, slow), (having, quick) = (product(build, shapes, "float8_e5m2fnuz", name) for name in ("bow", "c600"))
+    assert quick < 0.7 * slow
+    assert ["cannot multiply FP8" in " ".join(each.notes) for each in (lacking, having)] == [True, False]
+    assert having.chip.peak_flops_per_second == pytest.approx(560e12, rel=0.012)
+
+
+@pytest.mark.parametrize(("dtype", "is_noted"), [("bfloat16", True), ("float16", False), ("float8_e4m3fn", False)])
+def test_bfloat16_gets_a_note_and_fp8_that_is_not_multiplied_gets_none(dtype, is_noted):
+    profile, _ = product(ops.add, [(8,), (8,)], dtype, "gc200")
+    assert ["no bfloat16" in note for note in profile.notes] == [True] * is_noted
+
+
+@pytest.mark.parametrize(("zero_point", "is_fp8"), [(0, True), (1, False)])
+def test_a_quantised_matmul_of_fp8_stays_fp8_unless_it_has_a_zero_point(zero_point, is_fp8):
+    random, dtype = np.random.default_rng(0), element_type("float8_e4m3fn")
+    a, b = (random.integers(-8, 9, shape).astype(dtype) for shape in [(2, 24, 96), (96, 32)])
+    one, zero = Constant(np.array(1, np.float32)), Constant(np.array(0, dtype))
+    a_zero, scale = Constant(np.array(zero_point, dtype)), Constant(np.array(8, np.float32))
+    model, feeds = one_node("QLinearMatMul", a, one, a_zero, Constant(b), one, zero, scale, zero)
+    session = ipusim.Session(model, tiles=4, spread=True)
+    expected = (a.astype(np.float32) - zero_point) @ b.astype(np.float32) / 8
+    (y,) = session.run(feeds).values()
+    np.testing.assert_array_equal(y, expected.astype(dtype))
+    assert ("cannot multiply FP8" in " ".join(session.profile.notes)) == is_fp8
