@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.dtypes import Array, Ints, Shape, compute_type, device_bytes, is_float
+from ipusim.dtypes import FLOAT32, Array, Ints, Shape, compute_type, device_bytes, is_float
 from ipusim.errors import Error
 from ipusim.kernels.dealing import UNDEALT, Dealing
+from ipusim.kernels.rates import function_cycles
 from ipusim.kernels.reduce import COMBINE
 from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work, by_tile
 from ipusim.targets import Target
@@ -29,7 +30,7 @@ def _own_rows(indices: Array, rows: int, dealing: Dealing) -> Ints:
 
 def lookup_cycles(target: Target, lookups: Ints, row_bytes: Ints) -> Cycles:
     """Each lookup compares its index with the tile's rows, then copies a row."""
-    each = target.lookup.index_cycles + np.ceil(row_bytes / target.tile.copy_bytes_per_cycle)
+    each = target.lookup.index_cycles / target.tile.scalar_speedup + np.ceil(row_bytes / target.tile.copy_rate)
     cycles: Cycles = target.tile.map_vertex_cycles + lookups * each
     return cycles
 
@@ -85,13 +86,15 @@ class Check(Kernel):
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         elements = work.elements(target)
-        return np.where(elements, target.tile.map_vertex_cycles + 2 * target.functions["compare"].float32 * elements, 0)
+        each = 2 * function_cycles(target, "compare", FLOAT32)
+        return np.where(elements, target.tile.map_vertex_cycles + each * elements, 0)
 
 
 def scatter_cycles(target: Target, table_bytes: Ints, updates: Ints, row_bytes: Ints, *, replaces: bool) -> Cycles:
     """The tile copies its block. Cycles are fixed, so each update is priced as if it hit: a read and a write."""
-    rates, copy_rate = target.lookup, target.tile.copy_bytes_per_cycle
-    each = (rates.index_cycles if replaces else rates.serial_index_cycles) + np.ceil(2 * row_bytes / copy_rate)
+    rates, copy_rate = target.lookup, target.tile.copy_rate
+    index_cycles = rates.index_cycles / target.tile.scalar_speedup if replaces else rates.serial_index_cycles
+    each = index_cycles + np.ceil(2 * row_bytes / copy_rate)
     cycles: Cycles = target.tile.map_vertex_cycles + table_bytes / copy_rate + updates * each
     return cycles
 

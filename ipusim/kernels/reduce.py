@@ -10,7 +10,7 @@ import numpy as np
 from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, device_bytes, extremes, is_float
 from ipusim.kernels.elementwise import is_half, lanes, whole_rounds
 from ipusim.kernels.formula import Formula
-from ipusim.kernels.rates import function_cycles, is_integer
+from ipusim.kernels.rates import function_cycles, is_integer, streaming_cycles
 from ipusim.kernels.rounding import Rounder
 from ipusim.kernels.threads import CHUNK_ELEMENTS, Chunk, chunks, share
 from ipusim.kernels.vertices import Cycles, Kernel, Work
@@ -163,7 +163,7 @@ class Reduce(Kernel):
         )
         cycles = reduce_cycles(target, work.input_types[0], outputs, count, along_rows=self.along_rows)
         # Further operands have to be loaded too.
-        loads = [device_bytes(each) / target.tile.vector_bytes for each in work.input_types]
+        loads = [streaming_cycles(target, device_bytes(each)) for each in work.input_types]
         before, after = max(before, sum(loads[1 : self.operands])), max(after, sum(loads[self.operands :]))
         return np.where(outputs, cycles + (count * before + after) * outputs, 0.0)
 
