@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ipusim.dtypes import DType, Ints, Shape
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
-from ipusim.ir.operators import Result
+from ipusim.ir.operators import Lane, Result
 from ipusim.ir.tensor import Axes, Tensor, check_tensors
 from ipusim.kernels import convolution
 from ipusim.kernels.vertices import Cycles
@@ -47,6 +47,12 @@ class Convolution(Multiplying):
             lambda: transposed(dy, w, self.sliding, [before for before, _ in self.padding], x.shape[3:]),
             lambda: x.graph.apply(WeightsGradient(self.sliding), padded(x, self.padding), dy)[0],
         ]
+
+    def lanes(self, a: Tensor, b: Tensor, *others: Tensor) -> list[Lane]:
+        return super().lanes(padded(a, self.padding), b)
+
+    def reductions(self, a: Tensor, b: Tensor, *others: Tensor) -> list[tuple[str, tuple[int | None, ...]]]:
+        return super().reductions(padded(a, self.padding), b)
 
     def axes(self, x: Tensor, w: Tensor) -> tuple[Axis, ...]:
         (batch, groups, channels, *_), field = x.shape, output_field(x.shape[3:], self.sliding)

@@ -273,3 +273,13 @@ def test_an_output_that_differs_from_its_declared_shape_gets_a_note(declared, sa
 
     assert notes(declared) == [f"The output y has the shape [6, 3, 4], but the model declares {said}."]
     assert notes("[batch, other, 4]") == notes("[]") == []
+
+
+def test_a_field_may_be_smaller_than_its_window_before_it_is_padded():
+    model = text_model(
+        "g (float[n, 1, 2, 2] x) => (float[n, 1, 2, 2] y) { y = Conv <pads = [1, 1, 1, 1]> (x, w) }",
+        w=np.ones((1, 1, 3, 3), np.float32),
+    )
+    feeds = {"x": np.arange(16, dtype=np.float32).reshape(4, 1, 2, 2)}
+    outputs = ipusim.Session(model, tiles=2, replicas=2).run(feeds)
+    np.testing.assert_array_equal(outputs["y"], onnxruntime_outputs(model, feeds)["y"])
