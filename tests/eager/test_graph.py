@@ -118,7 +118,8 @@ def test_control_flow_follows_the_data_and_the_run_counts_real_trips(graph, star
     assert profile.exact
     estimate = ipusim.estimate(graph)
     assert estimate.summary()["exact"] is False
-    assert [step.trips for step in estimate.steps] == [1, 1, 5, 5, 0, 5, 5, 5, 5, 5]
+    # An integer division makes halving the costlier branch.
+    assert [step.trips for step in estimate.steps] == [1, 1, 5, 5, 5, 0, 0, 5, 5, 5]
 
 
 def test_a_loop_that_never_ends_is_stopped(graph):
