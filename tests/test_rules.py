@@ -141,7 +141,7 @@ def test_log_sum_exp_over_a_sharded_axis_exchanges_its_max_and_its_sum():
     exchanges = [(step.name, step.received_bytes.tolist()) for step in profile.steps if step.received_bytes.any()]
     assert exchanges == [
         ("max across tiles", [12, 0, 0, 0]),
-        ("map", [0, 4, 4, 4]),
+        ("sum on each tile", [0, 4, 4, 4]),
         ("sum across tiles", [12, 0, 0, 0]),
     ]
 

@@ -37,6 +37,10 @@ class Emitter(Graph):
         for variable in self.loaders if operators.residence.mappings else ():
             if (table := operators.residence.mappings.get(variable.likeness)) is not None:
                 self.mappings.fix(variable, table)
+        if not options["spread"]:  # A tile adds so many elements in the time that the least exchange takes.
+            rates = self.target.exchange
+            least_cycles = rates.sync_cycles + rates.latency_cycles + rates.setup_cycles
+            self.mappings.few_elements = least_cycles / max(self.target.functions["add"].float32, 1)
         self._occupancy = Occupancy(operators, self.mappings, self.target, self.deployment)
         self._replaced: dict[Variable, View] = {}
         self._structures = {op: Structure.of(op) for op in all_ops(operators.ops)}

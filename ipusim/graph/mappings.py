@@ -29,10 +29,8 @@ class Mappings:
     def __init__(self, target: Target, *, spread: bool) -> None:
         self._target = target
         self._spread = spread
-        # A tile adds so many elements in the time that the least exchange takes, so spreading them gains nothing.
-        rates = target.exchange
-        least_cycles = rates.sync_cycles + rates.latency_cycles + rates.setup_cycles
-        self._few_elements = 0 if spread else least_cycles / max(target.functions["add"].float32, 1)
+        #: For a model, whose layouts are all the compiler's choice: a tensor of so few elements may lie on one tile.
+        self.few_elements = 0.0
         self._fixed: MutableMapping[Variable, Boxes] = {}
         self._pieces: dict[Variable, list[Boxes]] = {}
         self._offers: MutableMapping[Variable, tuple[Boxes, ...]] = {}
@@ -123,9 +121,9 @@ class Mappings:
         tables = [self.of_view(view) for view in sorted(mapped, key=lambda view: -view.variables[0].index)]
         limit = _MAX_BOXES_PER_TILE * self._target.tiles
         whole = [table for table in tables if len(table) <= limit and table.volumes.sum() == table.size]
-        enough = max(_NEARLY * min(map(fullest, whole), default=0), self._few_elements)
+        enough = max(_NEARLY * min(map(fullest, whole), default=0), self.few_elements)
         best = next((table for table in whole if fullest(table) <= enough), default)
-        return best if fullest(best) <= max(_MAX_IMBALANCE * fullest(default), self._few_elements) else default
+        return best if fullest(best) <= max(_MAX_IMBALANCE * fullest(default), self.few_elements) else default
 
 
 @memo

@@ -41,6 +41,10 @@ def fused(tasks: list[Task], kept: Collection[Variable], mappings: Mappings, tar
             return None
         if [view.whole for each in alive[source].vertices for view in each.outputs] != [variable]:
             return None
+        # A reduction that waited for the map's other operands would hold its partials meanwhile.
+        is_reduction = isinstance(alive[source].vertices[0].kernel, Reduce)
+        if is_reduction and len(alive[position].reads) > 1 and any(n in alive for n in range(source + 1, position)):
+            return None
         overwritten = (
             bisect.bisect(writers[v], source) < bisect.bisect_left(writers[v], position) for v in alive[source].reads
         )

@@ -124,7 +124,7 @@ def test_sizes_count_codes_and_scales_but_no_tables(name, parameters, weight_byt
     with ipusim.GenerationSession(DATA / f"{name}.onnx", context=16, precision="float32", tiles=8) as session:
         found = session.estimate()
     assert (found.parameters, found.weight_bytes, found.cache_bytes) == (parameters, weight_bytes, cache_bytes)
-    assert [step.name for step in found.decode.steps].count("update") == 4
+    assert [step.name for step in found.decode.steps].count("update") == 2  # One for each layer.
 
 
 @pytest.mark.parametrize(

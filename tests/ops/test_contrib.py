@@ -89,7 +89,9 @@ def test_a_shared_buffer_is_state_that_one_program_updates_in_place():
             given = {name: x for name, x in feeds.items() if not step or name not in ("x3", "x4")}
             np.testing.assert_allclose(session.run(given)["y0"], expected["y0"], atol=1e-5)
             feeds |= {"x3": expected["y1"], "x4": expected["y2"]}
-        assert [step.name for step in session.profile.steps].count("update") == 2
+        assert [step.name for step in session.profile.steps].count(
+            "update"
+        ) == 1  # Of the keys and the values together.
 
 
 def score_products(model, feeds, **options):

@@ -15,7 +15,8 @@ VERSION_1 = Path(__file__).parent.parent / "data" / "dropout_net_v1.checkpoint"
 
 
 def trained(steps, model=None, **changes):
-    session = ipusim.TrainingSession(model or dropout_net(), **EVERY_KIND_OF_STATE | changes)
+    """Without fusion the gradients are stored in half precision, so that the first loss scale overflows."""
+    session = ipusim.TrainingSession(model or dropout_net(), **EVERY_KIND_OF_STATE | {"fuse": False} | changes)
     for step in range(steps):
         session.step(*batch(step))
     return session
