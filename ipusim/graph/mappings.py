@@ -29,7 +29,7 @@ class Mappings:
     def __init__(self, target: Target, *, spread: bool) -> None:
         self._target = target
         self._spread = spread
-        #: For a model, whose layouts are all the compiler's choice: a tensor of so few elements may lie on one tile.
+        #: For a model, whose layouts are all the compiler's choice: a row of so few elements may lie on one tile.
         self.few_elements = 0.0
         self._fixed: MutableMapping[Variable, Boxes] = {}
         self._pieces: dict[Variable, list[Boxes]] = {}
@@ -113,17 +113,19 @@ class Mappings:
         """A mapping for an elementwise result: that of its best-spread operand, or else the linear one.
 
         Of operands that are about as well spread, it is the newest's, whose step the map may then be fused with.
+        Short rows go to the tiles of what is broadcast along them, where the next reduction finds them whole.
         """
-        default, mapped = (
-            self.linear(shape, storage),
-            (view for view in views if view.variables and self.is_mapped(view)),
-        )
-        tables = [self.of_view(view) for view in sorted(mapped, key=lambda view: -view.variables[0].index)]
-        limit = _MAX_BOXES_PER_TILE * self._target.tiles
-        whole = [table for table in tables if len(table) <= limit and table.volumes.sum() == table.size]
-        enough = max(_NEARLY * min(map(fullest, whole), default=0), self.few_elements)
-        best = next((table for table in whole if fullest(table) <= enough), default)
-        return best if fullest(best) <= max(_MAX_IMBALANCE * fullest(default), self.few_elements) else default
+        default, limit = self.linear(shape, storage), _MAX_BOXES_PER_TILE * self._target.tiles
+        mapped = (view for view in views if view.variables and self.is_mapped(view))
+        tables = ((view, self.of_view(view)) for view in sorted(mapped, key=lambda view: -view.variables[0].index))
+        whole = [(view, table) for view, table in tables if len(table) <= limit and table.volumes.sum() == table.size]
+        least = min((fullest(table) for _, table in whole), default=0)
+        for view, table in whole:
+            if view.repeats and fullest(table) <= self.few_elements and len(table) == view.variables[0].size:
+                return table
+            if fullest(table) <= _NEARLY * least:
+                return table if fullest(table) <= _MAX_IMBALANCE * fullest(default) else default
+        return default
 
 
 @memo

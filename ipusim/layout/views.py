@@ -141,6 +141,11 @@ class View:
         return source if isinstance(source, Variable) and not steps else None
 
     @property
+    def repeats(self) -> bool:
+        """Whether it has more elements than its variables, as a broadcast or padding gives it."""
+        return self.size > sum(variable.size for variable in self.variables)
+
+    @property
     def storage(self) -> DType:
         """The type that holds every element exactly."""
         types = {variable.storage for variable in self.variables}

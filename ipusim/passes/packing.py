@@ -86,7 +86,7 @@ class _Packer:
             if view.whole and view.shape == shape:
                 return packed
             return packed.transposed() if weight.transpose().view.whole and view.shape == shape[::-1] else None
-        if weight.size > sum(variable.size for variable in view.variables):  # It is padded, or repeats.
+        if view.repeats:
             return None
         return self._by_option(op, weight, inputs_axis)
 

@@ -143,7 +143,7 @@ def _before_reduction(
     producer: Vertices, inner: Map, reductions: tuple[Vertices, ...], mappings: Mappings, tiles: int
 ) -> tuple[Vertices, ...] | None:
     """The terms lie where an operand of the map does. Other operands, such as a mean, are sent to the same tiles."""
-    sources = [view for view in producer.inputs if not _repeats(view) and mappings.of_view(view) == producer.boxes]
+    sources = [view for view in producer.inputs if not view.repeats and mappings.of_view(view) == producer.boxes]
     if not sources or (len(producer.inputs) > 1 and exchange_of(reductions, mappings, tiles).needs):
         return None
     views = list(dict.fromkeys([sources[0], *producer.inputs]))
@@ -162,7 +162,3 @@ def _before_reduction(
         operands = [replace(terms.substitute(lambda _, view=view: view), dtype=view.dtype) for view in views]  # type: ignore[misc]
         joined.append(replace(each, kernel=replace(each.kernel, before=before), inputs=(*operands, *others)))
     return tuple(joined)
-
-
-def _repeats(view: View) -> bool:
-    return view.size > sum(variable.size for variable in view.variables)
