@@ -55,7 +55,7 @@ class Emitter(Graph):
             if op.primitive.has_plans and op.origin in rooms:
                 self._rooms[key] = min(rooms[op.origin], self._rooms.get(key, rooms[op.origin]))
         self._templates: dict[Hashable, Template] = {}
-        code, kinds = self.target.code, len({op.primitive for op in self._structures})
+        code, kinds = self.target.code, len({op.primitive.code for op in self._structures})
         # Before anything is emitted, each distinct op is taken to have two steps, as a product and its sum have.
         steps = 2 * len(self._left) / self.deployment.chips
         self._code_bytes = (

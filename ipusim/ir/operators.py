@@ -102,6 +102,11 @@ class Primitive:
     def name(self) -> str:
         return re.sub(r"(?<=.)([A-Z])", r"_\1", type(self).__name__).lower()
 
+    @property
+    def code(self) -> object:
+        """Equal for primitives whose vertices are the same code with other parameters."""
+        return type(self)
+
     def sources(self, op: Op) -> Iterable[Variable]:
         """The variables that its results follow from."""
         return op.reads

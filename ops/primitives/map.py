@@ -29,6 +29,10 @@ class Map(Primitive):
 
     is_elementwise = True
 
+    @property
+    def code(self) -> object:
+        return tuple(step.function for step in self.formula.operations), self.formula.dtype
+
     def results(self, *inputs: Tensor) -> Result:
         return Result(self.shape, self.formula.dtype, self.wide)
 
