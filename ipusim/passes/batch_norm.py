@@ -43,6 +43,9 @@ def _folded(new: Rewriter, conv: Op, norm: Op, biases: Sequence[View]) -> Tensor
     (batch, groups, filters, *_), channels = conv.outputs[0].shape, math.prod(weights.shape[:2])
     if y.shape[:2] != (batch, channels) or y.ndim < 3 or any(each.size != channels for each in statistics):
         return None
+    # A long window is the sum of two convolutions, of which the second is no bias.
+    if any(view.whole and view.size > channels for view in biases):
+        return None
     vectors = [each.reshape(channels) for each in statistics]
     vectors += [new.tensor(view).reshape(batch, channels, -1)[0, :, 0] for view in biases]
     if not all(new.is_constant(each) and each.dtype == weights.dtype for each in (weights, *vectors)):
