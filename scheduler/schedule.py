@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from ipusim.dtypes import Ints
 from ipusim.graph.instructions import Instruction
 from ipusim.graph.tile_graph import Place, Shares
@@ -136,9 +138,18 @@ class Superstep:
         return all(written.isdisjoint(each.inputs[0].variables) for each in self.vertices)
 
     @property
+    def scratch_bytes(self) -> Ints:
+        """What each tile's vertices work in."""
+        found = np.zeros_like(self.exchange.received_bytes)
+        for each in self.vertices:
+            if each.kernel.scratch_bytes:
+                found[each.boxes.label] = np.maximum(found[each.boxes.label], each.kernel.scratch_bytes)
+        return found
+
+    @property
     def buffer_bytes(self) -> Ints:
-        """What each tile holds for the length of the step, of the data that it receives."""
-        return self.exchange.received_bytes * (not self.lands_in_place)
+        """What each tile holds for the length of the step: the data that it receives, and its scratch."""
+        return self.exchange.received_bytes * (not self.lands_in_place) + self.scratch_bytes
 
     @property
     def is_in_place(self) -> bool:

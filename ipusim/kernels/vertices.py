@@ -84,6 +84,11 @@ class Kernel(ABC):
         """Equal for kernels that are the same code with other parameters."""
         return type(self)
 
+    @property
+    def scratch_bytes(self) -> int:
+        """What each tile that runs it holds meanwhile, besides its operands and results."""
+        return 0
+
     def reaches(self) -> tuple[Reaches, ...]:
         """For each axis of each input, what it follows, or None if it is read whole."""
         return ()

@@ -74,6 +74,10 @@ class Multiplying(Primitive):
         """For each of many blocks, given their lengths along each axis and the types of operands and partials."""
         raise NotImplementedError
 
+    def scratch_bytes(self, target: Target, dtype: DType, lengths: Ints) -> Cycles:
+        """What the kernel holds while it runs, for each of many blocks."""
+        return np.zeros(lengths.shape[1])
+
     def launch(self, graph: Graph, y: Tensor, operands: tuple[Tensor, ...], block: Shape, partials: DType) -> None:
         """Appends the compute sets that fill `y`, with a block of these lengths on each tile."""
         raise NotImplementedError
@@ -161,7 +165,7 @@ class Estimates(NamedTuple):
     lengths: Ints
     parts: Ints
     cycles: Cycles
-    #: Partials and received blocks.
+    #: Partials, received blocks and the kernel's scratch.
     temporary_bytes: Cycles
     #: The result, and what a tile gets over an even share of the inputs that are laid out here.
     lasting_bytes: Cycles
@@ -220,7 +224,8 @@ def estimates(
     cycles += exchange_cycles(target, received_bytes, sent_bytes) + target.tile.compute_set_cycles
     cycles += product.primitive.tile_cycles(target, (product.dtype, product.partials), lengths)
     cycles *= slicing.slices
-    temporary_bytes = np.maximum(received_bytes, combined_bytes) + outputs * partial_bytes * (
+    buffer_bytes = received_bytes + product.primitive.scratch_bytes(target, product.dtype, lengths)
+    temporary_bytes = np.maximum(buffer_bytes, combined_bytes) + outputs * partial_bytes * (
         (summed_parts > 1) | (not is_direct)
     )
     if accumulates:

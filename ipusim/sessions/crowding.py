@@ -26,7 +26,9 @@ def real_rooms(schedule: Schedule, profile: Profile, tried: Mapping[Origin, int]
         left_bytes = free_bytes[list(priced.chips)].reshape(-1) - priced.live_bytes
         if step.vertices[0].kernel.axis_names and step.origin not in rooms:
             written = (variable for each in step.vertices for view in each.outputs for variable in view.variables)
-            own_bytes = sum((tile_bytes(schedule, variable) for variable in written), priced.received_bytes)
+            own_bytes = sum(
+                (tile_bytes(schedule, variable) for variable in written), priced.received_bytes + step.scratch_bytes
+            )
             rooms[step.origin] = int(np.min(left_bytes + own_bytes))
         if (excess_bytes := -int(left_bytes.min())) > 0:
             origin = next((origin for origin, _ in step.shares if rooms.get(origin, 0) > 0), None)

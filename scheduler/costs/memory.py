@@ -72,7 +72,7 @@ class MemoryModel:
         self._resident_bytes = self._sum(Counter({each: schedule.placement.copies(each) for each in schedule.resident}))
         io, tiles = schedule.placement.io, schedule.target.tiles
         self._host_bytes = (np.arange(tiles) >= tiles - io.tiles) * io.host_bytes
-        #: For each moment, a row for each of its chips: live variables, and what the exchange delivers.
+        #: For each moment, a row for each of its chips: live variables, what the exchange delivers, and scratch.
         self.live_bytes = dict(self._walk())
 
     @staticmethod
@@ -93,7 +93,7 @@ class MemoryModel:
     def _buffer_bytes(self, moment: int) -> Ints:
         steps = self._schedule.steps
         if 0 <= moment < len(steps) and not steps[moment].lands_in_place:
-            return steps[moment].exchange.received_bytes
+            return steps[moment].buffer_bytes
         return np.zeros(self._schedule.target.tiles, np.int64)
 
     def _walk(self) -> Iterator[tuple[int, Ints]]:
@@ -144,7 +144,9 @@ class MemoryModel:
             sizes[life.name, life.kind] += copies * life.fullest_tile_bytes
         held = [LiveTensor(name, kind, size) for (name, kind), size in sizes.items()]
         held.append(LiveTensor("code and vertex state", "code", int(code[chip, tile])))
-        held.append(LiveTensor("received data", "exchange", int(self._buffer_bytes(moment)[tile])))
+        scratch_bytes = int(schedule.steps[moment].scratch_bytes[tile]) if 0 <= moment < len(schedule.steps) else 0
+        held.append(LiveTensor("received data", "exchange", int(self._buffer_bytes(moment)[tile]) - scratch_bytes))
+        held.append(LiveTensor("unrolled patches", "temporary", scratch_bytes))
         held.append(LiveTensor("buffers for the host", "exchange", int(self._host_bytes[tile])))
         return Memory(
             capacity_bytes=schedule.target.tile_memory_bytes,
