@@ -34,8 +34,13 @@ class _Blocked(Kernel):
     filters: int
     field: Shape
     sliding: tuple[Sliding, ...]
+    patches_bytes: int
 
     pointwise = False
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.patches_bytes
 
     def _regions(self, sizes: Shape) -> list[tuple[Run, ...]]:
         """The grids of equal blocks that cover a batch and field. The batch is an axis with a window of one."""
@@ -75,6 +80,17 @@ def _as_matrices(blocks: Array, stacked: int) -> Array:
     return blocks.squeeze(tuple(axis for axis in range(stacked + 1, blocks.ndim - 1) if blocks.shape[axis] == 1))
 
 
+def is_gathered(target: Target, channels: Ints | int, sliding: Sequence[Sliding]) -> Array:
+    """Whether a strided window has so few channels that its inputs must be copied into patches one by one."""
+    is_strided = any(axis.stride > 1 and axis.taps > 1 for axis in sliding)
+    return np.logical_and(is_strided, channels < target.matrix.strided_channels)
+
+
+def patches_bytes(target: Target, dtype: DType, inputs: Ints, taps: Ints | int) -> Cycles:
+    """What a tile holds of its patches at once, if each of so many taps reads so many inputs."""
+    return np.minimum(inputs * taps * device_bytes(dtype), target.matrix.patches_bytes)
+
+
 def convolution_cycles(
     target: Target,
     types: tuple[DType, DType],
@@ -83,13 +99,17 @@ def convolution_cycles(
     filters: Ints,
     field: Ints,
     sliding: Sequence[Sliding],
+    gathers: Array,
 ) -> Cycles:
     """`field` has a row for the batch, and one for each axis of the output."""
     rows, taps = field.prod(axis=0), tuple(axis.taps for axis in sliding)
     if math.prod(taps) == 1:
         return matmul_cycles(target, types, groups, rows, channels, filters)
     lines = rows // field[1:].max(axis=0)
-    return product_cycles(target, types, groups, rows, channels, filters, taps=taps, lines=lines)
+    cycles = product_cycles(target, types, groups, rows, channels, filters, taps=taps, lines=lines)
+    if gathers.any():
+        cycles += gathers * groups * channels * rows * (math.prod(taps) * target.matrix.gather_cycles)
+    return cycles
 
 
 @dataclass(frozen=True)
@@ -126,9 +146,9 @@ class Convolution(_Blocked):
         lengths = stop - start
         inner = inner_lengths(start[0], self.channels, work.input_shapes[0][2])
         types, field = (work.input_types[0], work.output_types[0]), np.concatenate([lengths[1:2], lengths[4:]])
-        return by_tile(
-            target, tiles, convolution_cycles(target, types, lengths[2], inner, lengths[3], field, self.sliding)
-        )
+        gathers = is_gathered(target, self.channels, self.sliding)
+        cycles = convolution_cycles(target, types, lengths[2], inner, lengths[3], field, self.sliding, gathers)
+        return by_tile(target, tiles, cycles)
 
     def flops(self, work: Work) -> int:
         terms = work.input_shapes[0][2] * count_taps(self.sliding)
@@ -136,12 +156,20 @@ class Convolution(_Blocked):
 
 
 def gradient_cycles(
-    target: Target, types: tuple[DType, DType], groups: Ints, filters: Ints, channels: Ints, positions: Ints, taps: int
+    target: Target,
+    types: tuple[DType, DType],
+    groups: Ints,
+    filters: Ints,
+    channels: Ints,
+    positions: Ints,
+    taps: int,
+    gathers: Array,
 ) -> Cycles:
     """The tile copies its input into patches, and multiplies by those."""
-    patches_bytes = (taps > 1) * groups * channels * taps * positions * device_bytes(types[0])
+    matrix, elements = target.matrix, (taps > 1) * groups * channels * taps * positions
     cycles = matmul_cycles(target, types, groups, filters, positions, channels * taps)
-    return cycles + patches_bytes / target.matrix.unroll_bytes_per_cycle
+    unroll_cycles = device_bytes(types[0]) / matrix.unroll_bytes_per_cycle
+    return cycles + elements * (unroll_cycles + gathers * matrix.gather_cycles)
 
 
 @dataclass(frozen=True)
@@ -184,11 +212,9 @@ class WeightsGradient(_Blocked):
         (batch, _, _, *field), lengths = work.input_shapes[1], (stop - start)[1 + len(self.field) :]
         inner = np.prod(list(map(inner_lengths, start, (self.batch, *self.field), (batch, *field))), axis=0)
         types = work.input_types[0], work.output_types[0]
-        return by_tile(
-            target,
-            tiles,
-            gradient_cycles(target, types, lengths[0], lengths[1], lengths[2], inner, count_taps(self.sliding)),
-        )
+        taps, gathers = count_taps(self.sliding), is_gathered(target, self.channels, self.sliding)
+        cycles = gradient_cycles(target, types, lengths[0], lengths[1], lengths[2], inner, taps, gathers)
+        return by_tile(target, tiles, cycles)
 
     def flops(self, work: Work) -> int:
         return 2 * math.prod(work.input_shapes[1]) * work.input_shapes[0][2] * count_taps(self.sliding)

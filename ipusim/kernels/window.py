@@ -57,19 +57,23 @@ def count_taps(sliding: Sequence[Sliding]) -> int:
     return math.prod(axis.taps for axis in sliding)
 
 
-def window_cycles(target: Target, dtype: DType, positions: Ints, taps: int, terms: float) -> Cycles:
-    """The workers go over the tile's positions once for each tap, and combine so many terms for each in all."""
-    each = target.window.vector_cycles / lanes(target, dtype) / target.tile.scalar_speedup
-    if is_scalar := is_integer(dtype):
-        each = function_cycles(target, "max", dtype)
-    rounded = whole_rounds(positions, target, dtype, is_scalar=is_scalar)
-    cycles = target.tile.map_vertex_cycles + taps * target.window.tap_cycles
-    return np.where(positions, cycles + terms * rounded * each, 0.0)
+def window_cycles(target: Target, dtype: DType, positions: Ints, passes: int, terms: float) -> Cycles:
+    """The workers go over the tile's positions so many times, and combine so many terms for each in all.
+
+    Where the positions are few and the window is large, they share the terms of one vector after another instead.
+    """
+    rates, workers, is_scalar = target.window, target.tile.workers, is_integer(dtype)
+    width = 1 if is_scalar else lanes(target, dtype)
+    each = function_cycles(target, "max", dtype) if is_scalar else rates.vector_cycles / target.tile.scalar_speedup
+    vectors = whole_rounds(positions, target, dtype, is_scalar=is_scalar) / width
+    by_tap = passes * rates.tap_cycles + terms * vectors * each
+    by_vector = -(-positions // width) * (rates.tap_cycles + math.ceil(terms / workers) * workers * each)
+    return np.where(positions, target.tile.map_vertex_cycles + np.minimum(by_tap, by_vector), 0.0)
 
 
-def _cycles(target: Target, work: Work, sliding: Sequence[Sliding], terms: float | None = None) -> Cycles:
+def _cycles(target: Target, work: Work, sliding: Sequence[Sliding]) -> Cycles:
     taps = count_taps(sliding)
-    return window_cycles(target, work.input_types[0], work.elements(target), taps, terms or taps)
+    return window_cycles(target, work.input_types[0], work.elements(target), taps, taps)
 
 
 @dataclass(frozen=True)
@@ -139,6 +143,8 @@ class Spread(Kernel):
     """
 
     sliding: tuple[Sliding, ...]
+    #: Along each axis, the most windows that reach a cell, without those that are padding.
+    covering: Shape
     selects: bool
 
     pointwise = False
@@ -160,12 +166,16 @@ class Spread(Kernel):
             )
         out.transpose(*range(1, out.ndim, 2), *range(0, out.ndim, 2))[...] = totals
 
-    def _terms(self, work: Work) -> float:
+    def _terms(self) -> float:
         """How many windows cover an output, on average."""
-        return count_taps(self.sliding) / math.prod(work.shape[1::2])
+        return math.prod(
+            min(axis.taps / axis.stride, most) for axis, most in zip(self.sliding, self.covering, strict=True)
+        )
 
     def cycles(self, target: Target, work: Work) -> Cycles:
-        return _cycles(target, work, self.sliding, self._terms(work))
+        """One pass serves all the taps that fall in the same cell."""
+        passes = math.prod(map(min, (axis.taps for axis in self.sliding), self.covering))
+        return window_cycles(target, work.input_types[0], work.elements(target), passes, self._terms())
 
     def flops(self, work: Work) -> int:
-        return round(self._terms(work) * work.boxes.size)
+        return round(self._terms() * work.boxes.size)

@@ -93,6 +93,9 @@ class Matrix:
     line_cycles: float
     vector_cycles: float
     unroll_bytes_per_cycle: float
+    patches_bytes: int
+    strided_channels: int
+    gather_cycles: float
     float32: MatrixMode
     float16: MatrixMode
     float16_half_partials: MatrixMode

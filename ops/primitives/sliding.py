@@ -1,11 +1,14 @@
 """The geometry that convolutions and pooling share: windows, strides, dilation and padding."""
 
 from collections.abc import Sequence, Sized
+from typing import TypeVar
 
 from ipusim.dtypes import Shape
 from ipusim.errors import Error
 from ipusim.ir.tensor import Axes, Tensor, integers
 from ipusim.kernels.window import Sliding
+
+T = TypeVar("T")
 
 #: The widths before and after each axis.
 Padding = Sequence[tuple[int, int]]
@@ -18,6 +21,11 @@ def per_axis(values: Axes, rank: int, what: str) -> Shape:
     if len(given) != rank or min(given, default=1) < 1:
         raise Error(f"{what} must be {rank} numbers of 1 or more, not {list(given)}")
     return given
+
+
+def replaced(values: Sequence[T], axis: int, value: T) -> tuple[T, ...]:
+    """Values for each axis, with another for one of them."""
+    return (*values[:axis], value, *values[axis + 1 :])
 
 
 def sliding_windows(taps: Axes, strides: Axes, dilations: Axes, rank: int) -> tuple[Sliding, ...]:

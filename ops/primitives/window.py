@@ -25,6 +25,9 @@ from ipusim.planning.simple import plan_window
 
 _Widths = tuple[tuple[int, int], ...]
 
+# A tile must hold all that a window spans. One of more elements than this is reduced along one axis at a time.
+_LARGEST_WINDOW = 1024
+
 
 @dataclass(frozen=True)
 class Window(Primitive):
@@ -52,7 +55,9 @@ class Window(Primitive):
             kept.append(slice(skip, skip + size))
             reaching = first - window.overlap + 1, first + cells[-1]
             values, taps = framed(values, axis, *reaching), taps and framed(taps, axis, *reaching)
-        (spread,) = x.graph.apply(Spread(self.sliding, tuple(cells), is_wide(x)), *filter(None, (values, taps)))
+        covering = tuple(min(window.overlap, count or 1) for window, count in zip(self.sliding, y.shape, strict=True))
+        primitive = Spread(self.sliding, tuple(cells), covering, is_wide(x))
+        (spread,) = x.graph.apply(primitive, *filter(None, (values, taps)))
         return [cast(spread[tuple(kept)], x.dtype)]
 
     def emit(self, graph: Graph, y: Tensor, x: Tensor) -> None:
@@ -86,6 +91,7 @@ class Spread(Primitive):
 
     sliding: tuple[Sliding, ...]
     cells: Shape
+    covering: Shape = field(repr=False)
     wide: bool = field(repr=False)
 
     def results(self, values: Tensor, *taps: Tensor) -> Result:
@@ -93,15 +99,13 @@ class Spread(Primitive):
         return Result(shape, values.dtype, self.wide)
 
     def emit(self, graph: Graph, y: Tensor, values: Tensor, *taps: Tensor) -> None:
-        strides, overlaps = (
-            [axis.stride for axis in self.sliding],
-            tuple(Sliding(axis.overlap) for axis in self.sliding),
-        )
+        strides, overlaps = [axis.stride for axis in self.sliding], tuple(map(Sliding, self.covering))
         lengths = plan_window(self.cells, overlaps, values.view.storage, Limits.of(graph), math.prod(strides))
         shape, block = (
             tuple(n for pair in zip(each, strides, strict=True) for n in pair) for each in (self.cells, lengths)
         )
-        kernel, inputs = kernels.Spread(self.sliding, bool(taps)), tuple(each.view for each in (values, *taps))
+        kernel = kernels.Spread(self.sliding, self.covering, bool(taps))
+        inputs = tuple(each.view for each in (values, *taps))
         graph.launch("spread windows", Vertices(kernel, shape, blocked(shape, block), inputs, (y.reshape(shape).view,)))
 
 
@@ -132,7 +136,21 @@ def pool_last_axes(
     is_global = x.shape[lead:] == tuple(axis.taps for axis in sliding) == tuple(axis.extent for axis in sliding)
     if is_global and not any(any(widths) for widths in padding):
         return reduce(x, operation, range(lead, x.ndim), keepdims=True, wide=wide)
-    return x.graph.apply(Window(operation, *over_all_axes(x, sliding, padding), wide), x)[0]
+    return _windows(x, operation, *over_all_axes(x, sliding, padding), wide=wide)
+
+
+def _windows(x: Tensor, operation: str, sliding: tuple[Sliding, ...], padding: _Widths, *, wide: bool) -> Tensor:
+    moving = [axis for axis, window in enumerate(sliding) if window.taps > 1]
+    if len(moving) > 1 and math.prod(window.extent for window in sliding) > _LARGEST_WINDOW:
+        # The last axis goes first, so that of elements that tie the first in row-major order still wins.
+        last, still = moving[-1], x.ndim - moving[-1]
+        along = over_all_axes(x, sliding[last:], padding[last:])
+        lines = _windows(x, operation, *along, wide=wide or operation == "sum")
+        y = _windows(
+            lines, operation, sliding[:last] + (Sliding(),) * still, padding[:last] + ((0, 0),) * still, wide=wide
+        )
+        return y if wide else cast(y, x.dtype)
+    return x.graph.apply(Window(operation, sliding, padding, wide), x)[0]
 
 
 @operation

@@ -1,14 +1,24 @@
 """Transposed and deformable convolutions, integer products, and the gradients of convolutions."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import helper
 
 import ipusim
 from ipusim import ops
 from support.effort import examples
-from support.nodes import Constant, assert_gradients_match_differences, assert_matches_onnxruntime, one_node, run_model
+from support.nodes import (
+    Constant,
+    assert_gradients_match_differences,
+    assert_matches_onnxruntime,
+    model_of,
+    one_node,
+    run_model,
+)
 from support.running import run_by_the_rules, run_function
 
 randoms = st.randoms(use_true_random=True)
@@ -79,6 +89,57 @@ def test_the_gradients_of_a_strided_convolution_do_little_more_than_its_own_work
     forward, with_x, with_w = profile(), profile("x0"), profile("x1")
     assert with_x.cycles.total < 3.5 * forward.cycles.total
     assert with_w.cycles.total < 2.5 * forward.cycles.total
+
+
+@settings(max_examples=examples(60))
+@given(randoms, st.sampled_from(["Conv", "ConvTranspose"]))
+def test_long_and_widely_dilated_windows_and_their_gradients(random, op):
+    rank = random.choice([1, 2])
+    taps, strides, dilations, pads = (
+        [random.choice(choices) for _ in range(count)]
+        for choices, count in (
+            ([1, 2, 9, 17, 26], rank),
+            ([1, 1, 2, 3], rank),
+            ([1, 1, 2, 5], rank),
+            ([0, 1], 2 * rank),
+        )
+    )
+    field = [random.choice([1, 1, 2, 3, 5]) for _ in range(rank)]
+    if random.random() < 0.4:
+        axis = random.randrange(rank)
+        taps[axis], dilations[axis], field[axis] = random.choice([2, 3]), 33, random.choice([1, 7, 33, 70])
+    if op == "Conv":
+        field = [n + (tap - 1) * gap for n, tap, gap in zip(field, taps, dilations, strict=True)]
+    else:
+        pads = [pad * (tap > 2) for pad, tap in zip(pads, taps * 2, strict=True)]
+
+    def node(dtype):
+        shapes = (2, 4, *field), (6, 2, *taps) if op == "Conv" else (4, 3, *taps)
+        attributes = {"strides": strides, "dilations": dilations, "pads": pads, "group": 2}
+        return one_node(op, *(normal(*shape, dtype=dtype) / 4 for shape in shapes), **attributes)
+
+    assert_matches_onnxruntime(*node("float32"))
+    assert_gradients_match_differences(*node("float64"))
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_batch_norm_after_a_window_in_uneven_pieces(is_constant):
+    nodes = [helper.make_node("Conv", ["x", "w"], ["c"]), helper.make_node("BatchNormalization", [*"cssss"], ["y"])]
+    constants, x = {"w": normal(3, 2, 35), "s": abs(normal(3)) + 1}, {"x": normal(2, 2, 37)}
+    feeds, constants = ({}, constants | x) if is_constant else (x, constants)
+    assert_matches_onnxruntime(model_of(nodes, feeds, constants=constants), feeds)
+
+
+def test_the_patches_of_a_weights_gradient_take_memory_up_to_the_targets_limit():
+    model, _ = one_node("Conv", normal(1, 8, 12, 12), normal(8, 8, 3, 3))
+
+    def peak_bytes(limit_bytes):
+        target = ipusim.load_target("gc200")
+        target = replace(target, matrix=replace(target.matrix, patches_bytes=limit_bytes))
+        profile = ipusim.estimate(model, gradients=["x1"], tiles=1, target=target, memory_proportion=1)
+        return next(step.live_bytes[0] for step in profile.steps if step.name == "weights' gradient")
+
+    assert peak_bytes(10**6) - peak_bytes(1000) == 8 * 9 * 100 * 4 - 1000
 
 
 TRANSPOSED = [

@@ -21,6 +21,7 @@ WINDOWS = [
     ),
     ((1, 2, 4, 5, 3), {"kernel_shape": [2, 3, 1], "auto_pad": "SAME_LOWER"}),
     ((2, 2, 3, 4), {"kernel_shape": [3, 4]}),
+    ((1, 2, 45, 40), {"kernel_shape": [5, 4], "strides": [2, 3], "dilations": [9, 11], "pads": [2, 0, 1, 3]}),
 ]
 
 
@@ -46,6 +47,14 @@ def test_pooling_and_its_gradient(op, more, shape, window):
 def test_other_windows_and_their_gradients(op, attributes):
     assert_matches_onnxruntime(*one_node(op, normal(2, 5, 3, 2), **attributes))
     assert_gradients_match_differences(*one_node(op, normal(2, 5, 3, 2, dtype="float64"), **attributes))
+
+
+def test_the_first_of_equal_maxima_in_a_large_window_takes_the_gradient():
+    x = np.zeros((1, 1, 41, 40), np.float32)
+    x[0, 0, [3, 3, 9], [30, 35, 2]] = 1
+    model, feeds = one_node("MaxPool", x, kernel_shape=[40, 40])
+    gradient = ipusim.Session(model, gradients=["x0"], tiles=3).run(feeds)["x0.grad"]
+    assert (np.argwhere(gradient).tolist(), gradient.sum()) == ([[0, 0, 3, 30]], 2)
 
 
 @pytest.mark.parametrize("tiles", [1, 3, None])
