@@ -67,6 +67,7 @@ transposing = cycles(lambda x: ops.map(expr.exp, x.transpose()), (128, 128))
 summing_rows, summing_columns = (cycles(partial(ops.reduce, operation="sum", axes=n), (48, 960)) for n in (1, 0))
 matmul = partial(cycles, ops.matmul, (256, 256), (256, 256))
 CONV = (2, 32, 16, 16), (32, 32, 3, 3)
+strided = partial(ops.conv, strides=2)
 pooling = cycles(lambda x: ops.pool(x, "max", (3, 3)), (1, 8, 32, 32))
 
 
@@ -155,6 +156,12 @@ EFFECTS = {
     "matrix.load_bytes_per_cycle": (matmul(), FALLS),
     "matrix.line_cycles": (cycles(ops.conv, *CONV), RISES),
     "matrix.vector_cycles": (cycles(ops.matmul, (512, 4, 2), (512, 2, 4)), RISES),
+    "matrix.gather_cycles": (cycles(strided, (2, 3, 32, 32), (16, 3, 3, 3)), RISES),
+    "matrix.strided_channels": (cycles(strided, (2, 8, 32, 32), (16, 8, 3, 3)), RISES),
+    "matrix.patches_bytes": (
+        lambda target: profile(target, weights_gradient, (2, 32, 64, 64), CONV[1]).memory.max_tile_bytes,
+        RISES,
+    ),
     "matrix.unroll_bytes_per_cycle": (cycles(weights_gradient, *CONV), FALLS),
     **{
         f"matrix.{mode}.{name}": (workload, effect)
