@@ -159,7 +159,7 @@ EFFECTS = {
     "matrix.gather_cycles": (cycles(strided, (2, 3, 32, 32), (16, 3, 3, 3)), RISES),
     "matrix.strided_channels": (cycles(strided, (2, 8, 32, 32), (16, 8, 3, 3)), RISES),
     "matrix.patches_bytes": (
-        lambda target: profile(target, weights_gradient, (2, 32, 64, 64), CONV[1]).memory.max_tile_bytes,
+        lambda target: profile(target.with_tiles(1), weights_gradient, (1, 32, 24, 24), CONV[1]).memory.max_tile_bytes,
         RISES,
     ),
     "matrix.unroll_bytes_per_cycle": (cycles(weights_gradient, *CONV), FALLS),
