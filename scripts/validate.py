@@ -15,6 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 Row = dict[str, str]
+#: Values of the model come from the first. The second were known when its formulas were chosen, and the third were not.
+PARTS = FITTED, IN_VIEW, SET_ASIDE = "fitted", "in view", "set aside"
 
 
 class Score(NamedTuple):
@@ -22,8 +24,8 @@ class Score(NamedTuple):
     group: str
     #: Above 0, ipusim's figure is the higher.
     error: float
-    #: Whether no value of the model was fitted to it.
-    is_aside: bool
+    #: One of `PARTS`.
+    part: str
     #: For a whole model, how full its fullest tile is.
     fullest: float | None = None
 
@@ -34,23 +36,22 @@ class Group(NamedTuple):
     kinds: tuple[str, ...]
     #: The median, the 90th percentile and the worst.
     aims: tuple[float | None, float | None, float | None]
+    #: The median and the worst, of all its rows.
     limits: tuple[float, float]
 
 
 GROUPS = {
-    "Inference": Group(("inference",), (0.10, None, 0.20), (1, 1)),
-    "Decoding": Group(("decode",), (0.20, None, 0.35), (1, 1)),
-    "Training": Group(("training",), (0.15, None, 0.35), (1, 1)),
-    "Recurrent layers and embeddings": Group(("simulator",), (0.15, None, 0.35), (1, 1)),
-    "Matmuls and dense layers": Group(("gemm", "fc"), (0.04, 0.15, 0.50), (1, 1)),
-    "Convolutions": Group(("conv",), (0.04, 0.15, 0.50), (1, 1)),
-    "Reductions and pools": Group(("reduce", "pool"), (0.10, 0.20, 0.50), (1, 1)),
-    "Memory": Group(("memory",), (0.10, None, None), (1, 1)),
-    "Small programs on hardware": Group(("hardware",), (None, None, None), (1, 1)),
+    "Inference": Group(("inference",), (0.10, None, 0.20), (0.11, 0.23)),
+    "Decoding": Group(("decode",), (0.20, None, 0.35), (0.36, 0.39)),
+    "Training": Group(("training",), (0.15, None, 0.35), (0.11, 0.15)),
+    "Recurrent layers and embeddings": Group(("simulator",), (0.15, None, 0.35), (0.08, 0.16)),
+    "Matmuls and dense layers": Group(("gemm", "fc"), (0.04, 0.15, 0.50), (0.045, 0.72)),
+    "Convolutions": Group(("conv",), (0.04, 0.15, 0.50), (0.045, 0.30)),
+    "Reductions and pools": Group(("reduce", "pool"), (0.10, 0.20, 0.50), (0.09, 0.39)),
+    "Memory": Group(("memory",), (0.10, None, None), (0.09, 0.50)),
+    "Small programs on hardware": Group(("hardware",), (None, None, None), (0.01, 0.09)),
 }
 _GROUP_OF = {kind: name for name, group in GROUPS.items() for kind in group.kinds}
-#: The rows outside PopLibs' table from which a value of the model comes.
-FITTED = ("add_", "embedding_")
 
 
 def read(path: Path) -> list[Row]:
@@ -67,8 +68,9 @@ def score_operator(folder: Path, row: Row) -> list[Score]:
     sys.dont_write_bytecode = True
     errors = runpy.run_path(str(folder / "score.py"))["errors"]([row])
     if "source" in row:
-        return [Score(row["name"], _GROUP_OF["hardware"], errors[row["kind"]][0], not row["name"].startswith(FITTED))]
-    return [Score(row["name"], _GROUP_OF[kind], signed[0], is_set_aside(row)) for kind, signed in errors.items()]
+        return [Score(row["name"], _GROUP_OF["hardware"], errors[row["kind"]][0], FITTED)]
+    part = SET_ASIDE if is_set_aside(row) else FITTED
+    return [Score(row["name"], _GROUP_OF[kind], signed[0], part) for kind, signed in errors.items()]
 
 
 def score_system(folder: Path, row: Row) -> list[Score]:
@@ -77,7 +79,7 @@ def score_system(folder: Path, row: Row) -> list[Score]:
     with tempfile.TemporaryDirectory() as scratch:
         summary, error = runpy.run_path(str(folder / "score_systems.py"))["estimate"](row, Path(scratch))
     fullest = summary["memory"]["max_tile_bytes"] / summary["memory"]["tile_capacity"]
-    return [Score(row["name"], _GROUP_OF[row["kind"]], error, not row["name"].startswith(FITTED), fullest)]
+    return [Score(row["name"], _GROUP_OF[row["kind"]], error, FITTED if row["model"] == "embedding" else IN_VIEW, fullest)]
 
 
 def figures(scores: Sequence[Score]) -> list[float]:
@@ -88,13 +90,12 @@ def table(scores: Sequence[Score]) -> Iterator[str]:
     yield f"{'':32}{'part':>10}{'rows':>5}{'median':>8}{'p90':>8}{'worst':>8}"
     for name, group in GROUPS.items():
         own = [each for each in scores if each.group == name]
-        parts = {"fitted": [x for x in own if not x.is_aside], "set aside": [x for x in own if x.is_aside]}
-        for part, members in (parts | {"all": own} if all(parts.values()) else parts).items():
-            if members:
-                found = figures(members)
-                is_out = any(aim is not None and figure > aim for figure, aim in zip(found, group.aims, strict=True))
-                cells = "".join(f"{figure:8.1%}" for figure in found)
-                yield f"{name:32}{part:>10}{len(members):5}{cells}{'  past its aim' * is_out}"
+        parts = {part: members for part in PARTS if (members := [each for each in own if each.part == part])}
+        for part, members in (parts | {"all": own} if len(parts) > 1 else parts).items():
+            found = figures(members)
+            is_out = any(aim is not None and figure > aim for figure, aim in zip(found, group.aims, strict=True))
+            cells = "".join(f"{figure:8.1%}" for figure in found)
+            yield f"{name:32}{part:>10}{len(members):5}{cells}{'  past its aim' * is_out}"
 
 
 def plot(scores: Sequence[Score], path: Path) -> None:
@@ -102,10 +103,10 @@ def plot(scores: Sequence[Score], path: Path) -> None:
 
     figure, panel = plt.subplots(figsize=(9, 4.6), layout="constrained")
     names, random = list(GROUPS), np.random.default_rng(0)
-    for is_aside, label, style in ((False, "Fitted", {"color": "0.7"}), (True, "Set aside", {"color": "C0"})):
-        own = [each for each in scores if each.is_aside == is_aside]
+    for part, colour in zip(PARTS, ("0.7", "C1", "C0"), strict=True):
+        own = [each for each in scores if each.part == part]
         heights = [names.index(each.group) for each in own] + random.uniform(-0.25, 0.25, len(own))
-        panel.plot([100 * each.error for each in own], heights, "o", markersize=4, label=label, **style)
+        panel.plot([100 * each.error for each in own], heights, "o", markersize=4, label=part.capitalize(), color=colour)
     panel.axvspan(-10, 10, color="0.93", zorder=0, label="Within 10%")
     panel.set(yticks=range(len(names)), yticklabels=names, xlabel="Error of ipusim against the published figure, in %")
     panel.invert_yaxis()

@@ -124,7 +124,8 @@ def test_sizes_count_codes_and_scales_but_no_tables(name, parameters, weight_byt
     with ipusim.GenerationSession(DATA / f"{name}.onnx", context=16, precision="float32", tiles=8) as session:
         found = session.estimate()
     assert (found.parameters, found.weight_bytes, found.cache_bytes) == (parameters, weight_bytes, cache_bytes)
-    assert [step.name for step in found.decode.steps].count("update") == 2  # One for each layer.
+    updates = [step for step in found.decode.steps if step.name == "update"]
+    assert sum(len(step.shares) for step in updates) == 4  # Those of a layer's keys and values may be one step.
 
 
 @pytest.mark.parametrize(
