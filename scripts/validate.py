@@ -44,7 +44,7 @@ GROUPS = {
     "Inference": Group(("inference",), (0.10, None, 0.20), (0.11, 0.23)),
     "Decoding": Group(("decode",), (0.20, None, 0.35), (0.36, 0.39)),
     "Training": Group(("training",), (0.15, None, 0.35), (0.11, 0.15)),
-    "Recurrent layers and embeddings": Group(("simulator",), (0.15, None, 0.35), (0.08, 0.16)),
+    "Recurrent layers and embeddings": Group(("simulator",), (0.15, None, 0.35), (0.06, 0.10)),
     "Matmuls and dense layers": Group(("gemm", "fc"), (0.04, 0.15, 0.50), (0.045, 0.72)),
     "Convolutions": Group(("conv",), (0.04, 0.15, 0.50), (0.045, 0.30)),
     "Reductions and pools": Group(("reduce", "pool"), (0.10, 0.20, 0.50), (0.09, 0.39)),
@@ -79,7 +79,9 @@ def score_system(folder: Path, row: Row) -> list[Score]:
     with tempfile.TemporaryDirectory() as scratch:
         summary, error = runpy.run_path(str(folder / "score_systems.py"))["estimate"](row, Path(scratch))
     fullest = summary["memory"]["max_tile_bytes"] / summary["memory"]["tile_capacity"]
-    return [Score(row["name"], _GROUP_OF[row["kind"]], error, FITTED if row["model"] == "embedding" else IN_VIEW, fullest)]
+    return [
+        Score(row["name"], _GROUP_OF[row["kind"]], error, FITTED if row["model"] == "embedding" else IN_VIEW, fullest)
+    ]
 
 
 def figures(scores: Sequence[Score]) -> list[float]:
@@ -106,7 +108,9 @@ def plot(scores: Sequence[Score], path: Path) -> None:
     for part, colour in zip(PARTS, ("0.7", "C1", "C0"), strict=True):
         own = [each for each in scores if each.part == part]
         heights = [names.index(each.group) for each in own] + random.uniform(-0.25, 0.25, len(own))
-        panel.plot([100 * each.error for each in own], heights, "o", markersize=4, label=part.capitalize(), color=colour)
+        panel.plot(
+            [100 * each.error for each in own], heights, "o", markersize=4, label=part.capitalize(), color=colour
+        )
     panel.axvspan(-10, 10, color="0.93", zorder=0, label="Within 10%")
     panel.set(yticks=range(len(names)), yticklabels=names, xlabel="Error of ipusim against the published figure, in %")
     panel.invert_yaxis()

@@ -9,7 +9,7 @@ from ipusim.kernels.window import Sliding, count_taps, window_cycles
 from ipusim.layout.boxes import column
 from ipusim.layout.mappings import ceil_div, piece_shape
 from ipusim.layout.memo import memo
-from ipusim.planning.grids import Limits, best_block, combining, even_grids, nearest
+from ipusim.planning.grids import Limits, best_block, combining, even_grids
 from ipusim.scheduler.costs.steps import exchange_cycles
 
 
@@ -59,14 +59,15 @@ def plan_lookup(
     combine_cycles, combine_bytes = combining(target, outputs, parts[0], dtype)
     cycles = exchange_cycles(target, received_bytes, sent_bytes) + lookup_cycles(target, outer * indices, inner * size)
     memory_bytes = outputs * size + np.maximum(received_bytes, combine_bytes)
-    return _leanest(limits, lengths, parts, cycles + combine_cycles, memory_bytes, table_bytes * (parts[2] > 1))
+    return _with_few_copies(limits, lengths, parts, cycles + combine_cycles, memory_bytes, table_bytes * (parts[2] > 1))
 
 
-def _leanest(limits: Limits, lengths: Ints, parts: Ints, cycles: Cycles, memory_bytes: Cycles, copied: Array) -> Shape:
-    """Tiles that share out the indices each need a copy of their rows, of `copied` bytes. As in PopLibs, that is
-    done only as far as it saves memory.
-    """
-    allowed = (copied == 0) | nearest(memory_bytes, np.ones(len(cycles), bool))
+def _with_few_copies(
+    limits: Limits, lengths: Ints, parts: Ints, cycles: Cycles, memory_bytes: Cycles, copied_bytes: Array
+) -> Shape:
+    """Tiles that share out the indices each need a copy of their rows. Those are small, unless nothing else fits."""
+    least_bytes = copied_bytes.min(where=memory_bytes <= limits.temporary_bytes, initial=copied_bytes.max())
+    allowed = copied_bytes <= max(limits.target.lookup.copied_bytes, least_bytes)
     return best_block(limits, lengths[:, allowed], parts[:, allowed], cycles[allowed], memory_bytes[allowed])
 
 
@@ -113,4 +114,4 @@ def plan_scatter(sizes: Shape, dtype: DType, limits: Limits, *, shared_indices: 
     # Replacements have no partials to combine. In parts they take a scatter, a lookup and a map.
     cycles = (cycles + combine_cycles) * np.where(replaces & (parts[0] > 1), 3, 1)
     memory_bytes = received_bytes + table_bytes + combine_bytes
-    return _leanest(limits, lengths, parts, cycles, memory_bytes, table_bytes * (parts[0] > 1))
+    return _with_few_copies(limits, lengths, parts, cycles, memory_bytes, table_bytes * (parts[0] > 1))

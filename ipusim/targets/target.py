@@ -116,6 +116,7 @@ class Window:
 class Lookup:
     index_cycles: float
     serial_index_cycles: float
+    copied_bytes: int
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,8 @@ _LEAST_PIECES = 8
 _MOST_WASTE = 3
 # A tile receives all that its windows span, so from this dilation on their gaps are taken out first.
 _WIDE_DILATION = 32
+# That cuts the field up, so it is done only if the parts stay this long, or if a tile could hardly hold one window.
+_LEAST_STEPS, _WIDE_WINDOW = 4, 1 << 14
 
 
 @dataclass(frozen=True)
@@ -197,7 +199,10 @@ def _convolve_in_pieces(x: Tensor, w: Tensor, sliding: tuple[Sliding, ...], padd
         start, piece = pieces * step - before, replace(window, taps=rest)
         x, w = framed(x, place, start, start + piece.span(outputs)), w.slice(place, pieces * taps)
         return map(operator.add, y, _convolve_in_pieces(x, w, replaced(sliding, axis, piece), unpadded))
-    return _convolve_without_gaps(x, w, sliding, padding)
+    gaps = (window.dilation * (window.dilation >= _WIDE_DILATION) for window in sliding)
+    is_long = all(outputs >= _LEAST_STEPS * gap for gap, outputs in zip(gaps, field, strict=True))
+    is_wide = math.prod(window.extent for window in sliding) >= _WIDE_WINDOW
+    return (_convolve_without_gaps if is_long or is_wide else _convolve)(x, w, sliding, padding)
 
 
 def _convolve_without_gaps(x: Tensor, w: Tensor, sliding: tuple[Sliding, ...], padding: Padding) -> Tensor:

@@ -55,7 +55,7 @@ def fused(tasks: list[Task], kept: Collection[Variable], mappings: Mappings, tar
         for variable in dict.fromkeys(task.reads):
             source = producer_of(variable, position)
             if source is not None and (
-                joined := _joined(alive[source].vertices[0], task.vertices, mappings, target.tiles)
+                joined := _fusion_of(alive[source].vertices[0], task.vertices, mappings, target.tiles)
             ):
                 producer = alive.pop(source)
                 for read in producer.reads:
@@ -79,10 +79,13 @@ def weighed(task: Task, target: Target) -> Shares:
     return ((task.shares[0][0], float(kernel_cycles(task.vertices, target).max()) + 1),)
 
 
-def _joined(
+def _fusion_of(
     producer: Vertices, consumers: tuple[Vertices, ...], mappings: Mappings, tiles: int
 ) -> tuple[Vertices, ...] | None:
     first = consumers[0]
+    kernels = producer.kernel, first.kernel
+    if any(isinstance(each, Reduce) for each in kernels) and (producer.work.transposed or first.work.transposed):
+        return None  # A reduction reads its operands in the order in which they lie.
     if isinstance(producer.kernel, Map) and all(isinstance(each.kernel, Reduce) for each in consumers):
         return _before_reduction(producer, producer.kernel, consumers, mappings, tiles)
     if len(consumers) > 1 or not isinstance(first.kernel, Map) or first.boxes != producer.boxes:

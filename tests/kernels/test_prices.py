@@ -109,6 +109,17 @@ def test_a_map_pays_for_a_rearrangement_where_the_innermost_axis_moves(function)
     )
 
 
+def test_fusion_into_a_reduction_does_not_hide_a_transposition():
+    def cycles(order):
+        def build(graph):
+            x, z = (graph.input(name, (128, 128)) for name in "xz")
+            graph.output("y", ops.reduce(ops.map(lambda x, z: x * z, x.transpose(order), z), "sum", 1))
+
+        return ipusim.estimate(build, tiles=1, fuse=True).cycles.total
+
+    assert cycles((1, 0)) > cycles((0, 1)) + 128 * 128 * 4 / 8
+
+
 def test_a_transposed_operand_that_is_broadcast_is_rearranged_once():
     plain = compute_cycles(ops.add, (50, 32, 32), (32, 32))
     transposed = compute_cycles(lambda x, y: ops.add(x, y.transpose()), (50, 32, 32), (32, 32))

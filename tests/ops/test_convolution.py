@@ -1,6 +1,7 @@
 """Transposed and deformable convolutions, integer products, and the gradients of convolutions."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -91,6 +92,7 @@ def test_the_gradients_of_a_strided_convolution_do_little_more_than_its_own_work
     assert with_w.cycles.total < 2.5 * forward.cycles.total
 
 
+@mock.patch("ipusim.ops.primitives.convolution._WIDE_WINDOW", 1)
 @settings(max_examples=examples(60))
 @given(randoms, st.sampled_from(["Conv", "ConvTranspose"]))
 def test_long_and_widely_dilated_windows_and_their_gradients(random, op):

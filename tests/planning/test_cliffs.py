@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ipusim
+from support.chips import text_model
 from support.effort import examples
 from support.nodes import one_node
 
@@ -96,3 +97,21 @@ def test_a_large_dilated_pool_fits(taps, dilation):
 )
 def test_a_wide_dilation_costs_little_more_than_none(shapes, dilations):
     assert estimated("Conv", shapes, dilations=dilations).cycles.total < 2 * estimated("Conv", shapes).cycles.total
+
+
+def test_a_dilation_of_half_the_field_is_no_cliff():
+    shapes = [(1, 256, 65, 65), (256, 256, 3, 3)]
+    narrower, wider = (estimated("Conv", shapes, dilations=[gap] * 2, pads=[gap] * 4).cycles.total for gap in (31, 32))
+    assert wider < 1.2 * narrower
+
+
+@pytest.mark.parametrize("reduction", ["none", "add"])
+@pytest.mark.parametrize("table", [(128, 2048), (1000, 200), (50_000, 64)])
+def test_more_indices_are_never_cheaper(table, reduction):
+    def cycles(count):
+        text = f"""g (float16{list(table)} t, int64[{count}, 1] i, float16[{count}, {table[1]}] u) => (float16[] y) {{
+            y = ScatterND <reduction = "{reduction}"> (t, i, u) }}"""
+        return ipusim.estimate(text_model(text)).cycles.total
+
+    found = [cycles(count) for count in (15, 150, 1500, 15_000, 150_000)]
+    assert found == sorted(found)

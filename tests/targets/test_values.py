@@ -176,6 +176,7 @@ EFFECTS = {
     "window.tap_cycles": (pooling, RISES),
     "window.vector_cycles": (pooling, RISES),
     "lookup.index_cycles": (model_cycles(EMBEDDING, (100, 8)), RISES),
+    "lookup.copied_bytes": (model_cycles(EMBEDDING, (384, 4)), FALLS),
     "lookup.serial_index_cycles": (model_cycles(EMBEDDING, (100, 8), gradients=["w"]), RISES),
     **{
         f"code.{name}_bytes": (lambda target: moving(target, [0, 1], [1, 0]).memory.max_tile_bytes, RISES)
