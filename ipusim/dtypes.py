@@ -92,7 +92,12 @@ def largest(dtype: DType) -> float:
     """The greatest finite value."""
     if not is_float(dtype):
         return extremes(dtype)[1]
-    return float((_ml_dtypes() if dtype.name in _EXTRA_FLOATS else np).finfo(dtype).max)
+    return float(float_limits(dtype).max)
+
+
+def float_limits(dtype: DType) -> "np.finfo[Any]":
+    limits: np.finfo[Any] = (_ml_dtypes() if dtype.name in _EXTRA_FLOATS else np).finfo(dtype)
+    return limits
 
 
 def saturate(values: Array, dtype: DType) -> Array:

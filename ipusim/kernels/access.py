@@ -1,4 +1,4 @@
-"""Reads and writes a window of a view, from a group's own slabs and the messages that it was sent."""
+"""Says where a window of a view lies, in a group's own slabs and the messages that it was sent."""
 
 from __future__ import annotations
 
@@ -45,30 +45,12 @@ class Access:
         assert found == math.prod(shape), "a vertex reaches for elements that its tile neither owns nor was sent"
         return Access(shape, view.storage, pieces)
 
-    def in_place(self, buffers: Buffers) -> Array | None:
-        """The window as a view of the one buffer that holds all of it, if NumPy can express that."""
-        if len(self.pieces) != 1 or len(self.pieces[0][2].blocks) != 1:
-            return None
-        source, holder, copies = self.pieces[0]
-        try:
-            return copies.blocks[0][1].of(_buffer(buffers, source, holder)).reshape(self.shape, copy=False)
-        except ValueError:
-            return None
-
     def gather(self, buffers: Buffers) -> Array:
         """The window as a new array."""
         window = np.empty(math.prod(self.shape), self.dtype)
         for source, holder, copies in self.pieces:
             copies.read(window, _buffer(buffers, source, holder))
         return window.reshape(self.shape)
-
-    def read(self, buffers: Buffers) -> Array:
-        window = self.in_place(buffers)
-        return self.gather(buffers) if window is None else window
-
-    def scatter(self, window: Array, buffers: Buffers) -> None:
-        for source, holder, copies in self.pieces:
-            copies.write(window.reshape(-1), _buffer(buffers, source, holder))
 
 
 def _as_stored(source: Variable | Fill, storage: DType) -> Variable | Fill:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from ipusim.dtypes import Array, DType, Shape
 from ipusim.kernels.elementwise import Map
 from ipusim.kernels.formula import Formula
-from ipusim.kernels.vertices import Cycles, Kernel, Work
+from ipusim.kernels.vertices import Cycles, NumpyKernel, Work
 from ipusim.targets import Target
 
 
 @dataclass(frozen=True)
-class Reinterpret(Kernel):
+class Reinterpret(NumpyKernel):
     """It is no formula, since those widen narrow floats, which changes the bits of a NaN. It costs a copy."""
 
     source: DType

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from ipusim.dtypes import Array, DType, Shape
+from ipusim.dtypes import DType
+from ipusim.jit.routines import Recorder
 from ipusim.kernels import expr
 from ipusim.kernels.elementwise import Map, copy_vertices
 from ipusim.kernels.formula import Formula
-from ipusim.kernels.vertices import Cycles, Kernel, Vertices, Work
+from ipusim.kernels.vertices import Cycles, Kernel, Slab, Vertices, Work
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.mappings import one_piece
 from ipusim.layout.shares import Group
@@ -58,7 +59,7 @@ class Collective(Kernel):
         """Those of a member's share. The first member's are the largest, and the last one's the smallest."""
         return one_piece(boxes, member, self.members) if self.is_in_pieces else boxes
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
+    def record(self, recorder: Recorder, slab: Slab) -> None:
         raise AssertionError("a run has each member's own vertices")
 
     def cycles(self, target: Target, work: Work) -> Cycles:

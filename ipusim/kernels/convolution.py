@@ -1,32 +1,23 @@
 """Convolution kernels: each tile unrolls its block of the input into patches, and multiplies them as a matrix."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from ipusim.dtypes import Array, DType, Ints, Shape, device_bytes, is_float
-from ipusim.kernels.matrix import (
-    Run,
-    inner_lengths,
-    matmul_cycles,
-    multiply,
-    packed,
-    product_cycles,
-    product_type,
-    runs,
-)
-from ipusim.kernels.moving import converted
-from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work, by_tile
+from ipusim.jit.products import Factor
+from ipusim.jit.regions import Region
+from ipusim.jit.routines import Recorder
+from ipusim.kernels.matrix import Factors, Product, inner_lengths, matmul_cycles, product_cycles
+from ipusim.kernels.vertices import Cycles, Reach, Reaches, Work, by_tile
 from ipusim.kernels.window import Sliding, count_taps
 from ipusim.targets import Target
 
 
 @dataclass(frozen=True)
-class _Blocked(Kernel):
+class _Blocked(Product):
     """The sizes of a tile's block. `field` is that of the convolution's output."""
 
     batch: int
@@ -36,48 +27,16 @@ class _Blocked(Kernel):
     sliding: tuple[Sliding, ...]
     patches_bytes: int
 
-    pointwise = False
-
     @property
     def scratch_bytes(self) -> int:
         return self.patches_bytes
 
-    def _regions(self, sizes: Shape) -> list[tuple[Run, ...]]:
-        """The grids of equal blocks that cover a batch and field. The batch is an axis with a window of one."""
-        return list(itertools.product(*map(runs, sizes, (self.batch, *self.field))))
-
-    def _patches(self, x: Array, c: Run, region: Sequence[Run]) -> Array:
-        """Unrolls each tile's block of x (group, channel, batch, *field).
-
-        The result is (channel's part, group, *block of the field, 1, channel and tap, position).
-        """
-        sliding = (Sliding(), *self.sliding)
-        x = x[:, c.span, *(slice(run.start * axis.stride, None) for run, axis in zip(region, sliding, strict=True))]
-        moves = [stride * axis.stride for stride, axis in zip(x.strides[2:], sliding, strict=True)]
-        axes = [
-            (c.number, x.strides[1] * c.length),
-            (len(x), x.strides[0]),
-            *((run.number, move * run.length) for run, move in zip(region, moves, strict=True)),
-            (c.length, x.strides[1]),
-            *((axis.taps, stride * axis.dilation) for stride, axis in zip(x.strides[2:], sliding, strict=True)),
-            *((run.length, move) for run, move in zip(region, moves, strict=True)),
-        ]
-        shape, strides = zip(*axes, strict=True)
-        blocks, positions = [run.number for run in region], math.prod(run.length for run in region)
-        unrolled = (c.number, len(x), *blocks, 1, c.length * count_taps(sliding), positions)
-        return packed(as_strided(x, shape, strides), unrolled, x.dtype)
-
-
-def _by_block(y: Array, f: Run, region: Sequence[Run]) -> Array:
-    """A view of (part, group, filter, batch, *field) as (part, group, *block, filter's block, filter, *position)."""
-    split = [size for run in (f, *region) for size in run.shape]
-    y = y[:, :, f.span, *(run.span for run in region)].reshape(*y.shape[:2], *split)
-    return y.transpose(0, 1, *range(4, y.ndim, 2), 2, 3, *range(5, y.ndim, 2))
-
-
-def _as_matrices(blocks: Array, stacked: int) -> Array:
-    """Without the axes of size 1 among a block's positions, so that one line of the field is a matrix."""
-    return blocks.squeeze(tuple(axis for axis in range(stacked + 1, blocks.ndim - 1) if blocks.shape[axis] == 1))
+    def _windows(self, x: Region, field: Shape) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+        """For x (batch, group, channel, *field), the sizes and strides of (batch, *output's field) and (channel, *taps)."""
+        axes = list(zip(self.sliding, field, x.strides[3:], strict=True))
+        positions = [(size, stride * sliding.stride) for sliding, size, stride in axes]
+        taps = [(sliding.taps, stride * sliding.dilation) for sliding, _, stride in axes]
+        return [x.axis(0), *positions], [x.axis(2), *taps]
 
 
 def is_gathered(target: Target, channels: Ints | int, sliding: Sequence[Sliding]) -> Array:
@@ -126,20 +85,11 @@ class Convolution(_Blocked):
         field = [sliding.reach(4 + axis) for axis, sliding in enumerate(self.sliding)]
         return (Reach(1), Reach(2), channels, *field), (Reach(2), Reach(3), channels, *[None] * len(field))
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
-        (x, w), (out,) = inputs, outputs
-        groups, dtype = len(w), product_type(x, w, self.channels * count_taps(self.sliding))
-        x, out = np.moveaxis(converted(x, dtype), 0, 2), np.moveaxis(out, 1, 3)
-        for c in runs(x.shape[1], self.channels):
-            filters = []
-            for f in runs(w.shape[1], self.filters):
-                weights = w[:, f.span, c.span].reshape(groups, *f.shape, c.number, -1).transpose(3, 0, 1, 2, 4)
-                shape = (c.number, groups, *[1] * (1 + len(self.field)), *weights.shape[2:])
-                filters.append((f, packed(weights, shape, dtype)))
-            for region in self._regions(out.shape[3:]):
-                patches = self._patches(x, c, region)
-                for f, weights in filters:
-                    multiply(weights, patches, _as_matrices(_by_block(out[c.blocks], f, region), weights.ndim - 2))
+    def factors(self, recorder: Recorder, inputs: Sequence[Region], out: Region) -> Factors:
+        x, w = inputs
+        positions, taps = self._windows(x, out.shape[3:])
+        patches = Factor(x.with_axes([x.axis(1), *positions, *taps]), len(positions))
+        return Factors(Factor(w, 1), patches, (self.channels, *w.shape[3:]), (1, 2, 0, *range(3, out.ndim)))
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         tiles, start, stop = work.boxes.corners(work.shape)
@@ -188,24 +138,16 @@ class WeightsGradient(_Blocked):
         groups, filters, channels = (Reach(1 + len(field) + axis) for axis in range(3))
         return (batch, groups, channels, *halos), (batch, groups, filters, *field)
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
-        (x, dy), (out,) = inputs, outputs
-        dtype, summed = product_type(x, dy, self.batch * math.prod(self.field)), 1 + len(self.field)
-        x, dy = np.moveaxis(converted(x, dtype), 0, 2), np.moveaxis(dy, 0, 2)
-        for region in self._regions(dy.shape[2:]):
-            blocks, positions = [run.number for run in region], math.prod(run.length for run in region)
-            filters = [
-                (f, packed(_by_block(dy[None], f, region), (1, len(x), *blocks, *f.shape, positions), dtype))
-                for f in runs(dy.shape[1], self.filters)
-            ]
-            for c in runs(x.shape[1], self.channels):
-                patches = self._patches(x, c, region).swapaxes(-2, -1)
-                for f, changes in filters:
-                    partials = out[*(run.blocks for run in region), :, f.span, c.span]
-                    partials = partials.reshape(
-                        *partials.shape[: summed + 1], *f.shape, *c.shape, *out.shape[summed + 3 :]
-                    )
-                    multiply(changes, patches, np.moveaxis(partials, (summed + 3, summed), (0, 1)))
+    @property
+    def part_axes(self) -> int:
+        return 1 + len(self.field)
+
+    def factors(self, recorder: Recorder, inputs: Sequence[Region], out: Region) -> Factors:
+        x, dy = inputs
+        positions, taps = self._windows(x, dy.shape[3:])
+        patches = Factor(x.with_axes([x.axis(1), *taps, *positions]), len(taps))
+        changes = Factor(dy.only(1, 2, 0, *range(3, dy.ndim)), 1)
+        return Factors(changes, patches, (self.batch, *self.field), range(out.ndim))
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         tiles, start, stop = work.boxes.corners(work.shape)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ipusim.dtypes import Array, Ints, Shape
-from ipusim.kernels.moving import copy
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.memo import memo
 from ipusim.layout.regions import elements, meet
@@ -16,7 +15,6 @@ from ipusim.layout.regions import elements, meet
 # Past this many blocks, one pass with an index array is quicker than a call for each, unless the blocks are large.
 _MAX_BLOCKS = 100
 _LARGE_BLOCK_ELEMENTS = 1024
-_FEW_BLOCKS = 4
 
 
 class Strided(NamedTuple):
@@ -31,7 +29,7 @@ class Strided(NamedTuple):
         return np.ndarray(self.shape, buffer.dtype, buffer, self.offset * size, [step * size for step in self.strides])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Copies:
     """Pairs places in a window with places in a store: as strided blocks or, on the slow path, as index arrays."""
 
@@ -43,13 +41,13 @@ class Copies:
         if self.indices:
             window[self.indices[0]] = store[self.indices[1]]
         for in_window, in_store in self.blocks:
-            copy(in_window.of(window), in_store.of(store))
+            in_window.of(window)[...] = in_store.of(store)
 
     def write(self, window: Array, store: Array) -> None:
         if self.indices:
             store[self.indices[1]] = window[self.indices[0]]
         for in_window, in_store in self.blocks:
-            copy(in_store.of(store), in_window.of(window))
+            in_store.of(store)[...] = in_window.of(window)
 
     def places(self) -> Ints:
         """The place in the store of each element of a window that these copies fill."""
@@ -85,7 +83,7 @@ def copies_between(wanted: Boxes, stored: Boxes) -> dict[int, Copies]:
 
 def _copies(lengths: Ints, offsets: Ints, strides: Ints) -> Copies:
     """`offsets` and `strides` have the window's first and the store's second."""
-    while (before := lengths.shape[1]) > _FEW_BLOCKS:
+    while (before := lengths.shape[1]) > 1:
         lengths, offsets, strides = _stacked(lengths, offsets, strides)
         if 2 * lengths.shape[1] > before:
             break

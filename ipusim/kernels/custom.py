@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from ipusim.dtypes import Array, Shape, compute_type, is_float
 from ipusim.errors import Error
-from ipusim.kernels.vertices import Cycles, Kernel, Work
+from ipusim.kernels.vertices import Cycles, NumpyKernel, Work
 from ipusim.targets import Target
 
 
@@ -32,7 +32,7 @@ class Vertex:
 
 
 @dataclass(frozen=True)
-class Custom(Kernel):
+class Custom(NumpyKernel):
     """The last axis of each operand numbers the vertices."""
 
     vertex: Vertex

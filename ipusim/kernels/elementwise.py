@@ -1,18 +1,18 @@
 """The map kernel: a formula applied to each element. A copy is the formula that does nothing."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, device_bytes, is_float
-from ipusim.kernels.formula import Formula
-from ipusim.kernels.moving import copy
+from ipusim.dtypes import FLOAT16, Array, DType, Ints, device_bytes, is_float
+from ipusim.jit.loops import record_copy, record_map
+from ipusim.jit.regions import Region
+from ipusim.jit.routines import Recorder
+from ipusim.jit.spares import Shelf, Spares
+from ipusim.kernels.formula import Formula, unchanged
 from ipusim.kernels.rates import streaming_cycles
-from ipusim.kernels.rounding import Rounder
-from ipusim.kernels.threads import Chunk, chunks, share
-from ipusim.kernels.vertices import Cycles, Kernel, Vertices, Work
+from ipusim.kernels.vertices import Cycles, Kernel, Slab, Vertices, Work
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import View
 from ipusim.targets import Target
@@ -57,17 +57,16 @@ class Map(Kernel):
     def code(self) -> object:
         return tuple(step.function for step in self.formula.operations)
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
-        self._map(inputs, outputs[0], None)
+    @property
+    def may_overwrite(self) -> bool:
+        return True
 
-    def run_rounding(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape, rounder: Rounder) -> None:
-        self._map(inputs, outputs[0], rounder)
-
-    def _map(self, inputs: Sequence[Array], out: Array, rounder: Rounder | None) -> None:
-        def apply(chunk: Chunk) -> None:
-            self.formula.evaluate([array[chunk] for array in inputs], out[chunk], rounder and rounder.part(chunk))
-
-        share(apply, chunks(out.shape))
+    def record(self, recorder: Recorder, slab: Slab) -> None:
+        (out,), last = slab.outputs, self.formula.instructions[-1]
+        if self.formula.is_copy and (source := slab.inputs[int(last.payload)]).dtype == out.dtype:
+            record_copy(recorder, source, out)
+        else:
+            record_map(recorder, self.formula.stage(slab.inputs, slab.rounder, out), out)
 
     def rounds(self, work: Work) -> bool:
         is_move = self.formula.is_copy and work.input_types == work.output_types
@@ -91,21 +90,28 @@ class Map(Kernel):
         return self.formula.flops * work.boxes.size
 
 
+def evaluated(formula: Formula, operands: Sequence[Array]) -> Array:
+    """For values that are known while compiling. They are vectors of one length."""
+    arrays = [*map(np.ascontiguousarray, operands), np.empty(operands[0].shape if operands else 1, formula.dtype)]
+    *inputs, out = (Region.dense(number, array.dtype, array.shape) for number, array in enumerate(arrays))
+    Map(formula).record(recorder := Recorder(len(arrays)), Slab(inputs, [out]))
+    recorder.finished().run(arrays, Spares(), Shelf())
+    return arrays[-1]
+
+
 def copy_vertices(source: View, destination: View, boxes: Boxes) -> Vertices:
-    return Vertices(_copying(source.dtype), source.shape, boxes, (source,), (destination,))
-
-
-@functools.cache
-def _copying(dtype: DType) -> Map:
-    return Map(Formula.trace(lambda x: x, dtype))
+    return Vertices(Map(unchanged(source.dtype)), source.shape, boxes, (source,), (destination,))
 
 
 @dataclass(frozen=True)
 class Rearrange(Kernel):
     """Transposes a tile's shard in its memory. The order of bytes within a tile is not simulated, only its cost."""
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
-        copy(outputs[0], inputs[0])
+    def record(self, recorder: Recorder, slab: Slab) -> None:
+        record_copy(recorder, slab.inputs[0], slab.outputs[0])
+
+    def rounds(self, work: Work) -> bool:
+        return False
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         return _rearranging_cycles(target, work.elements(target), work.input_types[0])

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import BOOL, FLOAT16, FLOAT32, INT64, Array, DType, compute_type, is_float
+from ipusim.dtypes import BOOL, FLOAT16, FLOAT32, INT64, DType, compute_type, is_float
 from ipusim.errors import Error
+from ipusim.jit.code import Value
+from ipusim.jit.conversions import converted
+from ipusim.jit.loops import Stage
+from ipusim.jit.regions import Region
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.functions import FUNCTIONS
-from ipusim.kernels.moving import assign, converted
 from ipusim.kernels.rates import function_cycles, instruction_cycles, is_integer
-from ipusim.kernels.rounding import Rounder
+from ipusim.kernels.rounding import IEEE, Rounder, Rounding
 from ipusim.targets import Target
 
 ExprFunction = Callable[..., Expr]
@@ -35,24 +39,6 @@ class Instruction(NamedTuple):
         """The value of a literal."""
         assert isinstance(self.payload, bytes)
         return float(np.frombuffer(self.payload, compute_type(self.dtype))[0])
-
-
-class _Step(NamedTuple):
-    """An instruction with what running it needs."""
-
-    instruction: Instruction
-    compute_type: DType
-    #: The function, if it can write straight to the output.
-    ufunc: np.ufunc | None
-    #: The values that no later instruction reads.
-    spent: list[int]
-
-
-def _ufunc(step: Instruction) -> np.ufunc | None:
-    if step.function == "divide" and is_float(step.dtype):
-        return np.divide
-    run = FUNCTIONS[step.function].run if step.function in FUNCTIONS else None
-    return run if isinstance(run, np.ufunc) else None
 
 
 @dataclass(frozen=True)
@@ -179,47 +165,44 @@ class Formula:
             return ("select",)
         return ("cast_float" if is_float(source) and is_float(step.dtype) else "cast_integer",)
 
-    @cached_property
-    def _steps(self) -> list[_Step]:
-        last_use = {argument: n for n, step in enumerate(self.instructions) for argument in step.arguments}
-        return [
-            _Step(
-                step,
-                compute_type(step.dtype),
-                _ufunc(step),
-                [argument for argument in step.arguments if last_use[argument] == number],
-            )
-            for number, step in enumerate(self.instructions)
-        ]
+    def stage(self, operands: Sequence[Region], rounder: Rounder | None = None, out: Region | None = None) -> Stage:
+        """For a loop to apply to these operands, and store in `out` or reduce. `rounder` makes every float16 value."""
+        stores_half = out is not None and out.dtype == FLOAT16
+        literals = [(compute_type(s.dtype), s.payload) for s in self.instructions if isinstance(s.payload, bytes)]
+        steps = tuple(s._replace(payload=b"") if isinstance(s.payload, bytes) else s for s in self.instructions)
+        if not rounder or not (self.narrows or stores_half):
+            return Stage(_Arithmetic(steps), operands, literals)
+        keys = rounder.keys(out.shape) if out else rounder.keys_of_terms(operands[0].shape)
+        return Stage(_Arithmetic(steps, replace(rounder.rounding, seed=0), stores_half), [*operands, *keys], literals)
 
-    def evaluate(self, inputs: Sequence[Array], out: Array | None = None, rounder: Rounder | None = None) -> Array:
-        """Returns the result in its compute type, or stores it in `out`. `rounder` makes every float16 value."""
-        values: dict[int, Array] = {}
-        last = len(self.instructions) - 1
-        is_half = rounder is not None and (self.narrows or (out is not None and out.dtype == FLOAT16))
-        for number, ((function, dtype, arguments, payload), wide, ufunc, spent) in enumerate(self._steps):
-            operands = [values[argument] for argument in arguments]
-            stores = number == last and out is not None and out.dtype == dtype
+
+@dataclass(frozen=True)
+class _Arithmetic:
+    """Writes a formula's code. Formulas that differ only in their literals share it."""
+
+    instructions: tuple[Instruction, ...]
+    rounding: Rounding = IEEE
+    stores_half: bool = False
+
+    def __call__(self, operands: list[Value], literals: list[Value], term: Value) -> Value:
+        values, constants = list[Value](), iter(literals)
+
+        def to_half(value: Value) -> Value:
+            return value if self.rounding.is_ieee else self.rounding.to_half(value, operands[-1:], term, len(values))
+
+        for function, dtype, arguments, payload in self.instructions:
+            taken = [values[argument] for argument in arguments]
             if isinstance(payload, bytes):
-                result = np.frombuffer(payload, wide)
+                values.append(next(constants))
             elif function == "input":
-                result = inputs[payload] if stores else converted(inputs[payload], wide)
-            elif function == "cast" and stores:
-                result = operands[0]
+                values.append(converted(operands[payload], compute_type(dtype)))
             elif function == "cast":
-                narrow = rounder.stream(number)(operands[0]) if rounder and dtype == FLOAT16 else operands[0]
-                result = converted(converted(narrow, dtype), wide)
-            elif rounder and is_half:
-                result = rounder.bounded(function, operands, FUNCTIONS[function].run(*operands))
-            elif ufunc and stores and dtype == wide:
-                stored: Array = ufunc(*operands, out=out)
-                return stored
+                values.append(converted(to_half(taken[0]) if dtype == FLOAT16 else taken[0], dtype))
             else:
-                result = FUNCTIONS[function].run(*operands)
-            values[number] = result
-            # The next result then gets memory that is still in the cache.
-            for argument in spent:
-                values.pop(argument, None)
-        if out is not None:
-            assign(out, rounder(result) if rounder and out.dtype == FLOAT16 else result)
-        return result
+                values.append(self.rounding.bounded(function, taken, FUNCTIONS[function].write(*taken)))
+        return to_half(values[-1]) if self.stores_half else values[-1]
+
+
+@functools.cache
+def unchanged(dtype: DType) -> Formula:
+    return Formula.trace(lambda x: x, dtype)

@@ -11,7 +11,7 @@ from ipusim.errors import Error
 from ipusim.kernels.dealing import UNDEALT, Dealing
 from ipusim.kernels.rates import function_cycles
 from ipusim.kernels.reduce import COMBINE
-from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work, by_tile
+from ipusim.kernels.vertices import Cycles, NumpyKernel, Reach, Reaches, Work, by_tile
 from ipusim.targets import Target
 
 
@@ -36,7 +36,7 @@ def lookup_cycles(target: Target, lookups: Ints, row_bytes: Ints) -> Cycles:
 
 
 @dataclass(frozen=True)
-class Lookup(Kernel):
+class Lookup(NumpyKernel):
     """table (outer, row, inner) at indices (outer or 1, index) gives candidates (rows' part, outer, index, inner).
 
     The part that holds an index's row offers that row. The others offer -0.0, which changes no sum.
@@ -71,7 +71,7 @@ class Lookup(Kernel):
 
 
 @dataclass(frozen=True)
-class Check(Kernel):
+class Check(NumpyKernel):
     """Copies whole numbers, and stops the program at one that is outside [low, high]."""
 
     what: str
@@ -100,7 +100,7 @@ def scatter_cycles(target: Target, table_bytes: Ints, updates: Ints, row_bytes: 
 
 
 @dataclass(frozen=True)
-class Scatter(Kernel):
+class Scatter(NumpyKernel):
     """table (indices' part, outer, row, inner) takes updates (outer, index, inner) at indices (outer or 1, index).
 
     Each part applies its own `part_indices` updates, in order. `operation` is a reduction's, or "replace".
@@ -115,6 +115,10 @@ class Scatter(Kernel):
     dealing: Dealing = UNDEALT
 
     pointwise = False
+
+    @property
+    def may_overwrite(self) -> bool:
+        return True
 
     def reaches(self) -> tuple[Reaches, ...]:
         part, table = Reach(0, self.part_indices, self.part_indices), tuple(map(Reach, range(4)))

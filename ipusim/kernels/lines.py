@@ -8,7 +8,7 @@ import numpy as np
 
 from ipusim.dtypes import FLOAT64, Array, Shape, compute_type, device_bytes, is_float
 from ipusim.kernels.rates import function_cycles
-from ipusim.kernels.vertices import Cycles, Kernel, Work
+from ipusim.kernels.vertices import Cycles, NumpyKernel, Work
 from ipusim.targets import Target
 
 # What each kind of scan does to its running total, and the entries of the target's table that price it.
@@ -30,7 +30,7 @@ def _cycles(target: Target, work: Work, line_cycles: float) -> Cycles:
 
 
 @dataclass(frozen=True)
-class Accumulate(Kernel):
+class Accumulate(NumpyKernel):
     """Running totals, from the first element to the last."""
 
     operation: str
@@ -49,7 +49,7 @@ class Accumulate(Kernel):
 
 
 @dataclass(frozen=True)
-class Sort(Kernel):
+class Sort(NumpyKernel):
     """The first `keep` values in order, with their positions. NaN is largest, and ties go to the lower position.
 
     A vertex that `merges` is given two sorted halves.
@@ -74,7 +74,7 @@ class Sort(Kernel):
 
 
 @dataclass(frozen=True)
-class Determinant(Kernel):
+class Determinant(NumpyKernel):
     """A matrix's determinant or, for its gradient, its cofactors."""
 
     cofactors: bool = False

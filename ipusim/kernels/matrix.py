@@ -1,8 +1,9 @@
 """The matmul kernel, and what convolutions share with it: each tile multiplies one block, and yields partial sums."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -10,21 +11,19 @@ import numpy as np
 from ipusim.dtypes import (
     FLOAT16,
     FLOAT32,
-    FLOAT64,
-    INT64,
-    Array,
     DType,
     Ints,
     Shape,
-    compute_type,
     device_bytes,
     is_float,
 )
+from ipusim.jit.loops import RUN_TERMS
+from ipusim.jit.products import Factor, Parts, record_product
+from ipusim.jit.regions import Region
+from ipusim.jit.routines import Recorder
 from ipusim.kernels.elementwise import lanes, whole_rounds
-from ipusim.kernels.moving import assign, copy
 from ipusim.kernels.rates import function_cycles, is_integer, vector_type
-from ipusim.kernels.threads import CHUNK_ELEMENTS, Chunk, chunks, share
-from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work, by_tile
+from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Slab, Work, by_tile, rounded_afterwards
 from ipusim.targets.target import MatrixMode, Target
 
 
@@ -86,112 +85,64 @@ def _term_cycles(target: Target, dtype: DType, outputs: Ints) -> Cycles:
     return vectors * (target.matrix.vector_cycles / target.tile.scalar_speedup)
 
 
-class Run(NamedTuple):
-    """Equal blocks along an axis: `number` blocks of `length`, from block `first` and element `start`."""
-
-    first: int
-    start: int
-    number: int
-    length: int
-
-    @property
-    def span(self) -> slice:
-        return slice(self.start, self.start + self.number * self.length)
-
-    @property
-    def blocks(self) -> slice:
-        return slice(self.first, self.first + self.number)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.number, self.length
-
-
-def runs(size: int, block: int) -> Iterator[Run]:
-    """The full blocks of an axis, then its short last one."""
-    full, rest = divmod(size, block)
-    if full:
-        yield Run(0, 0, full, block)
-    if rest:
-        yield Run(full, full * block, 1, rest)
-
-
-def product_type(a: Array, b: Array, terms: int) -> DType:
-    """The type in which to sum so many products. NumPy has no BLAS for integers, so those go as floats if they can.
-
-    They can when no sum, in any order, leaves the whole numbers that the float holds. The choice then changes no bit.
-    """
-    if is_float(a.dtype):
-        return compute_type(a.dtype)
-    bound = terms * math.prod(max(-int(each.min()), int(each.max()), 1) for each in (a, b))
-    return next((dtype for dtype in (FLOAT32, FLOAT64) if bound <= 2 ** (np.finfo(dtype).nmant + 1)), a.dtype)
-
-
-def packed(array: Array, shape: Shape, dtype: DType) -> Array:
-    """A fresh contiguous copy. BLAS then takes the same path however tiles are grouped."""
-    blocks = np.empty(shape, dtype)
-    copy(blocks.reshape(array.shape), array)
-    return blocks
-
-
-def multiply(left: Array, right: Array, out: Array) -> None:
-    """Stores the products of two stacks of blocks. The axes of `out` behind the stack's hold a block in order."""
-    (rows, inner), columns, stack = left.shape[-2:], right.shape[-1], out.shape[: left.ndim - 2]
-    left, right = (np.broadcast_to(blocks, stack + blocks.shape[-2:]) for blocks in (left, right))
-    # A vector, or rows that are not dense, could take another routine than a fresh array does.
-    is_direct = (
-        out.dtype == left.dtype
-        and out.shape[len(stack) :] == (rows, columns)
-        and min(rows, inner, columns) > 1
-        and out.strides[-1] == out.itemsize
-        and out.strides[-2] >= columns * out.itemsize
-    )
-
-    def store(chunk: Chunk) -> None:
-        if is_direct:
-            np.matmul(left[chunk], right[chunk], out=out[chunk])
-            return
-        products = np.matmul(left[chunk], right[chunk])
-        if is_float(products.dtype) and not is_float(out.dtype):
-            products = products.astype(INT64)  # Integers wrap when they are stored. Floats would not.
-        assign(out[chunk], products.reshape(out[chunk].shape))
-
-    share(store, chunks(stack, CHUNK_ELEMENTS // (rows * columns)))
-
-
 def inner_lengths(first: Ints, block: int, size: int) -> Ints:
     return np.minimum(block, size - first * block)
 
 
+class Factors(NamedTuple):
+    a: Factor
+    b: Factor
+    #: Those of a part, along the axes that are summed.
+    lengths: Shape
+    #: The axes of a part's results that are the groups, the lines of `a` and the lines of `b`.
+    order: Sequence[int]
+
+
 @dataclass(frozen=True)
-class MatMul(Kernel):
+class Product(Kernel):
+    """A kernel whose work starts with axes that number the parts of a split sum."""
+
+    #: Set by a group that holds all the parts and all their sums: the type of the partials, which then stay in registers.
+    #: The output has one axis in place of those of the parts, with the sum of each run of `RUN_TERMS`.
+    summing: DType | None = field(default=None, kw_only=True)
+
+    pointwise = False
+
+    @property
+    def part_axes(self) -> int:
+        return 1
+
+    @abstractmethod
+    def factors(self, recorder: Recorder, inputs: Sequence[Region], out: Region) -> Factors:
+        """`out` is one part's results."""
+
+    def record(self, recorder: Recorder, slab: Slab) -> None:
+        with rounded_afterwards(recorder, slab) as (out,):
+            lead = self.part_axes if self.summing is None else 1
+            a, b, lengths, order = self.factors(recorder, slab.inputs, out.only(*range(lead, out.ndim)))
+            parts = Parts(a.region.shape[1 + a.line_axes :], lengths, out.dtype)
+            if self.summing is not None:
+                parts = parts._replace(dtype=self.summing, together=RUN_TERMS)
+            record_product(recorder, a, b, parts, out.only(*(lead + axis for axis in order), *range(lead)))
+
+
+@dataclass(frozen=True)
+class MatMul(Product):
     """a (group, row, inner) by b (group, inner, column) gives partials (inner's part, group, row, column)."""
 
     rows: int
     inner: int
     columns: int
 
-    pointwise = False
     axis_names = ("inner", "groups", "rows", "columns")
 
     def reaches(self) -> tuple[Reaches, ...]:
         inner = Reach(0, self.inner, self.inner)
         return (Reach(1), Reach(2), inner), (Reach(1), inner, Reach(3))
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
-        (a, b), (out,) = inputs, outputs
-        groups, dtype = len(a), product_type(a, b, self.inner)
-        for k in runs(a.shape[2], self.inner):
-            rights = []
-            for n in runs(b.shape[2], self.columns):
-                right = b[:, k.span, n.span].reshape(groups, *k.shape, *n.shape).transpose(1, 0, 3, 2, 4)
-                rights.append((n, packed(right, (k.number, groups, 1, n.number, k.length, n.length), dtype)))
-            for m in runs(a.shape[1], self.rows):
-                left = a[:, m.span, k.span].reshape(groups, *m.shape, *k.shape).transpose(3, 0, 1, 2, 4)
-                left = packed(left, (k.number, groups, m.number, 1, m.length, k.length), dtype)
-                for n, right in rights:
-                    partials = out[k.blocks, :, m.span, n.span].reshape(k.number, groups, *m.shape, *n.shape)
-                    multiply(left, right, partials.swapaxes(3, 4))
+    def factors(self, recorder: Recorder, inputs: Sequence[Region], out: Region) -> Factors:
+        a, b = inputs
+        return Factors(Factor(a, 1), Factor(b.only(0, 2, 1), 1), (self.inner,), range(3))
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         tiles, start, stop = work.boxes.corners(work.shape)

@@ -1,19 +1,18 @@
 """The reduce kernel: one level of a reduction."""
 
-import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT16, Array, DType, Ints, Shape, device_bytes, extremes, is_float
+from ipusim.dtypes import BOOL, FLOAT16, DType, Ints, compute_type, device_bytes, extremes, is_float
+from ipusim.jit.loops import RUN_TERMS, Combining, record_reduction
+from ipusim.jit.routines import Recorder
 from ipusim.kernels.elementwise import is_half, lanes, whole_rounds
-from ipusim.kernels.formula import Formula
+from ipusim.kernels.formula import Formula, unchanged
+from ipusim.kernels.functions import FUNCTIONS
 from ipusim.kernels.rates import function_cycles, is_integer, streaming_cycles
-from ipusim.kernels.rounding import Rounder
-from ipusim.kernels.threads import CHUNK_ELEMENTS, Chunk, chunks, share
-from ipusim.kernels.vertices import Cycles, Kernel, Work
+from ipusim.kernels.vertices import Cycles, Kernel, Slab, Work
 from ipusim.targets import Target
 
 COMBINE: dict[str, np.ufunc] = {
@@ -24,9 +23,7 @@ COMBINE: dict[str, np.ufunc] = {
     "and": np.logical_and,
     "or": np.logical_or,
 }
-
-# Below this length NumPy's loop along a row is slower than one call for each term, above it the reverse.
-_FEW_TERMS = 32
+_FUNCTIONS = {"sum": "add", "product": "multiply", "max": "maximum", "min": "minimum", "and": "and", "or": "or"}
 
 
 def identity(operation: str, dtype: DType) -> float:
@@ -69,33 +66,12 @@ def fan_in_of(target: Target, slots: int, outputs: int) -> int:
     return min(range(root, min(2 * root, slots) + 1), key=lambda fan_in: -slots % fan_in / fan_in + fan_in / root / 4)
 
 
-def _in_order(combine: np.ufunc, terms: Array) -> Array:
-    """Combines along the first axis. The order is fixed by that axis's length alone."""
-    while len(terms) > _FEW_TERMS:
-        half = len(terms) // 2
-        paired = combine(terms[:half], terms[half : 2 * half])
-        if len(terms) % 2:
-            combine(paired[0], terms[-1], out=paired[0])
-        terms = paired
-    total: Array = terms[0] if len(terms) == 1 else combine(terms[0], terms[1])
-    for term in terms[2:]:
-        combine(total, term, out=total)
-    return total
-
-
-def _strided_outputs(count: int) -> int:
-    """Outputs in a chunk, when each call takes one term of all of them. Few terms need no temporaries but the total."""
-    return CHUNK_ELEMENTS // 2 if count <= _FEW_TERMS else max(2 * CHUNK_ELEMENTS // count, 4096)
-
-
-def _in_own_order(chunk: Chunk, order: list[int]) -> Chunk:
-    cuts = dict(zip(order, chunk, strict=False))
-    return tuple(cuts.get(axis, slice(None)) for axis in range(len(order)))
-
-
-@functools.cache
-def _unchanged(dtype: DType) -> Formula:
-    return Formula.trace(lambda x: x, dtype)
+def combining_of(operation: str, dtype: DType) -> Combining:
+    """For terms of this type."""
+    dtype = BOOL if operation in ("and", "or") else compute_type(dtype)
+    function = FUNCTIONS["or" if (operation, dtype) == ("sum", BOOL) else _FUNCTIONS[operation]].write
+    # A sum from 0.0 would lose the sign of -0.0.
+    return Combining(function, -0.0 if operation == "sum" else identity(operation, dtype), dtype)
 
 
 @dataclass(frozen=True)
@@ -110,12 +86,17 @@ class Reduce(Kernel):
     along_rows: bool = False
     before: Formula | None = None
     after: Formula | None = None
+    #: How many terms in a row it combines before it pairs their results.
+    run_terms: int = RUN_TERMS
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
-        self._reduce(inputs, outputs[0], None)
-
-    def run_rounding(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape, rounder: Rounder) -> None:
-        self._reduce(inputs, outputs[0], rounder)
+    def record(self, recorder: Recorder, slab: Slab) -> None:
+        (out,), sources, others = slab.outputs, slab.inputs[: self.operands], slab.inputs[self.operands :]
+        before = self.before or unchanged(compute_type(sources[0].dtype))
+        combining = combining_of(self.operation, before.dtype)._replace(
+            along_rows=self.along_rows, run_terms=self.run_terms
+        )
+        results = (self.after or unchanged(combining.dtype)).stage(others, slab.rounder, out)
+        record_reduction(recorder, combining, before.stage(sources, slab.rounder), results, out)
 
     def rounds(self, work: Work) -> bool:
         return super().rounds(work) or any(formula.narrows for formula in (self.before, self.after) if formula)
@@ -124,33 +105,6 @@ class Reduce(Kernel):
     def operands(self) -> int:
         """How many of the inputs have the leading axes."""
         return len(self.before.input_types) if self.before else 1
-
-    def _reduce(self, inputs: Sequence[Array], out: Array, rounder: Rounder | None) -> None:
-        source, sources, others = inputs[0], inputs[: self.operands], inputs[self.operands :]
-        lead = source.ndim - out.ndim
-        count = math.prod(source.shape[:lead])
-        combine = COMBINE[self.operation]
-        is_long = self.along_rows and count > _FEW_TERMS
-
-        def reduce(chunk: Chunk) -> None:
-            first, last = (rounder.part(chunk).stream(0), rounder.part(chunk).stream(1)) if rounder else (None, None)
-            operands = [each[(slice(None),) * lead + chunk] for each in sources]
-            shape = operands[0].shape[lead:]
-            if self.along_rows and not is_long:
-                operands[0] = np.ascontiguousarray(operands[0])
-            terms = (self.before or _unchanged(source.dtype)).evaluate(operands, rounder=first)
-            if is_long:
-                rows = np.ascontiguousarray(terms.transpose(*range(lead, terms.ndim), *range(lead)))
-                total = combine.reduce(rows.reshape(*shape, count), axis=-1, dtype=rows.dtype)
-            else:
-                total = _in_order(combine, terms.reshape(count, *shape))
-            (self.after or _unchanged(total.dtype)).evaluate([total, *(x[chunk] for x in others)], out[chunk], last)
-
-        # Chunks follow the order of the terms in memory, so that each line of the cache is fetched once.
-        order = sorted(range(out.ndim), key=lambda axis: -abs(source.strides[lead + axis]))
-        outputs = CHUNK_ELEMENTS // count if self.along_rows else _strided_outputs(count)
-        cuts = chunks(tuple(out.shape[axis] for axis in order), outputs)
-        share(reduce, (_in_own_order(chunk, order) for chunk in cuts))
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         count, outputs = math.prod(work.lead()), work.elements(target)

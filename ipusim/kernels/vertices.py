@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ipusim.dtypes import FLOAT16, FLOAT32, Array, DType, Ints, Shape
+from ipusim.jit.loops import record_map
+from ipusim.jit.regions import Region
+from ipusim.jit.routines import Recorder
+from ipusim.kernels.formula import unchanged
 from ipusim.kernels.rounding import Rounder
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.memo import memo
@@ -64,6 +70,27 @@ class Work:
         return shape[: len(shape) - len(self.shape)]
 
 
+class Slab(NamedTuple):
+    """The operands of one dense box of the work, whose first corner is `origin`."""
+
+    inputs: Sequence[Region]
+    outputs: Sequence[Region]
+    origin: Shape = ()
+    #: None where float16 results are rounded as a plain conversion would.
+    rounder: Rounder | None = None
+
+
+@contextlib.contextmanager
+def rounded_afterwards(recorder: Recorder, slab: Slab) -> Iterator[list[Region]]:
+    """Gives the outputs to fill, for a kernel that has no use for a rounder."""
+    rounder, outputs = slab.rounder, slab.outputs
+    wide = [recorder.scratch(out.shape, FLOAT32) if rounder and out.dtype == FLOAT16 else out for out in outputs]
+    yield wide
+    for number, (out, values) in enumerate(zip(outputs, wide, strict=True)):
+        if rounder and values is not out:
+            record_map(recorder, unchanged(FLOAT32).stage([values], replace(rounder, stream=number), out), out)
+
+
 class Kernel(ABC):
     """The code of a vertex. Subclasses are frozen dataclasses.
 
@@ -85,6 +112,11 @@ class Kernel(ABC):
         return type(self)
 
     @property
+    def may_overwrite(self) -> bool:
+        """Whether it still works if its first output is the very elements of an input."""
+        return False
+
+    @property
     def scratch_bytes(self) -> int:
         """What each tile that runs it holds meanwhile, besides its operands and results."""
         return 0
@@ -94,16 +126,8 @@ class Kernel(ABC):
         return ()
 
     @abstractmethod
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
-        """Fills the outputs of a slab, whose first corner is `origin`."""
-
-    def run_rounding(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape, rounder: Rounder) -> None:
-        """As `run`, where float16 results are not rounded as a plain conversion would."""
-        wide = [np.empty(out.shape, FLOAT32) if out.dtype == FLOAT16 else out for out in outputs]
-        self.run(inputs, wide, origin)
-        for number, (out, values) in enumerate(zip(outputs, wide, strict=True)):
-            if values is not out:
-                out[...] = rounder.stream(number)(values)
+    def record(self, recorder: Recorder, slab: Slab) -> None:
+        """Records the calls that fill the slab's outputs."""
 
     def rounds(self, work: Work) -> bool:
         """Whether it makes float16 values, other than by moving them."""
@@ -119,6 +143,18 @@ class Kernel(ABC):
 
     def flops(self, work: Work) -> int:
         return 0
+
+
+class NumpyKernel(Kernel):
+    """One that NumPy runs as quickly as compiled code would."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
+        """Fills the outputs of a slab, whose first corner is `origin`."""
+
+    def record(self, recorder: Recorder, slab: Slab) -> None:
+        with rounded_afterwards(recorder, slab) as outputs:
+            recorder.python(partial(self.run, origin=slab.origin), slab.inputs, outputs)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.dtypes import Array, DType, Ints, Shape, compute_type, is_float
+from ipusim.jit.loops import Stage, first_operand, record_reduction
+from ipusim.jit.routines import Recorder
 from ipusim.kernels.elementwise import lanes, whole_rounds
-from ipusim.kernels.moving import converted, copy
 from ipusim.kernels.rates import function_cycles, is_integer
-from ipusim.kernels.reduce import COMBINE
-from ipusim.kernels.vertices import Cycles, Kernel, Reach, Reaches, Work
+from ipusim.kernels.reduce import combining_of
+from ipusim.kernels.vertices import Cycles, Kernel, NumpyKernel, Reach, Reaches, Slab, Work, rounded_afterwards
 from ipusim.targets import Target
 
 
@@ -86,14 +87,17 @@ class Window(Kernel):
     def reaches(self) -> tuple[Reaches, ...]:
         return (tuple(sliding.reach(axis) for axis, sliding in enumerate(self.sliding)),)
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
-        (x,), (out,) = inputs, outputs
-        x, combine = converted(x, compute_type(x.dtype)), COMBINE[self.operation]
-        for axis, sliding in enumerate(self.sliding):
-            x, *taps = (x[(slice(None),) * axis + (sliding.tap(at, out.shape[axis]),)] for at in sliding.offsets)
-            for number, tap in enumerate(taps):
-                x = combine(x, tap, out=x if number else None)
-        copy(out, x)
+    def record(self, recorder: Recorder, slab: Slab) -> None:
+        """One axis after another."""
+        x, combining = slab.inputs[0], combining_of(self.operation, slab.inputs[0].dtype)
+        with rounded_afterwards(recorder, slab) as (out,):
+            moving = [axis for axis, sliding in enumerate(self.sliding) if sliding != Sliding()] or [0]
+            for axis in moving:
+                sliding, axes = self.sliding[axis], list(map(x.axis, range(x.ndim)))
+                axes[axis] = out.shape[axis], x.strides[axis] * sliding.stride
+                taps = x.with_axes([(sliding.taps, x.strides[axis] * sliding.dilation), *axes])
+                x = out if axis == moving[-1] else recorder.scratch(taps.shape[1:], combining.dtype)
+                record_reduction(recorder, combining, Stage(first_operand, [taps]), Stage(first_operand, []), x)
 
     def cycles(self, target: Target, work: Work) -> Cycles:
         return _cycles(target, work, self.sliding)
@@ -103,7 +107,7 @@ class Window(Kernel):
 
 
 @dataclass(frozen=True)
-class FindTap(Kernel):
+class FindTap(NumpyKernel):
     """From x and each window's extreme, the number of the first tap that holds it, or -1 if all are padding.
 
     `real` says where along each axis x is not padding, which can tie with the extreme.
@@ -135,7 +139,7 @@ class FindTap(Kernel):
 
 
 @dataclass(frozen=True)
-class Spread(Kernel):
+class Spread(NumpyKernel):
     """Adds each window's value to all that the window covers or, given a second input, to the tap that it numbers.
 
     The work has two axes for each of the output's: cells of one stride, and the places in a cell, which are not split.

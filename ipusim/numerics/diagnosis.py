@@ -11,6 +11,7 @@ import numpy as np
 from ipusim.dtypes import FLOAT16, Array, is_float, largest, saturate
 from ipusim.eager.graph import Graph
 from ipusim.ir.operators import Origin
+from ipusim.jit.overflow import watching_for_overflow
 from ipusim.kernels.access import read_view
 from ipusim.kernels.elementwise import Map
 from ipusim.layout.views import Variable, View
@@ -21,7 +22,6 @@ from ipusim.options import all_options
 from ipusim.runtime.blas import one_blas_thread
 from ipusim.runtime.footprint import check_footprint
 from ipusim.runtime.group import TileGroup
-from ipusim.runtime.launches import Launch
 from ipusim.scheduler.build import build_schedule
 from ipusim.scheduler.loop import run_program
 from ipusim.scheduler.schedule import Schedule, Superstep
@@ -63,7 +63,7 @@ class _Chip(TileGroup):
     """One group of all the tiles, so each of its buffers is a whole variable in order."""
 
     def __init__(self, schedule: Schedule) -> None:
-        super().__init__(schedule, (0, schedule.target.tiles), 0)
+        super().__init__(schedule, (0, schedule.target.tiles), 0, is_watched=True)
         #: Whether the host's own arithmetic overflowed in the last step.
         self.has_overflowed = False
 
@@ -74,12 +74,9 @@ class _Chip(TileGroup):
         return read_view(view, self.__getitem__).reshape(-1)
 
     def step(self, step: int) -> None:
-        self.has_overflowed = False
-        self.compute(step, {})
-
-    def _run(self, launch: Launch, inputs: list[Array], outputs: list[Array]) -> None:
-        with np.errstate(over="call", call=lambda *_: setattr(self, "has_overflowed", True)):
-            super()._run(launch, inputs, outputs)
+        with watching_for_overflow() as overflows:
+            self.compute(step, {})
+        self.has_overflowed = bool(overflows)
 
 
 class _Watch:

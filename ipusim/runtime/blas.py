@@ -1,10 +1,9 @@
-"""Holds BLAS to one thread. It rounds differently with more, and is slower with them on blocks of a tile's size."""
+"""Holds BLAS to one thread, since it rounds differently with more. Determinants and users' own vertices may call it."""
 
 import contextlib
 import functools
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
@@ -20,18 +19,13 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def limit_this_thread() -> Any:
-    """For a thread that works inside another's `one_blas_thread`, since some libraries have a limit for each thread."""
-    return _thread_pools().limit(limits=1, user_api="blas")
-
-
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
     """NumPy's BLAS has one limit for the whole process, so only the last of overlapping blocks lifts it."""
     block = object()
     try:
         with _lock, _in_control():
-            limit = limit_this_thread()
+            limit = _thread_pools().limit(limits=1, user_api="blas")
             if not _blocks:
                 _undo.callback(limit.restore_original_limits)
             _blocks.add(block)

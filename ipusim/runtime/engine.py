@@ -12,8 +12,8 @@ from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import Variable
 from ipusim.runtime.backend import Backend, Kept, Trips
 from ipusim.runtime.bounds import choose_bounds
-from ipusim.runtime.group import CLOCK
 from ipusim.runtime.launches import Router
+from ipusim.runtime.replay import CLOCK
 from ipusim.runtime.routes import Bounds, Message, host_rank, memory_layout, output_needs
 from ipusim.scheduler.schedule import Schedule
 from ipusim.support.progress import Progress, silent, track

@@ -6,38 +6,43 @@ import numpy as np
 
 from ipusim.dtypes import Array
 from ipusim.errors import Error
-from ipusim.kernels.moving import copy
-from ipusim.kernels.rounding import Rounder, random_bits
-from ipusim.layout.views import Variable
+from ipusim.jit.spares import Shelf, Spares
+from ipusim.layout.views import Fill, Variable
 from ipusim.runtime.backend import Kept
-from ipusim.runtime.launches import Launch, Router, Sends, Site
+from ipusim.runtime.launches import Router, Sends
+from ipusim.runtime.replay import CLOCK, Replay, Replays
 from ipusim.runtime.routes import Bounds, Message, host_rank, output_needs
-from ipusim.runtime.spares import Spares
+from ipusim.runtime.totals import Totals, find_totals
 from ipusim.scheduler.schedule import Schedule
-
-#: How many supersteps have run, which keys stochastic rounding. It stands for the state of the tiles' hardware
-#: generators, so it takes none of their memory. Every group has a copy, which is stored and fetched like a shard.
-CLOCK = Variable(-2, "(supersteps run)", (1,), np.dtype(np.uint64), np.dtype(np.uint64))
 
 
 class TileGroup:
-    """Holds one buffer for each live variable: its tiles' shards, merged into slabs. It sees nothing else."""
+    """Holds one buffer for each live variable: its tiles' shards, merged into slabs. It sees nothing else.
 
-    def __init__(self, schedule: Schedule, bounds: Bounds, rank: int) -> None:
+    One that `is_watched` stores every partial, and keeps no packed weights.
+    """
+
+    def __init__(self, schedule: Schedule, bounds: Bounds, rank: int, *, is_watched: bool = False) -> None:
         router = Router(schedule, bounds, rank)
         self.rank = rank
         self._schedule = schedule
-        self._parts = [router.step(step) for step in schedule.steps]
+        self._totals = Totals({}) if is_watched else find_totals(schedule, bounds, rank)
+        self._parts = [router.step(step, self._totals) for step in schedule.steps]
         self._to_host = router.sends(output_needs(schedule))
         self._host = host_rank(bounds)
         self._sizes = {variable: int(router.own(variable).volumes.sum()) for variable in schedule.mappings}
+        self._sizes |= {variable: variable.size for variable in self._totals.made}
         self._written = {
             v for step in schedule.steps for each in step.vertices for o in each.outputs for v in o.variables
         }
         self._memory: dict[Variable, Array] = {}
         #: The variables whose buffer is still the host's array.
         self._borrowed: set[Variable] = set()
-        self._spares = Spares()
+        self._fills: dict[Fill, Array] = {}
+        self._spares, self._shelf = Spares(), Shelf(is_open=not is_watched)
+        self._recording = Replays(schedule.rounding, set(schedule.resident) - self._written, rank)
+        #: Of the steps that have run.
+        self._replays: dict[int, Replay] = {}
         #: The group of another program, with which this one shares constants.
         self._other: TileGroup | None = None
         if schedule.rounding.is_stochastic:
@@ -67,8 +72,8 @@ class TileGroup:
     def release(self, variables: Iterable[Variable]) -> None:
         for variable in variables:
             self._borrowed.discard(variable)
-            if variable in self._memory:
-                self._spares.give_back(self._memory.pop(variable))
+            if (buffer := self._memory.pop(self._totals.stand_ins.get(variable, variable), None)) is not None:
+                self._spares.give_back(buffer)
 
     def flag(self, variable: Variable) -> bool:
         """A predicate, of which each tile has a copy."""
@@ -88,34 +93,17 @@ class TileGroup:
 
     def compute(self, step: int, inbox: Mapping[int, Message]) -> None:
         """Runs a step's vertices on what the group owns and what `inbox` brought."""
-
-        def buffers(variable: Variable, holder: int) -> Array:
-            return self._buffer(variable) if holder == self.rank else inbox[holder][variable]
-
-        launches = self._parts[step].launches
-        with np.errstate(all="ignore"):
-            operands = [
-                [
-                    access.gather(buffers) if endangered else access.read(buffers)
-                    for access, endangered in zip(launch.inputs, launch.endangered, strict=True)
-                ]
-                for launch in launches
-            ]
-            self._take_over(self._parts[step].writes)
-            for launch, inputs in zip(launches, operands, strict=True):
-                direct = [access.in_place(buffers) for access in launch.outputs]
-                outputs = [
-                    np.empty(access.shape, access.dtype) if window is None else window
-                    for access, window in zip(launch.outputs, direct, strict=True)
-                ]
-                try:
-                    self._run(launch, inputs, outputs)
-                except Error as error:
-                    origin = self._schedule.steps[step].origin
-                    raise Error(f"{origin.type} node {origin.name}: {error}") from error
-                for access, window, output in zip(launch.outputs, direct, outputs, strict=True):
-                    if window is None:
-                        access.scatter(output, buffers)
+        if (part := self._parts[step]).launches:
+            if step not in self._replays:
+                self._replays[step] = self._recording.of(part.launches)
+            routine, reads, writes = self._replays[step]
+            buffers = [self._source(source, holder, inbox) for source, holder in reads]
+            self._take_over(part.writes)
+            try:
+                routine.run([*buffers, *map(self._buffer, writes)], self._spares, self._shelf)
+            except Error as error:
+                origin = self._schedule.steps[step].origin
+                raise Error(f"{origin.type} node {origin.name}: {error}") from error
         if CLOCK in self._memory:
             self._memory[CLOCK] = self._memory[CLOCK] + 1
 
@@ -125,24 +113,14 @@ class TileGroup:
             old = self._memory[variable]
             new = self._spares.take(old.size, old.dtype)
             if writes[variable] < old.size:
-                copy(new, old)
+                new[...] = old
             self._memory[variable] = new
             self._borrowed.remove(variable)
 
-    def _run(self, launch: Launch, inputs: list[Array], outputs: list[Array]) -> None:
-        if launch.site:
-            launch.kernel.run_rounding(inputs, outputs, launch.origin, self._rounder(launch.site))
-        else:
-            launch.kernel.run(inputs, outputs, launch.origin)
-
-    def _rounder(self, site: Site) -> Rounder:
-        rounding = self._schedule.rounding
-        if not rounding.is_stochastic:
-            return Rounder(rounding)
-        key = np.zeros(1, np.uint64)
-        for count in (rounding.seed, self._memory[CLOCK][0], site.number):
-            key = random_bits(key, np.array([count], np.uint64))
-        return Rounder(rounding, random_bits(key, site.copies.places().view(np.uint64)).reshape(site.shape))
+    def _source(self, source: Variable | Fill, holder: int, inbox: Mapping[int, Message]) -> Array:
+        if isinstance(source, Fill):
+            return self._fills[source] if source in self._fills else self._fills.setdefault(source, source.value)
+        return self._buffer(source) if holder == self.rank else inbox[holder][source]
 
     def _buffer(self, variable: Variable) -> Array:
         if variable not in self._memory:
@@ -166,6 +144,6 @@ def successor(last: TileGroup | None, schedule: Schedule, bounds: Bounds, rank: 
     other = last._other
     group = other if other and other._schedule is schedule else TileGroup(schedule, bounds, rank)
     group.store({new: last._memory[old] for new, old in kept.items()})
-    group._other, last._other = last, None
+    group._other, group._shelf, last._other = last, last._shelf, None
     last._memory.clear()
     return group

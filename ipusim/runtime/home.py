@@ -13,7 +13,7 @@ from ipusim.support.arguments import check_types
 # An actor is a process of about 90 MB.
 _MAX_PRIVATE_ACTORS = 64
 _MAX_THREADS = 64
-# Threads take turns at the interpreter between NumPy's calls, and a step has only some dozens of chunks.
+# A step has only some dozens of items to share.
 _MAX_DEFAULT_THREADS = 16
 
 

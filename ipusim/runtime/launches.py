@@ -12,29 +12,19 @@ import numpy as np
 from ipusim.dtypes import Shape
 from ipusim.kernels.access import Access
 from ipusim.kernels.copies import Copies, copies_between
-from ipusim.kernels.elementwise import Map
+from ipusim.kernels.rounding import Site
 from ipusim.kernels.vertices import Kernel, Vertices
 from ipusim.layout.boxes import Boxes, strides_of
 from ipusim.layout.memo import memo
 from ipusim.layout.views import Variable, View
 from ipusim.runtime.routes import Bounds, incoming, outgoing, own_layout, slabs
+from ipusim.runtime.totals import Totals
 from ipusim.scheduler.schedule import Schedule, Superstep
 
 # A scattered mapping leaves a group with many slabs. Past this many, a pointwise kernel gets them packed in a row.
 _MAX_SLABS = 32
 
 Sends = dict[int, list[tuple[Variable, Copies]]]
-
-
-@dataclass(frozen=True)
-class Site:
-    """Where a call lies in its step, in terms that do not depend on the grouping of tiles."""
-
-    #: The number of its `Vertices` within a replica. Replicas round alike, so that their weights stay the same.
-    number: int
-    shape: Shape
-    #: From the call's positions to those in the whole work.
-    copies: Copies
 
 
 @dataclass(frozen=True)
@@ -77,28 +67,30 @@ class Router:
     def inbox(self, needs: Mapping[Variable, Boxes]) -> dict[Variable, Boxes]:
         return {v: incoming(self.schedule.mappings[v], need, self.bounds, self.rank) for v, need in needs.items()}
 
-    def step(self, step: Superstep) -> GroupStep:
+    def step(self, step: Superstep, totals: Totals) -> GroupStep:
         # One group holds every tile, so nothing crosses its border.
         needs = step.exchange.needs if len(self.bounds) > 2 else {}
         inbox = self.inbox(needs)
-        written = {variable for each in step.vertices for view in each.outputs for variable in view.variables}
+        writers = Counter(v for each in step.vertices for v in {v for view in each.outputs for v in view.variables})
+
+        def own(variable: Variable) -> list[Boxes]:
+            return [_whole((variable.size,), self.rank) if variable in totals.made else self.own(variable)]
 
         def readable(variable: Variable) -> list[Boxes]:
-            return [self.own(variable), *([inbox[variable]] if variable in inbox else [])]
+            return [*own(variable), *([inbox[variable]] if variable in inbox else [])]
 
         def is_endangered(view: View, vertices: Vertices) -> bool:
-            in_place = len(step.vertices) == 1 and isinstance(vertices.kernel, Map) and view == vertices.outputs[0]
-            return not in_place and not written.isdisjoint(view.variables)
+            in_place = vertices.kernel.may_overwrite and view == vertices.outputs[0]
+            return any(writers[variable] > in_place for variable in view.variables)
 
         launches, each_replica = [], max(len(step.vertices) // self.schedule.members, 1)
-        for number, each in enumerate(step.vertices):
+        for number, each in enumerate(map(totals.applied, step.vertices)):
             rounds = not self.schedule.rounding.is_ieee and each.kernel.rounds(each.work)
             endangered = tuple(is_endangered(view, each) for view in each.inputs)
             for boxes, shape, origin in _calls(each.boxes, each.shape, each.kernel.pointwise, self.bounds, self.rank):
                 inputs = tuple(Access.of(*window, readable) for window in _input_windows(each, boxes, shape))
                 outputs = tuple(
-                    Access.of(*_window(each, view, boxes, shape), lambda variable: [self.own(variable)])
-                    for view in each.outputs
+                    Access.of(*_output_window(each, view, boxes, shape, totals), own) for view in each.outputs
                 )
                 site = Site(number % each_replica, shape, _in_work(boxes, each.shape)) if rounds else None
                 launches.append(Launch(each.kernel, origin, inputs, outputs, endangered, site))
@@ -130,13 +122,26 @@ def _calls(work: Boxes, shape: Shape, pointwise: bool, bounds: Bounds, rank: int
 _packed = memo(Boxes.packed)
 
 
+@memo
+def _whole(shape: Shape, label: int = 0) -> Boxes:
+    return Boxes.whole(shape).relabel(label).packed()
+
+
 def _in_work(boxes: Boxes, shape: Shape) -> Copies:
-    return copies_between(_packed(boxes), Boxes.whole((math.prod(shape),)).packed())[0]
+    return copies_between(_packed(boxes), _whole((math.prod(shape),)))[0]
 
 
 def _window(vertices: Vertices, view: View, boxes: Boxes, shape: Shape) -> tuple[View, Boxes, Shape]:
     lead = vertices.lead(view)
     return view, _packed(boxes, lead), lead + shape
+
+
+def _output_window(
+    vertices: Vertices, view: View, boxes: Boxes, shape: Shape, totals: Totals
+) -> tuple[View, Boxes, Shape]:
+    if view.whole in totals.made:
+        return view, _whole(view.shape), view.shape
+    return _window(vertices, view, boxes, shape)
 
 
 def _input_windows(vertices: Vertices, boxes: Boxes, shape: Shape) -> Iterator[tuple[View, Boxes, Shape]]:

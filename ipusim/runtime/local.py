@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from ipusim.kernels.threads import using_threads
+from ipusim.jit.threads import using_threads
 from ipusim.layout.views import Variable
 from ipusim.runtime.backend import Kept, Trips
-from ipusim.runtime.blas import limit_this_thread, one_blas_thread
+from ipusim.runtime.blas import one_blas_thread
 from ipusim.runtime.group import TileGroup, successor
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.loop import run_program
@@ -33,7 +33,7 @@ class LocalBackend:
         snapshots = [group.snapshot() for group in self._groups]
         try:
             self.store(inputs)
-            with one_blas_thread(), using_threads(self._threads, limit_this_thread):
+            with one_blas_thread(), using_threads(self._threads):
                 trips = run_program(self._schedule, self, progress)
             return [group.outputs() for group in self._groups], trips
         except BaseException:

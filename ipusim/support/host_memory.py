@@ -15,15 +15,25 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 def require_host_memory(size_bytes: int, what: str) -> None:
     """Refuses what cannot fit. Linux grants memory that it does not have, and kills the process when that is used."""
-    limits = dict(_machine_limits())
-    if psutil.LINUX and (soft := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-        limits["ulimit -v allows"] = soft
+    limits = {**_machine_limits(), "ulimit -v allows": _address_space_bytes()}
     source = min(limits, key=limits.__getitem__)
     if size_bytes > limits[source]:
         raise Error(
             f"{what} needs at least {size_bytes / 1e9:,.2f} GB of the host's memory, "
             f"but {source} {limits[source] / 1e9:,.2f} GB"
         )
+
+
+def can_spare() -> bool:
+    """Whether there is memory for what only saves time: a quarter of the machine's, and half of each limit, is free."""
+    machine, own = psutil.virtual_memory(), psutil.Process().memory_info()
+    is_within = own.rss < min(_machine_limits().values()) / 2 and own.vms < _address_space_bytes() / 2
+    return bool(is_within and machine.available > machine.total / 4)
+
+
+def _address_space_bytes() -> int:
+    soft = psutil.Process().rlimit(psutil.RLIMIT_AS)[0] if psutil.LINUX else None
+    return 1 << 64 if soft is None or soft == psutil.RLIM_INFINITY else int(soft)
 
 
 @functools.cache

@@ -11,7 +11,6 @@ from ipusim.dtypes import Ints, Shape, bytes_of, compute_type
 from ipusim.eager.graph import Graph
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels.elementwise import lanes
-from ipusim.kernels.matrix import Run
 from ipusim.kernels.reduce import Reduce, fan_in_of, identity, reduce_cycles
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes, strides_of
@@ -24,6 +23,27 @@ from ipusim.scheduler.costs.steps import exchange_cycles
 
 # A mapping that cuts the reduced axes into more kinds of piece than this is first exchanged into a regular one.
 _MAX_KINDS = 32
+
+
+class Run(NamedTuple):
+    """Equal blocks along an axis: `number` blocks of `length`, from block `first` and element `start`."""
+
+    first: int
+    start: int
+    number: int
+    length: int
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.number * self.length)
+
+    @property
+    def blocks(self) -> slice:
+        return slice(self.first, self.first + self.number)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.number, self.length
 
 
 class _Cells(NamedTuple):

@@ -11,6 +11,7 @@ from ipusim.errors import Error
 from ipusim.ir.operators import Op, all_ops
 from ipusim.ir.tensor import Tensor, normal_axes
 from ipusim.kernels import expr
+from ipusim.kernels.elementwise import evaluated
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import Formula
 from ipusim.layout.boxes import Boxes
@@ -71,7 +72,7 @@ def _fixed(node: Node, scalar: Tensor, depth: int = 8) -> Array | None:
         return None
     formula, operands = source
     values = [value for each in operands if (value := _fixed(node, each, depth - 1)) is not None]
-    return formula.evaluate(values) if len(values) == len(operands) else None
+    return evaluated(formula, values) if len(values) == len(operands) else None
 
 
 def _window(node: Node, start: int | Tensor, end: int | Tensor, step: int, size: int) -> Tensor | None:

@@ -1,0 +1,71 @@
+"""The one file that imports llvmlite. It does so when the first kernel is compiled, since most estimates need none."""
+
+import ctypes
+import functools
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ipusim.errors import RunError
+
+#: Takes a table, the addresses of its buffers, and a range of items. ctypes releases the interpreter's lock meanwhile.
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+# The level above it takes longer to compile, and gives the same code for loops that are vectors already.
+_OPTIMISATION = 1
+
+_lock = threading.Lock()
+_numbers = itertools.count()
+
+
+class Host(NamedTuple):
+    cpu: str
+    features: str
+    vector_bytes: int
+    vector_registers: int
+    converts_float16: bool
+
+
+class Compiled(NamedTuple):
+    address: int
+    function: Callable[[Any, Any, int, int], None]
+
+
+@functools.cache
+def _llvm() -> Any:
+    try:
+        from llvmlite import binding
+    except OSError as error:
+        raise RunError(f"cannot load llvmlite, which compiles the kernels: {error}") from error
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+@functools.cache
+def host() -> Host:
+    llvm = _llvm()
+    has, is_arm = llvm.get_host_cpu_features(), llvm.get_process_triple().startswith(("aarch64", "arm64"))
+    vector_bytes = 64 if has.get("avx512f") else 32 if has.get("avx") else 16
+    registers = 32 if is_arm or has.get("avx512f") else 16
+    return Host(llvm.get_host_cpu_name(), has.flatten(), vector_bytes, registers, is_arm or bool(has.get("f16c")))
+
+
+@functools.cache
+def _engine(host: Host) -> Any:
+    llvm = _llvm()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    machine = target.create_target_machine(host.cpu, host.features, _OPTIMISATION, jit=True)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+
+
+def compile_function(text: str) -> Compiled:
+    """`text` defines one function, `@kernel`. Its code stays for as long as the process."""
+    with _lock:
+        name, engine = f"ipusim_kernel_{next(_numbers)}", _engine(host())
+        module = _llvm().parse_assembly(text.replace("@kernel(", f"@{name}("))
+        module.verify()
+        engine.add_module(module)
+        address = engine.get_function_address(name)
+        engine.remove_module(module)
+    return Compiled(address, _SIGNATURE(address))

@@ -1,0 +1,198 @@
+"""A routine: calls that are recorded once, on regions, and then replayed on whichever buffers are at hand."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ipusim.dtypes import Array, DType, Ints, Shape
+from ipusim.jit.llvm import Compiled
+from ipusim.jit.overflow import numpy_errors
+from ipusim.jit.regions import Region
+from ipusim.jit.spares import Shelf, Spares, aligned
+from ipusim.jit.threads import TEAM
+
+# Of the host, roughly. Threads share a call from the first on, and Ctrl-C is noticed after the second at the latest.
+_SHARED_CYCLES, _UNBROKEN_CYCLES = 1 << 15, 1 << 29
+
+
+class Call(NamedTuple):
+    #: Equal for calls that do the same with the same regions.
+    name: Hashable
+    #: Takes the buffer of each region.
+    perform: Callable[[list[Array]], None]
+    reads: tuple[Region, ...]
+    writes: tuple[Region, ...]
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        return self.reads + self.writes
+
+
+class _Launcher:
+    def __init__(self, compiled: Compiled, table: Ints, buffers: int, items: int, cycles: int) -> None:
+        self._compiled, self._table, self._address = compiled, table, table.ctypes.data
+        self._packed, self._is_shared = struct.Struct(f"{buffers}Q").pack, items > 1 and cycles >= _SHARED_CYCLES
+        step = max(items * _UNBROKEN_CYCLES // max(cycles, 1), 1)
+        self._ranges = [(first, min(first + step, items)) for first in range(0, items, step)]
+
+    def __call__(self, buffers: list[Array]) -> None:
+        addresses = self._packed(*[buffer.ctypes.data for buffer in buffers])
+        for first, last in self._ranges:
+            if self._is_shared and (team := TEAM.get()):
+                team.share(self._compiled, self._address, addresses, first, last)
+            else:
+                self._compiled.function(self._address, addresses, first, last)
+
+
+class Recorder:
+    """The caller will give so many buffers. Those among them that are `constant` never change their values."""
+
+    def __init__(self, given: int, constant: Collection[int] = ()) -> None:
+        self._given, self._constant = given, set(constant)
+        self._calls: list[Call] = []
+        self._scratch: dict[int, Region] = {}
+        self._worth_keeping: set[int] = set()
+
+    def scratch(self, shape: Shape, dtype: DType, *, is_worth_keeping: bool = False) -> Region:
+        """One that is worth keeping is filled only once, if it follows from constants alone."""
+        region = Region.dense(self._given + len(self._scratch), dtype, shape)
+        self._scratch[region.buffer] = region
+        if is_worth_keeping:
+            self._worth_keeping.add(region.buffer)
+        return region
+
+    def compiled(
+        self,
+        name: Hashable,
+        function: Compiled,
+        table: Ints,
+        reads: Sequence[Region],
+        out: Region,
+        items: int,
+        cycles: int,
+    ) -> None:
+        """The table must lead the function to no element outside the regions."""
+        launcher = _Launcher(function, np.ascontiguousarray(table, np.int64), len(reads) + 1, items, cycles)
+        self._calls.append(Call(name, launcher, tuple(reads), (out,)))
+
+    def python(
+        self,
+        function: Callable[[list[Array], list[Array]], object],
+        reads: Sequence[Region],
+        writes: Sequence[Region],
+        name: Hashable = None,
+    ) -> None:
+        """The function is given the regions as arrays."""
+        regions, count = (*reads, *writes), len(reads)
+
+        def perform(buffers: list[Array]) -> None:
+            arrays = list(map(Region.of, regions, buffers))
+            with numpy_errors():
+                function(arrays[:count], arrays[count:])
+
+        self._calls.append(Call(name or function, perform, tuple(reads), tuple(writes)))
+
+    def finished(self) -> Routine:
+        once = self._buffers_filled_once()
+        first = [call for call in self._calls if any(region.buffer in once for region in call.writes)]
+        rest = [call for call in self._calls if not any(region.buffer in once for region in call.writes)]
+        kept = once & {region.buffer for call in rest for region in call.reads}
+        # In the order of use, so that another program's routine, with other numbers, finds the same results.
+        order = list(dict.fromkeys(region.buffer for call in first for region in call.regions))
+        key = tuple((c.name, *(r._replace(buffer=order.index(r.buffer)) for r in c.regions)) for c in first)
+        temporary = {number: region for number, region in self._scratch.items() if number not in kept}
+        return Routine(
+            self._needs(),
+            len(self._scratch),
+            _replay_of(first, temporary),
+            _replay_of(rest, temporary),
+            frozenset([(key, *(number in kept for number in order))]),
+            tuple(number for number in order if number < self._given),
+            tuple(self._scratch[number] for number in order if number in kept),
+        )
+
+    def _buffers_filled_once(self) -> set[int]:
+        """A scratch buffer is filled before it is read, so one pass each way finds them."""
+        changing = set(range(self._given)) - self._constant
+        for call in self._calls:
+            if len(call.writes) > 1 or any(region.buffer in changing for region in call.reads):
+                changing.update(region.buffer for region in call.writes)
+        found = self._worth_keeping - changing
+        for call in reversed(self._calls):
+            if any(region.buffer in found for region in call.writes):
+                found.update(region.buffer for region in call.reads if region.buffer >= self._given)
+        return found
+
+    def _needs(self) -> tuple[tuple[int, bool], ...]:
+        reach_bytes = [0] * (self._given + len(self._scratch))
+        for region in (region for call in self._calls for region in call.regions):
+            reach_bytes[region.buffer] = max(reach_bytes[region.buffer], region.reach_bytes())
+        if any(reach_bytes[number] > region.reach_bytes() for number, region in self._scratch.items()):
+            raise AssertionError("a kernel reaches outside its scratch memory")
+        written = {region.buffer for call in self._calls for region in call.writes}
+        return tuple((reach_bytes[number], number in written) for number in range(self._given))
+
+
+class _Replayed(NamedTuple):
+    """A call, the numbers of its buffers, and the scratch that it is the first and the last to use."""
+
+    perform: Callable[[list[Array]], None]
+    buffers: tuple[int, ...]
+    opens: list[Region]
+    closes: list[int]
+
+
+def _replay_of(calls: Sequence[Call], scratch: dict[int, Region]) -> tuple[_Replayed, ...]:
+    replay = [_Replayed(call.perform, tuple(region.buffer for region in call.regions), [], []) for call in calls]
+    firsts = {number: call for call in reversed(replay) for number in call.buffers if number in scratch}
+    for number, last in {number: call for call in replay for number in call.buffers if number in scratch}.items():
+        firsts[number].opens.append(scratch[number])
+        last.closes.append(number)
+    return tuple(replay)
+
+
+@dataclass(frozen=True)
+class Routine:
+    #: For each given buffer, the bytes that the calls reach and whether they write to it.
+    needs: tuple[tuple[int, bool], ...]
+    scratch: int
+    #: The calls that fill `kept` from the constant buffers `sources`, and the others.
+    once: tuple[_Replayed, ...]
+    always: tuple[_Replayed, ...]
+    #: What `once` does. A set, since that remembers its hash.
+    key: frozenset[Hashable]
+    sources: tuple[int, ...]
+    kept: tuple[Region, ...]
+
+    def run(self, given: Sequence[Array], spares: Spares, shelf: Shelf) -> None:
+        """Compiled code checks nothing, so the buffers are checked here."""
+        for buffer, (reach_bytes, is_written) in zip(given, self.needs, strict=True):
+            flags = buffer.flags
+            if buffer.nbytes < reach_bytes or not flags.c_contiguous or (is_written and not flags.writeable):
+                raise AssertionError("a kernel reaches outside its buffer")
+        buffers: list[Any] = [*given, *[None] * self.scratch]
+        if self.kept:
+            sources = [given[number] for number in self.sources]
+            found = shelf.find(self.key, sources)
+            results = found or [aligned(region.size, region.dtype) for region in self.kept]
+            for region, result in zip(self.kept, results, strict=True):
+                buffers[region.buffer] = result
+            if not found:
+                _perform(self.once, buffers, spares)
+                shelf.keep(self.key, sources, results)
+        _perform(self.always, buffers, spares)
+
+
+def _perform(calls: Sequence[_Replayed], buffers: list[Any], spares: Spares) -> None:
+    for perform, numbers, opens, closes in calls:
+        for region in opens:
+            buffers[region.buffer] = spares.take(region.size, region.dtype)
+        perform([buffers[number] for number in numbers])
+        for number in closes:
+            spares.give_back(buffers[number])
+            buffers[number] = None
