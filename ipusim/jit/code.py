@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ipusim.dtypes import BOOL, INT64, DType
-from ipusim.jit.llvm import Compiled, compile_function
+from ipusim.jit import llvm
 
 INT32, UINT8 = np.dtype(np.int32), np.dtype(np.uint8)
 _FLOATS = {2: "half", 4: "float", 8: "double"}
@@ -126,7 +127,7 @@ class Value:
 
     def fma(self, factor: Operand, term: Operand) -> Value:
         """Rounded once, on a host that can."""
-        return self.intrinsic("fmuladd", factor, term)
+        return self.intrinsic("fma", factor, term) if self.is_float and llvm.host().has_fma else self * factor + term
 
     def changed(self, instruction: str, dtype: DType) -> Value:
         """By one of LLVM's conversions."""
@@ -193,9 +194,9 @@ class Code:
         self.table, self.addresses = Pointer(self, "%table", INT64), Pointer(self, "%addresses", INT64)
         self.first, self.last = Value(self, "%first", INT64), Value(self, "%last", INT64)
 
-    def compiled(self) -> Compiled:
+    def __str__(self) -> str:
         head = "define void @kernel(ptr %table, ptr %addresses, i64 %first, i64 %last) nounwind {\nstart:"
-        return compile_function("\n".join([*self._declarations, head, *self._stack, *self._lines, "ret void\n}"]))
+        return "\n".join([*self._declarations, head, *self._stack, *self._lines, "ret void\n}"])
 
     def write(self, instruction: str) -> None:
         self._lines.append(instruction)
@@ -288,6 +289,18 @@ class Code:
     def _enter(self, label: str) -> None:
         self.write(f"{label}:")
         self._block = label
+
+
+#: A function that writes code, and the arguments that follow the `Code`.
+Recipe = tuple[Callable[..., None], *tuple[Hashable, ...]]
+
+
+@functools.cache
+def compiled(recipe: Recipe, is_optimised: bool) -> llvm.Compiled:
+    """Optimising makes compiling four times as slow, and changes no bit."""
+    write, *arguments = recipe
+    write(code := Code(), *arguments)
+    return llvm.compile_function(str(code), is_optimised)
 
 
 def _phi(sources: Iterable[tuple[Value, str]]) -> str:

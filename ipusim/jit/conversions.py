@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ipusim.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType, device_bits, float_limits, is_float
+from ipusim.jit import llvm
 from ipusim.jit.code import INT32, Value, bits_type
-from ipusim.jit.llvm import host
 
 _UINT32, _UINT64 = bits_type(INT32), bits_type(INT64)
 # Of a float32.
@@ -48,7 +48,7 @@ def decoded(stored: Value, dtype: DType) -> Value:
         return stored.differs(0)
     if device_bits(dtype) < 8:
         return (stored << 4).view(np.dtype(np.int8 if dtype.name == "int4" else np.uint8)) >> 4
-    if dtype == FLOAT16 and host().converts_float16:
+    if dtype == FLOAT16 and llvm.host().converts_float16:
         return stored.view(FLOAT16).changed("fpext", FLOAT32)
     return _widened(stored, dtype) if _is_narrow(dtype) else stored
 
@@ -58,7 +58,7 @@ def encoded(value: Value, dtype: DType) -> Value:
     if not _is_narrow(dtype):
         return converted(value, dtype).resized(memory_type(dtype)) if dtype == BOOL else converted(value, dtype)
     value = to_float32_for_rounding(value)
-    if dtype == FLOAT16 and host().converts_float16:
+    if dtype == FLOAT16 and llvm.host().converts_float16:
         return value.changed("fptrunc", FLOAT16).view(memory_type(dtype))
     return _narrowed(value, dtype)
 

@@ -11,8 +11,6 @@ from ipusim.errors import RunError
 
 #: Takes a table, the addresses of its buffers, and a range of items. ctypes releases the interpreter's lock meanwhile.
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-# The level above it takes longer to compile, and gives the same code for loops that are vectors already.
-_OPTIMISATION = 1
 
 _lock = threading.Lock()
 _numbers = itertools.count()
@@ -24,6 +22,7 @@ class Host(NamedTuple):
     vector_bytes: int
     vector_registers: int
     converts_float16: bool
+    has_fma: bool
 
 
 class Compiled(NamedTuple):
@@ -48,21 +47,23 @@ def host() -> Host:
     has, is_arm = llvm.get_host_cpu_features(), llvm.get_process_triple().startswith(("aarch64", "arm64"))
     vector_bytes = 64 if has.get("avx512f") else 32 if has.get("avx") else 16
     registers = 32 if is_arm or has.get("avx512f") else 16
-    return Host(llvm.get_host_cpu_name(), has.flatten(), vector_bytes, registers, is_arm or bool(has.get("f16c")))
+    converts, fuses = (is_arm or bool(has.get(feature)) for feature in ("f16c", "fma"))
+    return Host(llvm.get_host_cpu_name(), has.flatten(), vector_bytes, registers, converts, fuses)
 
 
 @functools.cache
-def _engine(host: Host) -> Any:
+def _engine(host: Host, is_optimised: bool) -> Any:
+    """Higher levels give no quicker code for loops that are vectors already."""
     llvm = _llvm()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    machine = target.create_target_machine(host.cpu, host.features, _OPTIMISATION, jit=True)
+    machine = target.create_target_machine(host.cpu, host.features, int(is_optimised), jit=True)
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
 
 
-def compile_function(text: str) -> Compiled:
+def compile_function(text: str, is_optimised: bool) -> Compiled:
     """`text` defines one function, `@kernel`. Its code stays for as long as the process."""
     with _lock:
-        name, engine = f"ipusim_kernel_{next(_numbers)}", _engine(host())
+        name, engine = f"ipusim_kernel_{next(_numbers)}", _engine(host(), is_optimised)
         module = _llvm().parse_assembly(text.replace("@kernel(", f"@{name}("))
         module.verify()
         engine.add_module(module)

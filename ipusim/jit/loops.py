@@ -18,7 +18,6 @@ from ipusim.dtypes import INT64, DType, Ints, Shape
 from ipusim.jit import memory
 from ipusim.jit.code import Code, Pointer, Value, bits_type
 from ipusim.jit.conversions import converted, decoded, encoded, memory_type
-from ipusim.jit.llvm import Compiled
 from ipusim.jit.regions import Region
 from ipusim.jit.routines import Recorder
 
@@ -120,7 +119,7 @@ def _record(recorder: Recorder, combining: Combining | None, terms: Stage, resul
         for stage, operands in ((terms, kinds[: len(terms.operands)]), (results, kinds[len(terms.operands) : -1]))
     )
     is_long = combining is not None and count > combining.run_terms * (LANES if along_rows else 1)
-    signature = combining and combining._replace(run_terms=0), is_long, first, last, kinds[-1]
+    recipe = _write, combining and combining._replace(run_terms=0), is_long, first, last, kinds[-1]
 
     is_strided = rows.size > 1 and any(spacing == "strided" for _, spacing in kinds)
     widest = _STRIDED_COLUMNS if is_strided else _REDUCED_COLUMNS if combining else _ITEM_ELEMENTS
@@ -130,7 +129,7 @@ def _record(recorder: Recorder, combining: Combining | None, terms: Stage, resul
     head = [count, combining.run_terms if combining else 0, *np.array(literals, np.uint64).view(INT64).tolist()]
     head += [stride for strides in zip(term_strides, rows.strides, columns.strides, strict=True) for stride in strides]
     table, cycles = np.concatenate([head, items.reshape(-1)]), out.size * count * len(regions) // 4
-    recorder.compiled((signature, tuple(head)), _compiled(*signature), table, regions[:-1], out, len(items), cycles)
+    recorder.compiled((recipe, tuple(head)), recipe, table, regions[:-1], out, len(items), cycles)
 
 
 class _Axis(NamedTuple):
@@ -191,11 +190,15 @@ class _Operand(NamedTuple):
         return decoded(memory.load(self.at(position, stride), self.spacing, stride, count, LANES), self.dtype)
 
 
-@functools.cache
-def _compiled(
-    combining: Combining | None, is_long: bool, terms: _Form, results: _Form, out: tuple[DType, memory.Spacing]
-) -> Compiled:
-    code, kinds, split = Code(), [*terms.operands, *results.operands, out], len(terms.operands)
+def _write(
+    code: Code,
+    combining: Combining | None,
+    is_long: bool,
+    terms: _Form,
+    results: _Form,
+    out: tuple[DType, memory.Spacing],
+) -> None:
+    kinds, split = [*terms.operands, *results.operands, out], len(terms.operands)
     literals = [
         decoded((code.table + number).view(memory_type(dtype)).load(), dtype).splat(LANES)
         for number, dtype in enumerate((*terms.literals, *results.literals), 2)
@@ -220,7 +223,6 @@ def _compiled(
                 value = encoded(results.body(values, literals[len(terms.literals) :], code.index(0)), result.dtype)
                 first = result.at(column.index, result.column_stride)
                 memory.store(value, first, result.spacing, result.column_stride, count)
-    return code.compiled()
 
 
 class _Reducer:

@@ -7,17 +7,16 @@ Both factors are first packed into panels of a few lines, in which the elements 
 say where the elements lie, so the same code packs a transposed matrix or the patches of a convolution.
 """
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT16, DType, Ints, compute_type, is_float
+from ipusim.dtypes import FLOAT16, DType, Ints, compute_type
+from ipusim.jit import llvm
 from ipusim.jit.code import Code, Pointer, Value
 from ipusim.jit.conversions import converted, decoded, encoded, memory_type
-from ipusim.jit.llvm import Compiled, host
 from ipusim.jit.regions import Region
 from ipusim.jit.routines import Recorder
 
@@ -61,8 +60,8 @@ class Parts(NamedTuple):
 
 def record_product(recorder: Recorder, a: Factor, b: Factor, parts: Parts, out: Region) -> None:
     """The axes of `out` are the group, the lines of `a`, those of `b`, and then any that number the stored results."""
-    dtype, first, second = compute_type(a.region.dtype), 1 + a.line_axes, 1 + a.line_axes + b.line_axes
-    lanes, numbers = max(host().vector_bytes // dtype.itemsize, 1), parts.numbers()
+    dtype, first, second = compute_type(parts.dtype), 1 + a.line_axes, 1 + a.line_axes + b.line_axes
+    lanes, numbers = max(llvm.host().vector_bytes // dtype.itemsize, 1), parts.numbers()
     order, ends = np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers))
     groups, rows, columns, results = (
         out.offsets(slice(*axes)) for axes in ((0, 1), (1, first), (first, second), (second, None))
@@ -85,7 +84,7 @@ def record_product(recorder: Recorder, a: Factor, b: Factor, parts: Parts, out: 
         a, b, rows, columns = b, a, columns, rows
     height = _height(len(rows))
     # A decoder's token takes as long as its weights take to arrive, so those stay half as large.
-    stored = FLOAT16 if b.region.dtype == FLOAT16 and host().converts_float16 else dtype
+    stored = FLOAT16 if b.region.dtype == FLOAT16 and llvm.host().converts_float16 else dtype
     cut = parts.sizes, parts.lengths
     left = _packed(recorder, a, order, _order_name(order, cut), height, dtype)
     right = _packed(recorder, b, order, _order_name(order, cut), width, stored)
@@ -101,9 +100,9 @@ def record_product(recorder: Recorder, a: Factor, b: Factor, parts: Parts, out: 
         _are_dense(columns, width),
     ]
     head = [len(order), len(ends), parts.together, left.shape[1], right.shape[1], len(rows), len(columns)]
-    function = _multiplying(height, lanes, dtype, stored, parts.dtype, out.dtype)
+    recipe = _multiply, height, lanes, dtype, stored, parts.dtype, out.dtype
     cycles = left.size * right.shape[1] * _VECTORS // 2 + out.size + right.size // 4
-    recorder.compiled(object(), function, _joined(head, tables), (left, right), out, len(items), cycles)
+    recorder.compiled(object(), recipe, _joined(head, tables), (left, right), out, len(items), cycles)
 
 
 def _order_name(order: Ints, cut: Hashable) -> Hashable:
@@ -112,7 +111,7 @@ def _order_name(order: Ints, cut: Hashable) -> Hashable:
 
 
 def _height(rows: int) -> int:
-    return 1 if rows == 1 else host().vector_registers * 3 // 4 // _VECTORS
+    return 1 if rows == 1 else llvm.host().vector_registers * 3 // 4 // _VECTORS
 
 
 def _cost(rows: Ints, columns: Ints, width: int, terms: float) -> float:
@@ -152,14 +151,12 @@ def _packed(recorder: Recorder, factor: Factor, order: Ints, name: Hashable, wid
     panels = recorder.scratch((len(groups), len(dense), len(order), width), dtype, is_worth_keeping=True)
     count, step = len(groups) * len(dense), max(_ITEM_ELEMENTS // (len(order) * width), 1)
     tables = [groups, _padded(lines, width), dense, source.offsets(slice(axes, None))[order]]
-    table, function = _joined([len(order), len(dense), count, step], tables), _packing(source.dtype, dtype, width)
-    recorder.compiled(("pack", axes, name), function, table, [source], panels, -(-count // step), panels.size)
+    table, recipe = _joined([len(order), len(dense), count, step], tables), (_pack, source.dtype, dtype, width)
+    recorder.compiled(("pack", axes, name), recipe, table, [source], panels, -(-count // step), panels.size)
     return panels
 
 
-@functools.cache
-def _packing(dtype: DType, stored: DType, width: int) -> Compiled:
-    code = Code()
+def _pack(code: Code, dtype: DType, stored: DType, width: int) -> None:
     (groups, lines, are_dense, terms), (inner, panels, count, step) = _parted(code, 4, 4)
     source, out = code.buffer(0, memory_type(dtype)), code.buffer(1, memory_type(stored))
     with code.loop(code.first * step, (code.last * step).at_most(count)) as each:
@@ -178,7 +175,6 @@ def _packing(dtype: DType, stored: DType, width: int) -> Compiled:
             return code.vector([row[offsets[line]] for line in range(width)])
 
         code.branch(are_dense[panel].differs(0), lambda: fill(at_once), lambda: fill(one_by_one))
-    return code.compiled()
 
 
 def _items(left: Region, right: Region) -> Ints:
@@ -193,9 +189,10 @@ def _items(left: Region, right: Region) -> Ints:
     return np.stack([group, top, np.minimum(top + down, downs), first, np.minimum(first + across, acrosses)], 1)[order]
 
 
-@functools.cache
-def _multiplying(height: int, lanes: int, dtype: DType, stored: DType, partials: DType, out_type: DType) -> Compiled:
-    code, width, total_type = Code(), _VECTORS * lanes, compute_type(partials)
+def _multiply(
+    code: Code, height: int, lanes: int, dtype: DType, stored: DType, partials: DType, out_type: DType
+) -> None:
+    width, total_type = _VECTORS * lanes, compute_type(partials)
     (items, ends, results, groups, rows, columns, are_dense), head = _parted(code, 7, 7)
     inner, parts, together, downs, acrosses, row_count, column_count = head
     lefts, rights, out = (
@@ -213,9 +210,7 @@ def _multiplying(height: int, lanes: int, dtype: DType, stored: DType, partials:
             sums, k.carried = iter(k.carried), []
             for row in range(height):
                 factor = a[row].splat(lanes)
-                k.carried += [
-                    factor.fma(x, next(sums)) if is_float(dtype) else factor * x + next(sums) for x in vectors
-                ]
+                k.carried += [factor.fma(x, next(sums)) for x in vectors]
         for place, value in zip(places, k.carried, strict=True):
             (totals + place).store((totals + place).load(lanes) + converted(value, partials))
 
@@ -244,4 +239,3 @@ def _multiplying(height: int, lanes: int, dtype: DType, stored: DType, partials:
                     add_part(left, right, part.index)
                 store(out + (groups[group] + results[run.carried[0]]), down.index, across.index)
                 run.carried = [run.carried[0] + 1]
-    return code.compiled()

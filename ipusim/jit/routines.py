@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ipusim.dtypes import Array, DType, Ints, Shape
-from ipusim.jit.llvm import Compiled
+from ipusim.jit.code import Recipe, compiled
 from ipusim.jit.overflow import numpy_errors
 from ipusim.jit.regions import Region
 from ipusim.jit.spares import Shelf, Spares, aligned
 from ipusim.jit.threads import TEAM
 
-# Of the host, roughly. Threads share a call from the first on, and Ctrl-C is noticed after the second at the latest.
-_SHARED_CYCLES, _UNBROKEN_CYCLES = 1 << 15, 1 << 29
+# A call's cycles on the host are guessed. With few, even code that is not optimised takes less time than Python does.
+_OPTIMISED_CYCLES = 1 << 13
+_SHARED_CYCLES = 1 << 15
+# Ctrl-C is noticed only between calls, so longer ones are cut up.
+_UNBROKEN_CYCLES = 1 << 29
 
 
 class Call(NamedTuple):
@@ -34,8 +37,9 @@ class Call(NamedTuple):
 
 
 class _Launcher:
-    def __init__(self, compiled: Compiled, table: Ints, buffers: int, items: int, cycles: int) -> None:
-        self._compiled, self._table, self._address = compiled, table, table.ctypes.data
+    def __init__(self, recipe: Recipe, table: Ints, buffers: int, items: int, cycles: int) -> None:
+        self._compiled, self._table = compiled(recipe, cycles >= _OPTIMISED_CYCLES), table
+        self._address = table.ctypes.data
         self._packed, self._is_shared = struct.Struct(f"{buffers}Q").pack, items > 1 and cycles >= _SHARED_CYCLES
         step = max(items * _UNBROKEN_CYCLES // max(cycles, 1), 1)
         self._ranges = [(first, min(first + step, items)) for first in range(0, items, step)]
@@ -69,7 +73,7 @@ class Recorder:
     def compiled(
         self,
         name: Hashable,
-        function: Compiled,
+        recipe: Recipe,
         table: Ints,
         reads: Sequence[Region],
         out: Region,
@@ -77,7 +81,7 @@ class Recorder:
         cycles: int,
     ) -> None:
         """The table must lead the function to no element outside the regions."""
-        launcher = _Launcher(function, np.ascontiguousarray(table, np.int64), len(reads) + 1, items, cycles)
+        launcher = _Launcher(recipe, np.ascontiguousarray(table, np.int64), len(reads) + 1, items, cycles)
         self._calls.append(Call(name, launcher, tuple(reads), (out,)))
 
     def python(

@@ -15,7 +15,7 @@ import numpy as np
 
 from ipusim.dtypes import BOOL, INT64
 from ipusim.errors import RunError
-from ipusim.jit.code import INT32, Code, Value
+from ipusim.jit.code import INT32, Code, Value, compiled
 from ipusim.jit.llvm import Compiled
 
 # The board's fields. The two counts of items have lines of the cache to themselves.
@@ -34,9 +34,11 @@ class Team:
         #: It keeps the board alive, also for a helper that Ctrl-C has stranded.
         self._address = self._board.ctypes.data_as(ctypes.c_void_p)
 
-    def share(self, compiled: Compiled, table: int, addresses: bytes, first: int, last: int) -> None:
+    def share(self, function: Compiled, table: int, addresses: bytes, first: int, last: int) -> None:
         while len(self._helpers) < self._count:
-            helper = threading.Thread(None, _helping().function, "ipusim", (self._address, None, 0, 0), daemon=True)
+            helper = threading.Thread(
+                None, compiled((_help,), False).function, "ipusim", (self._address, None, 0, 0), daemon=True
+            )
             try:
                 helper.start()
             except RuntimeError as error:
@@ -44,8 +46,8 @@ class Team:
                     f"this machine cannot start another thread ({error}); ask for fewer with --threads"
                 ) from error
             self._helpers.append(helper)
-        self._board[_FUNCTION], self._board[_TABLE] = compiled.address, table
-        _leading().function(self._address, addresses, first, last)
+        self._board[_FUNCTION], self._board[_TABLE] = function.address, table
+        compiled((_lead,), False).function(self._address, addresses, first, last)
 
     def close(self) -> None:
         self._board[_IS_OVER] = 1
@@ -99,19 +101,14 @@ def _serve(code: Code, field: int, while_zero: bool) -> None:
         trip.carried = [code.branch(_take_an_item(code), lambda: zero, lambda: rest(trip.carried[0]))]
 
 
-@functools.cache
-def _helping() -> Compiled:
-    _serve(code := Code(), _IS_OVER, while_zero=True)
-    return code.compiled()
+def _help(code: Code) -> None:
+    _serve(code, _IS_OVER, while_zero=True)
 
 
-@functools.cache
-def _leading() -> Compiled:
-    code = Code()
+def _lead(code: Code) -> None:
     board, items = code.table, code.last - code.first
     (board + _ADDRESSES).store(code.value(f"ptrtoint {code.addresses} to i64", INT64))
     (board + _LAST).store(code.last)
     for field in (_UNFINISHED, _UNCLAIMED):
         code.write(f"store atomic {items}, {board + field} seq_cst, align 8")
     _serve(code, _UNFINISHED, while_zero=False)
-    return code.compiled()
