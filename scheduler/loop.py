@@ -9,7 +9,7 @@ from ipusim.errors import Error
 from ipusim.graph.instructions import MAX_TRIPS, Branch, Instruction, Loop, Release, Run, While
 from ipusim.layout.views import Variable
 from ipusim.scheduler.schedule import Schedule
-from ipusim.support.progress import Progress
+from ipusim.support.progress import Progress, silent
 
 
 class Tiles(Protocol):
@@ -24,7 +24,7 @@ class Tiles(Protocol):
 
 def run_program(schedule: Schedule, tiles: Tiles, progress: Progress) -> Counter[int]:
     """Returns how often each step ran."""
-    total = expected_trips(schedule.program, lambda _: 1).total()
+    total = 0 if progress is silent else expected_trips(schedule.program, lambda _: 1).total()
     trips: Counter[int] = Counter()
     for done, step in enumerate(_walk(schedule.program, tiles)):
         progress("Running", done, max(total, done + 1))
@@ -66,16 +66,16 @@ def expected_trips(program: Sequence[Instruction], cost: Callable[[int], int]) -
         counts = [_trips_of(member, cost) for member in members]
         if are_branches:
             counts = [max(counts, key=lambda count: sum(cost(step) * times for step, times in count.items()))]
-        for count in counts:
-            trips.update(count)
+        for step, times in (pair for count in counts for pair in count.items()):
+            trips[step] += times
     return trips
 
 
-def _trips_of(instruction: Run | Loop | Branch | While, cost: Callable[[int], int]) -> Counter[int]:
+def _trips_of(instruction: Run | Loop | Branch | While, cost: Callable[[int], int]) -> dict[int, int]:
     if isinstance(instruction, Run):
-        return Counter([instruction.step])
+        return {instruction.step: 1}
     times = instruction.expected_trips if isinstance(instruction, While) else getattr(instruction, "count", 1)
-    return Counter({step: times * count for step, count in expected_trips(instruction.body, cost).items()})
+    return {step: times * count for step, count in expected_trips(instruction.body, cost).items()}
 
 
 def depends_on_data(program: Sequence[Instruction]) -> bool:

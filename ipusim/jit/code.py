@@ -183,7 +183,7 @@ class Trip:
 
 
 class Code:
-    """A function of a table of int64, the addresses of its buffers, and the items from `first` up to `last`."""
+    """A function of a table of int64, a table of NumPy arrays, and the items from `first` up to `last`."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
@@ -191,11 +191,11 @@ class Code:
         self._stack: list[str] = []
         self._lines: list[str] = []
         self._block = "start"
-        self.table, self.addresses = Pointer(self, "%table", INT64), Pointer(self, "%addresses", INT64)
+        self.table, self.arrays = Pointer(self, "%table", INT64), Pointer(self, "%arrays", INT64)
         self.first, self.last = Value(self, "%first", INT64), Value(self, "%last", INT64)
 
     def __str__(self) -> str:
-        head = "define void @kernel(ptr %table, ptr %addresses, i64 %first, i64 %last) nounwind {\nstart:"
+        head = "define void @kernel(ptr %table, ptr %arrays, i64 %first, i64 %last) nounwind {\nstart:"
         return "\n".join([*self._declarations, head, *self._stack, *self._lines, "ret void\n}"])
 
     def write(self, instruction: str) -> None:
@@ -229,7 +229,9 @@ class Code:
         return found
 
     def buffer(self, number: int, dtype: DType) -> Pointer:
-        return self.pointer(self.addresses[number], dtype)
+        """As NumPy's PyArray_DATA, which reads the field behind an object's header. Python is slow to give it."""
+        array = self.pointer(self.arrays[number], INT64)
+        return self.pointer(array[object.__basicsize__ // INT64.itemsize], dtype)
 
     def pointer(self, address: Value, dtype: DType) -> Pointer:
         return Pointer(self, self.named(f"inttoptr {address} to ptr"), dtype)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ipusim.errors import RunError
 
-#: Takes a table, the addresses of its buffers, and a range of items. ctypes releases the interpreter's lock meanwhile.
+#: Takes two tables and a range of items. ctypes releases the interpreter's lock meanwhile.
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 _lock = threading.Lock()

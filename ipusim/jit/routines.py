@@ -45,12 +45,12 @@ class _Launcher:
         self._ranges = [(first, min(first + step, items)) for first in range(0, items, step)]
 
     def __call__(self, buffers: list[Array]) -> None:
-        addresses = self._packed(*[buffer.ctypes.data for buffer in buffers])
+        arrays = self._packed(*map(id, buffers))
         for first, last in self._ranges:
             if self._is_shared and (team := TEAM.get()):
-                team.share(self._compiled, self._address, addresses, first, last)
+                team.share(self._compiled, self._address, arrays, first, last)
             else:
-                self._compiled.function(self._address, addresses, first, last)
+                self._compiled.function(self._address, arrays, first, last)
 
 
 class Recorder:

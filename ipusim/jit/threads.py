@@ -19,7 +19,7 @@ from ipusim.jit.code import INT32, Code, Value, compiled
 from ipusim.jit.llvm import Compiled
 
 # The board's fields. The two counts of items have lines of the cache to themselves.
-_FUNCTION, _TABLE, _ADDRESSES, _LAST, _IS_OVER, _UNCLAIMED, _UNFINISHED, _FIELDS = 0, 1, 2, 3, 4, 16, 32, 48
+_FUNCTION, _TABLE, _ARRAYS, _LAST, _IS_OVER, _UNCLAIMED, _UNFINISHED, _FIELDS = 0, 1, 2, 3, 4, 16, 32, 48
 # A thread that has found nothing to do so many times in a row goes on to sleep between its looks.
 _QUICK_LOOKS, _SLEEP_MICROSECONDS = 1000, 100
 
@@ -34,7 +34,7 @@ class Team:
         #: It keeps the board alive, also for a helper that Ctrl-C has stranded.
         self._address = self._board.ctypes.data_as(ctypes.c_void_p)
 
-    def share(self, function: Compiled, table: int, addresses: bytes, first: int, last: int) -> None:
+    def share(self, function: Compiled, table: int, arrays: bytes, first: int, last: int) -> None:
         while len(self._helpers) < self._count:
             helper = threading.Thread(
                 None, compiled((_help,), False).function, "ipusim", (self._address, None, 0, 0), daemon=True
@@ -47,7 +47,7 @@ class Team:
                 ) from error
             self._helpers.append(helper)
         self._board[_FUNCTION], self._board[_TABLE] = function.address, table
-        compiled((_lead,), False).function(self._address, addresses, first, last)
+        compiled((_lead,), False).function(self._address, arrays, first, last)
 
     def close(self) -> None:
         self._board[_IS_OVER] = 1
@@ -78,9 +78,9 @@ def _take_an_item(code: Code) -> Value:
     board, left = code.table, _read(code, _UNCLAIMED)
 
     def work() -> None:
-        function, table, addresses = (code.pointer(board[field], INT64) for field in (_FUNCTION, _TABLE, _ADDRESSES))
+        function, table, arrays = (code.pointer(board[field], INT64) for field in (_FUNCTION, _TABLE, _ARRAYS))
         item = board[_LAST] - left
-        code.write(f"call void {function.name}({table}, {addresses}, {item}, {item + 1})")
+        code.write(f"call void {function.name}({table}, {arrays}, {item}, {item + 1})")
         code.named(f"atomicrmw sub {board + _UNFINISHED}, i64 1 seq_cst")
 
     def claim() -> None:
@@ -107,7 +107,7 @@ def _help(code: Code) -> None:
 
 def _lead(code: Code) -> None:
     board, items = code.table, code.last - code.first
-    (board + _ADDRESSES).store(code.value(f"ptrtoint {code.addresses} to i64", INT64))
+    (board + _ARRAYS).store(code.value(f"ptrtoint {code.arrays} to i64", INT64))
     (board + _LAST).store(code.last)
     for field in (_UNFINISHED, _UNCLAIMED):
         code.write(f"store atomic {items}, {board + field} seq_cst, align 8")

@@ -104,7 +104,7 @@ class TileGroup:
             except Error as error:
                 origin = self._schedule.steps[step].origin
                 raise Error(f"{origin.type} node {origin.name}: {error}") from error
-        if CLOCK in self._memory:
+        if self._schedule.rounding.is_stochastic:
             self._memory[CLOCK] = self._memory[CLOCK] + 1
 
     def _take_over(self, writes: Mapping[Variable, int]) -> None:
@@ -123,10 +123,10 @@ class TileGroup:
         return self._buffer(source) if holder == self.rank else inbox[holder][source]
 
     def _buffer(self, variable: Variable) -> Array:
-        if variable not in self._memory:
+        if (buffer := self._memory.get(variable)) is None:
             allocate = np.zeros if variable in self._schedule.zeroed else self._spares.take
-            self._memory[variable] = allocate(self._sizes[variable], variable.storage)
-        return self._memory[variable]
+            self._memory[variable] = buffer = allocate(self._sizes[variable], variable.storage)
+        return buffer
 
     def _pack(self, sends: Sends) -> dict[int, Message]:
         messages: dict[int, Message] = {}

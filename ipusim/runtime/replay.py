@@ -17,9 +17,6 @@ from ipusim.kernels.vertices import Kernel, Slab
 from ipusim.layout.views import Fill, Variable
 from ipusim.runtime.launches import Launch
 
-# NumPy moves a smaller block as quickly as a compiled copy, which also has to be worked out first.
-_LARGE_BLOCK_ELEMENTS = 2048
-
 #: How many supersteps have run, which keys stochastic rounding. It stands for the state of the tiles' hardware
 #: generators, so it takes none of their memory. Every group has a copy, which is stored and fetched like a shard.
 CLOCK = Variable(-2, "(supersteps run)", (1,), np.dtype(np.uint64), np.dtype(np.uint64))
@@ -140,19 +137,11 @@ def _move(recorder: Recorder, window: _Window, dense: Region, *, is_reading: boo
 
     for buffer, dtype, copies in window.pieces:
         for blocks in copies.blocks:
-            source, out = ordered(blocks, buffer, dtype)
-            if out.size >= _LARGE_BLOCK_ELEMENTS:
-                record_copy(recorder, source, out)
-            else:
-                recorder.python(_assign, [source], [out])
+            record_copy(recorder, *ordered(blocks, buffer, dtype))
         if copies.indices:
             flat = (Strided((int(indices.max()) + 1,), 0, (1,)) for indices in copies.indices)
             source, out = ordered((next(flat), next(flat)), buffer, dtype)
             recorder.python(partial(_assign_at, *copies.indices[:: -1 if is_reading else 1]), [source], [out])
-
-
-def _assign(sources: list[Array], outputs: list[Array]) -> None:
-    outputs[0][...] = sources[0]
 
 
 def _assign_at(source_places: Array, output_places: Array, sources: list[Array], outputs: list[Array]) -> None:
