@@ -3,6 +3,7 @@
 python scripts/fuzz.py graphs 0 20000 > graphs.jsonl
 python scripts/fuzz.py batches 0 5000 > batches.jsonl     with micro-batches, replicas, pins and threads
 python scripts/fuzz.py systems 0 5000 > systems.jsonl     with tensor parallelism, offloading and I/O tiles
+python scripts/fuzz.py kernels 0 5000 > kernels.jsonl     single calls of the compiled kernels
 python scripts/fuzz.py profile 0 1000 > profiles.jsonl
 python scripts/fuzz.py count graphs.jsonl profiles.jsonl
 python scripts/fuzz.py graphs 17                          one seed, with its model and its traceback
@@ -23,20 +24,23 @@ sys.path[:1] = [str(ROOT), str(ROOT / "tests")]  # In its own folder, this scrip
 from fuzz.batches import check_in_parts, make_batch_trial  # noqa: E402
 from fuzz.damaged import KINDS, Hang, try_file  # noqa: E402
 from fuzz.graphs import check_trial, make_trial  # noqa: E402
+from fuzz.kernels import check_kernel, make_kernel_trial  # noqa: E402
 from fuzz.systems import check_system, make_system_trial  # noqa: E402
 
-GRAPHS = {
+TRIALS = {
     "graphs": (make_trial, check_trial),
     "batches": (make_batch_trial, check_in_parts),
     "systems": (make_system_trial, check_system),
+    "kernels": (make_kernel_trial, check_kernel),
 }
 
 
 def attempt(kind, seed, folder, line):
-    if kind in GRAPHS:
-        make, check = GRAPHS[kind]
+    if kind in TRIALS:
+        make, check = TRIALS[kind]
         trial = make(seed)
-        line["operators"] = [node.op_type for step in trial.g.steps for node in step.nodes]
+        if kind != "kernels":
+            line["operators"] = [node.op_type for step in trial.g.steps for node in step.nodes]
         line["notes"] = check(trial)
     else:
         line["notes"] = [f"{kind}: {try_file(kind, seed, folder)}"]
@@ -58,7 +62,7 @@ def run(kind, seeds):
 
 def show(kind, seed):
     folder, line = Path(tempfile.mkdtemp()), {}
-    print(GRAPHS[kind][0](seed) if kind in GRAPHS else f"The files are in {folder}")
+    print(TRIALS[kind][0](seed) if kind in TRIALS else f"The files are in {folder}")
     attempt(kind, seed, folder, line)
     print(line)
 
@@ -77,7 +81,7 @@ def count(paths):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kind", choices=[*GRAPHS, *KINDS, "count"])
+    parser.add_argument("kind", choices=[*TRIALS, *KINDS, "count"])
     parser.add_argument("arguments", nargs="+", metavar="SEED|FILE")
     options = parser.parse_args()
     if options.kind == "count":

@@ -1,13 +1,8 @@
-"""Maps, reductions and copies: one nest of loops, over rows of vectors.
+"""Records maps, reductions and copies: cuts their operands into items of rows and columns, and makes their table.
 
-The code depends on the arithmetic, the types and how each operand's lanes are spaced. Sizes, strides and literals come
-from a table, so that equal layers, and most unequal ones, share it. Each item of the table is a block of rows and columns.
-
-The order of a reduction depends only on its number of terms. Runs of `RUN_TERMS` are combined one after another, and
-the runs' results in pairs. Along a row, each of `LANES` lanes does that for its own terms, and the lanes are then halved.
+Sizes, strides and literals are in the table, so equal layers, and most unequal ones, share their code.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,26 +10,20 @@ from typing import NamedTuple
 import numpy as np
 
 from ipusim.dtypes import INT64, DType, Ints, Shape
-from ipusim.jit import memory
-from ipusim.jit.code import Code, Pointer, Value, bits_type
-from ipusim.jit.conversions import converted, decoded, encoded, memory_type
+from ipusim.jit.code import Value, bits_type
+from ipusim.jit.loop_code import LANES, REDUCED_COLUMNS, Body, Form, Kind, Reduction, write_loops
+from ipusim.jit.memory import spacing_of
 from ipusim.jit.regions import Region
 from ipusim.jit.routines import Recorder
 
-#: On every host, which splits them into its own vectors. As float32 they are a line of the cache.
-LANES = 16
+#: How many terms in a row a reduction combines before it pairs their results. NumPy's pairwise sums have as many.
 RUN_TERMS = 16
 
 _ITEM_ELEMENTS = 1 << 15
 # An axis that is shorter fills too few lanes, and a row with fewer terms is combined as a column is.
 _FEW = 4
-# A reduction's results wait on the stack for so many columns. Strided operands use each line of the cache for several rows.
-_REDUCED_COLUMNS, _STRIDED_COLUMNS = 256, 128
-# Enough for the most elements that a tensor may have.
-_LEVELS = 42
-
-#: Takes an element of each operand, then the literals, then the number of a reduction's term. It must be hashable.
-Body = Callable[[list[Value], list[Value], Value], Value]
+# With so few, a strided operand's lines of the cache are still there for the next row.
+_STRIDED_COLUMNS = 128
 
 
 class Stage(NamedTuple):
@@ -42,6 +31,9 @@ class Stage(NamedTuple):
     operands: Sequence[Region]
     #: Each is a type, and a value of it.
     literals: Sequence[tuple[DType, bytes]] = ()
+
+    def form(self, kinds: Sequence[Kind]) -> Form:
+        return Form(self.body, tuple(kinds), tuple(dtype for dtype, _ in self.literals))
 
 
 class Combining(NamedTuple):
@@ -69,8 +61,11 @@ def record_copy(recorder: Recorder, source: Region, out: Region) -> None:
 
 
 def record_reduction(recorder: Recorder, combining: Combining, terms: Stage, results: Stage, out: Region) -> None:
-    """The operands of `terms` have leading axes, over which they are combined. That is the first operand of `results`."""
-    count = terms.operands[0].size // out.size
+    """Combines over the leading axes of the terms' operands. The body of `results` gets that before its operands."""
+    shape = terms.operands[0].shape
+    if shape[len(shape) - out.ndim :] != out.shape or any(region.shape != shape for region in terms.operands):
+        raise AssertionError(f"the terms of a reduction do not have the shape {out.shape} behind equal axes")
+    count = math.prod(shape[: len(shape) - out.ndim])
     combining = combining._replace(along_rows=combining.along_rows and count >= _FEW)
     flat = [_with_one_leading_axis(recorder, region, out.shape) for region in terms.operands]
     _record(recorder, combining, terms._replace(operands=flat), results, out)
@@ -93,40 +88,29 @@ def _by_stride(region: Region) -> list[int]:
     return sorted(range(region.ndim), key=lambda a: abs(region.strides[a]) * (region.shape[a] > 1) or math.inf)
 
 
-class _Form(NamedTuple):
-    """What a stage's code depends on."""
-
-    body: Body
-    operands: tuple[tuple[DType, memory.Spacing], ...]
-    literals: tuple[DType, ...]
-
-
 def _record(recorder: Recorder, combining: Combining | None, terms: Stage, results: Stage, out: Region) -> None:
     if not out.size:
         return
     if any(region.shape != out.shape for region in results.operands):
         raise AssertionError(f"the operands of a map do not have the shape {out.shape}")
-    regions = [*terms.operands, *results.operands, out]
-    count = terms.operands[0].shape[0] if combining else 1
+    regions, split = [*terms.operands, *results.operands, out], len(terms.operands)
     term_strides = [region.strides[0] if region.ndim > out.ndim else 0 for region in regions]
     *outer, rows, columns = _axes(regions, out.shape, 0 if combining else -1)
-    along_rows = bool(combining and combining.along_rows)
-    lane_strides = [*(term_strides if along_rows else columns.strides)[: len(terms.operands)]]
-    lane_strides += columns.strides[len(terms.operands) :]
-    kinds = [(region.dtype, memory.spacing_of(stride)) for region, stride in zip(regions, lane_strides, strict=True)]
-    first, last = (
-        _Form(stage.body, tuple(operands), tuple(dtype for dtype, _ in stage.literals))
-        for stage, operands in ((terms, kinds[: len(terms.operands)]), (results, kinds[len(terms.operands) : -1]))
-    )
-    is_long = combining is not None and count > combining.run_terms * (LANES if along_rows else 1)
-    recipe = _write, combining and combining._replace(run_terms=0), is_long, first, last, kinds[-1]
+    count, run_terms, reduction, lane_strides, width = 1, 0, None, list(columns.strides), _ITEM_ELEMENTS
+    if combining:
+        function, identity, dtype, along_rows, run_terms = combining
+        count, width = regions[0].shape[0], REDUCED_COLUMNS
+        reduction = Reduction(function, identity, dtype, along_rows, count > run_terms * (LANES if along_rows else 1))
+        if along_rows:
+            lane_strides[:split], width = term_strides[:split], min(max(_ITEM_ELEMENTS // count, 1), width)
+    kinds = [(region.dtype, spacing_of(stride)) for region, stride in zip(regions, lane_strides, strict=True)]
+    recipe = write_loops, reduction, terms.form(kinds[:split]), results.form(kinds[split:-1]), kinds[-1]
 
     is_strided = rows.size > 1 and any(spacing == "strided" for _, spacing in kinds)
-    widest = _STRIDED_COLUMNS if is_strided else _REDUCED_COLUMNS if combining else _ITEM_ELEMENTS
-    width = min(columns.size, widest, max(_ITEM_ELEMENTS // count, 1) if along_rows else widest)
+    width = min(columns.size, width, _STRIDED_COLUMNS if is_strided else width)
     items = _items(regions, outer, rows, columns, max(_ITEM_ELEMENTS // (count * width), 1), width)
-    literals = [int.from_bytes(bits, "little") for _, bits in (*terms.literals, *results.literals)]
-    head = [count, combining.run_terms if combining else 0, *np.array(literals, np.uint64).view(INT64).tolist()]
+    literals = np.frombuffer(b"".join(bits.ljust(8, b"\0") for _, bits in (*terms.literals, *results.literals)), INT64)
+    head = [count, run_terms, *literals.tolist()]
     head += [stride for strides in zip(term_strides, rows.strides, columns.strides, strict=True) for stride in strides]
     table, cycles = np.concatenate([head, items.reshape(-1)]), out.size * count * len(regions) // 4
     recorder.compiled((recipe, tuple(head)), recipe, table, regions[:-1], out, len(items), cycles)
@@ -139,7 +123,7 @@ class _Axis(NamedTuple):
 
 
 def _axes(regions: Sequence[Region], shape: Shape, leader: int) -> list[_Axis]:
-    """The fewest axes that describe all the operands, in the order of one's memory. The last two are rows and columns."""
+    """The fewest axes that describe all operands, in the order of one's memory. The last two are rows and columns."""
     axes: list[_Axis] = []
     every = (_Axis(size, [r.strides[a - len(shape)] for r in regions]) for a, size in enumerate(shape) if size > 1)
     for axis in sorted(every, key=lambda axis: abs(axis.strides[leader]) or math.inf):
@@ -167,138 +151,3 @@ def _items(regions: Sequence[Region], outer: list[_Axis], rows: _Axis, columns: 
             items = (items[:, None] + moves).reshape(-1, items.shape[1])
     np.minimum(items[:, :2], (height, width), out=items[:, :2])
     return items
-
-
-class _Operand(NamedTuple):
-    first: Pointer
-    dtype: DType
-    spacing: memory.Spacing
-    term_stride: Value
-    row_stride: Value
-    column_stride: Value
-
-    def moved(self, elements: Value) -> "_Operand":
-        return self._replace(first=self.first + elements)
-
-    def at(self, position: Value, stride: Value) -> Pointer:
-        """The first of a vector's elements."""
-        return self.first + (
-            position if self.spacing == "dense" else 0 if self.spacing == "same" else position * stride
-        )
-
-    def load(self, position: Value, stride: Value, count: Value) -> Value:
-        return decoded(memory.load(self.at(position, stride), self.spacing, stride, count, LANES), self.dtype)
-
-
-def _write(
-    code: Code,
-    combining: Combining | None,
-    is_long: bool,
-    terms: _Form,
-    results: _Form,
-    out: tuple[DType, memory.Spacing],
-) -> None:
-    kinds, split = [*terms.operands, *results.operands, out], len(terms.operands)
-    literals = [
-        decoded((code.table + number).view(memory_type(dtype)).load(), dtype).splat(LANES)
-        for number, dtype in enumerate((*terms.literals, *results.literals), 2)
-    ]
-    strides = code.table + (2 + len(literals))
-    operands = [
-        _Operand(code.buffer(n, memory_type(dtype)), dtype, spacing, *(strides[3 * n + each] for each in range(3)))
-        for n, (dtype, spacing) in enumerate(kinds)
-    ]
-    reducer = combining and _Reducer(code, combining, is_long, terms.body, literals[: len(terms.literals)])
-    with code.loop(code.first, code.last) as item:
-        block = strides + (item.index * (2 + len(kinds)) + 3 * len(kinds))
-        rows, columns = block[0], block[1]
-        operands = [operand.moved(block[number]) for number, operand in enumerate(operands, 2)]
-        with code.loop(0, rows) as row:
-            *operands, result = (operand.moved(row.index * operand.row_stride) for operand in operands)
-            totals = reducer and reducer.totals(operands[:split], columns)
-            with code.loop(0, columns, LANES) as column:
-                count = (columns - column.index).at_most(LANES)
-                values = [decoded((totals + column.index).load(LANES), combining.dtype)] if totals and combining else []
-                values += [operand.load(column.index, operand.column_stride, count) for operand in operands[split:]]
-                value = encoded(results.body(values, literals[len(terms.literals) :], code.index(0)), result.dtype)
-                first = result.at(column.index, result.column_stride)
-                memory.store(value, first, result.spacing, result.column_stride, count)
-
-
-class _Reducer:
-    def __init__(self, code: Code, combining: Combining, is_long: bool, body: Body, literals: list[Value]) -> None:
-        self._code, self._combining, self._is_long, self._body, self._literals = (
-            code,
-            combining,
-            is_long,
-            body,
-            literals,
-        )
-        self._count, self._run = code.table[0], code.table[1]
-        self._identity = code.constant(combining.identity, combining.dtype, LANES)
-
-    def totals(self, operands: list[_Operand], columns: Value) -> Pointer:
-        """Those of one row of a block, on the stack."""
-        code, dtype = self._code, self._combining.dtype
-        if not self._combining.along_rows:
-
-            def across(term: Value, column: Value) -> Value:
-                count = (columns - column).at_most(LANES)
-                values = [x.moved(term * x.term_stride).load(column, x.column_stride, count) for x in operands]
-                return converted(self._body(values, self._literals, term), dtype)
-
-            return self._in_order(across, self._count, columns, _REDUCED_COLUMNS)
-
-        totals = code.local(memory_type(dtype), _REDUCED_COLUMNS)
-        (totals + (columns - 1 & -LANES)).store(encoded(self._identity, dtype))
-        with code.loop(0, columns) as column:
-            row = [operand.moved(column.index * operand.column_stride) for operand in operands]
-
-            def along(vector: Value, _: Value) -> Value:
-                first = vector * LANES
-                count = (self._count - first).at_most(LANES)
-                values = [operand.load(first, operand.term_stride, count) for operand in row]
-                value = converted(self._body(values, self._literals, first + code.iota(LANES, INT64)), dtype)
-                return memory.lanes_below(count, LANES).select(value, self._identity)
-
-            total = decoded(self._in_order(along, (self._count + (LANES - 1)) / LANES, None, LANES).load(LANES), dtype)
-            while half := total.lanes // 2:
-                total = self._combining.function(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
-            (totals + column.index).store(encoded(total, dtype))
-        return totals
-
-    def _in_order(
-        self, term: Callable[[Value, Value], Value], count: Value, columns: Value | None, room: int
-    ) -> Pointer:
-        """Combines so many terms for each column. The results of runs are stacked, and equally large ones are joined."""
-        code, dtype, combine = self._code, self._combining.dtype, self._combining.function
-        stack = code.local(memory_type(dtype), room * (_LEVELS if self._is_long else 1))
-
-        def fill(level: Pointer, vector: Callable[[Value], Value]) -> None:
-            if columns is None:
-                level.store(encoded(vector(code.index(0)), dtype))
-                return
-            with code.loop(0, columns, LANES) as column:
-                (level + column.index).store(encoded(vector(column.index), dtype))
-
-        def run(first: Value | int, last: Value, column: Value) -> Value:
-            with code.loop(first, last, carried=[self._identity]) as each:
-                each.carried = [combine(each.carried[0], term(each.index, column))]
-            return each.carried[0]
-
-        def joined(level: Pointer, column: Value) -> Value:
-            return combine(*(decoded((level + (column + side)).load(LANES), dtype) for side in (0, room)))
-
-        if not self._is_long:
-            fill(stack, functools.partial(run, 0, count))
-            return stack
-        with code.loop(0, count, self._run, carried=[code.index(0), code.index(1)]) as runs:
-            (depth, number), last = runs.carried, (runs.index + self._run).at_most(count)
-            fill(stack + depth * room, functools.partial(run, runs.index, last))
-            # After run number n, as many pairs are complete as n has trailing zeros.
-            bottom = last.equals(count).select(0, depth - ((number & -number) - 1).intrinsic("ctpop"))
-            with code.loop(bottom, depth) as pair:
-                level = stack + (depth + bottom - pair.index - 1) * room
-                fill(level, functools.partial(joined, level))
-            runs.carried = [bottom + 1, number + 1]
-        return stack

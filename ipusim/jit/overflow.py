@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-_ALL_FLAGS = -1
+# On every host, the flag of overflow is one of these.
+_FLAGS = 0x1F
 _SEEN: contextvars.ContextVar[list[object] | None] = contextvars.ContextVar("overflows", default=None)
 
 
@@ -17,7 +18,7 @@ _SEEN: contextvars.ContextVar[list[object] | None] = contextvars.ContextVar("ove
 def watching_for_overflow() -> Iterator[list[object]]:
     """Gives a list, which is not empty after the block if a kernel of this thread overflowed in it."""
     seen: list[object] = []
-    _library()[0].feclearexcept(_ALL_FLAGS)
+    _library()[0].feclearexcept(_FLAGS)
     token = _SEEN.set(seen)
     try:
         yield seen
@@ -27,7 +28,7 @@ def watching_for_overflow() -> Iterator[list[object]]:
 
 
 def numpy_errors() -> contextlib.AbstractContextManager[object]:
-    """For a call of NumPy in a kernel, which is silent. NumPy clears the flag, and so has to report overflows itself."""
+    """Silences NumPy in a kernel. It clears the flag, and so has to report its overflows itself."""
     if (seen := _SEEN.get()) is None:
         return np.errstate(all="ignore")
     _look(seen)
@@ -43,9 +44,9 @@ def _look(seen: list[object]) -> None:
 @functools.cache
 def _library() -> tuple[ctypes.CDLL, int]:
     """The C library, and its flag. That differs between processors: it is the one that rounding alone does not set."""
-    library, flags = ctypes.CDLL(None), []
+    library, flags = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None), []
     for factor in (0.1, 10):
-        library.feclearexcept(_ALL_FLAGS)
+        library.feclearexcept(_FLAGS)
         _ = sys.float_info.max * factor
-        flags.append(library.fetestexcept(_ALL_FLAGS))
+        flags.append(library.fetestexcept(_FLAGS))
     return library, flags[1] & ~flags[0]

@@ -1,32 +1,27 @@
-"""Matmuls and convolutions: for each group, out[row, column] is the sum of a[row, k] · b[column, k] over some parts of k.
+"""Matmuls and convolutions: in each group, out[row, column] sums a[row, k] · b[column, k] over some parts of k.
 
 A part is summed in the order of k, with fused multiply-adds, from zero, and is then rounded to the partials' type. So
 no bit depends on how rows and columns are blocked, or on which of the two lie along the lanes.
-
-Both factors are first packed into panels of a few lines, in which the elements of one k are neighbours. Tables of offsets
-say where the elements lie, so the same code packs a transposed matrix or the patches of a convolution.
 """
 
-import math
-from collections.abc import Callable, Hashable, Sequence
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT16, DType, Ints, compute_type
+from ipusim.dtypes import FLOAT16, DType, Ints, Shape, compute_type
 from ipusim.jit import llvm
 from ipusim.jit.code import Code, Pointer, Value
 from ipusim.jit.conversions import converted, decoded, encoded, memory_type
+from ipusim.jit.panels import Packing, are_dense, joined, padded, parted
 from ipusim.jit.regions import Region
 from ipusim.jit.routines import Recorder
 
-# A block of results is so many vectors wide, and fills three quarters of the registers.
-_VECTORS = 2
-# Panels that an item goes over again and again should stay in the host's second cache, and all items' in its third.
+# The panels that an item goes over again and again should stay in the host's second cache, and a call's in its third.
 _NEAR_BYTES, _FAR_BYTES = 1 << 18, 1 << 22
-_ITEM_PRODUCTS, _ITEM_ELEMENTS = 1 << 21, 1 << 15
-# To store one result by itself, as a number of multiply-adds in a vector's lanes.
-_SCATTER_COST = 24
+_ITEM_PRODUCTS = 1 << 21
+# A host starts about two multiply-adds of vectors in a cycle, and each takes four. The last is to store a lone result.
+_VECTORS_PER_CYCLE, _LATENCY_CYCLES, _SCATTER_CYCLES = 2, 4, 1.5
 
 
 class Factor(NamedTuple):
@@ -36,145 +31,121 @@ class Factor(NamedTuple):
     line_axes: int
 
     @property
-    def lines(self) -> int:
-        return math.prod(self.region.shape[1 : 1 + self.line_axes])
+    def inner(self) -> Shape:
+        return self.region.shape[1 + self.line_axes :]
+
+    @property
+    def lines(self) -> Shape:
+        return self.region.shape[1 : 1 + self.line_axes]
 
 
 class Parts(NamedTuple):
     """How k is cut. A part is a box of these lengths along the axes of k, and they are numbered in order."""
 
-    sizes: tuple[int, ...]
-    lengths: tuple[int, ...]
+    lengths: Shape
     #: The type that each part's sum is rounded to.
     dtype: DType
     #: How many parts in a row are then added up, in order, for each result that is stored.
     together: int = 1
 
-    def numbers(self) -> Ints:
+    def numbers(self, sizes: Shape) -> Ints:
         """The part of each k."""
         found = np.zeros(1, np.int64)
-        for size, length in zip(self.sizes, self.lengths, strict=True):
+        for size, length in zip(sizes, self.lengths, strict=True):
             found = (found[:, None] * -(-size // length) + np.arange(size) // length).reshape(-1)
         return found
+
+
+class _Block(NamedTuple):
+    """The results that are summed in registers at once."""
+
+    height: int
+    vectors: int
+    lanes: int
+
+    @staticmethod
+    def of(rows: int, columns: int, dtype: DType) -> "_Block":
+        """At most two vectors wide, and three quarters of the registers."""
+        lanes = min(llvm.host().vector_bytes // dtype.itemsize, 1 << (columns - 1).bit_length())
+        return _Block(min(rows, llvm.host().vector_registers * 3 // 8), 1 + (columns > lanes), lanes)
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
 
 
 def record_product(recorder: Recorder, a: Factor, b: Factor, parts: Parts, out: Region) -> None:
     """The axes of `out` are the group, the lines of `a`, those of `b`, and then any that number the stored results."""
     dtype, first, second = compute_type(parts.dtype), 1 + a.line_axes, 1 + a.line_axes + b.line_axes
-    lanes, numbers = max(llvm.host().vector_bytes // dtype.itemsize, 1), parts.numbers()
-    order, ends = np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers))
-    groups, rows, columns, results = (
-        out.offsets(slice(*axes)) for axes in ((0, 1), (1, first), (first, second), (second, None))
-    )
-    shapes = {(len(groups), len(rows), len(columns), len(results), len(order))}
-    shapes |= {
-        (
-            x.region.shape[0],
-            a.lines,
-            b.lines,
-            -(-len(ends) // parts.together),
-            x.region.size // x.region.shape[0] // x.lines,
-        )
-        for x in (a, b)
+    groups, rows, columns, results = map(out.offsets, map(slice, (0, 1, first, second), (1, first, second, None)))
+    numbers = parts.numbers(a.inner)
+    order, ends = np.argsort(numbers, kind="stable"), np.cumsum([0, *np.bincount(numbers)])
+    shapes = {
+        ((x.region.shape[0], *a.lines, *b.lines), x.inner, int(numbers[-1]) // parts.together + 1) for x in (a, b)
     }
-    if len(shapes) > 1:
-        raise AssertionError(f"the operands of a product do not agree: {shapes}")
-    width, terms = _VECTORS * lanes, len(order) / len(results)
-    if _cost(columns, rows, width, terms) < _cost(rows, columns, width, terms):
+    if shapes != {(out.shape[:second], a.inner, len(results))}:
+        raise AssertionError(f"the operands of a product do not agree: {a}, {b} and {out}")
+    cycles = functools.partial(_cycles, dtype=dtype, inner=len(order), results=len(results))
+    if cycles(columns, rows) < cycles(rows, columns):
         a, b, rows, columns = b, a, columns, rows
-    height = _height(len(rows))
+    block = _Block.of(len(rows), len(columns), dtype)
     # A decoder's token takes as long as its weights take to arrive, so those stay half as large.
     stored = FLOAT16 if b.region.dtype == FLOAT16 and llvm.host().converts_float16 else dtype
-    cut = parts.sizes, parts.lengths
-    left = _packed(recorder, a, order, _order_name(order, cut), height, dtype)
-    right = _packed(recorder, b, order, _order_name(order, cut), width, stored)
+    # Programs that only cut one axis differently can share their panels.
+    cut = None if (np.diff(order) > 0).all() else parts.lengths
+    left, right = _packing(a, order, cut, block.height, dtype), _packing(b, order, cut, block.width, stored)
+    recipe = _write_product, block, dtype, stored, parts.dtype, out.dtype
 
-    items = _items(left, right)
-    tables = [
-        items.reshape(-1),
-        [0, *ends],
-        results,
-        out.offset + groups,
-        rows,
-        _padded(columns, width),
-        _are_dense(columns, width),
-    ]
-    head = [len(order), len(ends), parts.together, left.shape[1], right.shape[1], len(rows), len(columns)]
-    recipe = _multiply, height, lanes, dtype, stored, parts.dtype, out.dtype
-    cycles = left.size * right.shape[1] * _VECTORS // 2 + out.size + right.size // 4
-    recorder.compiled(object(), recipe, _joined(head, tables), (left, right), out, len(items), cycles)
-
-
-def _order_name(order: Ints, cut: Hashable) -> Hashable:
-    """Programs that only cut one axis differently can share their panels."""
-    return None if (np.diff(order) > 0).all() else cut
-
-
-def _height(rows: int) -> int:
-    return 1 if rows == 1 else llvm.host().vector_registers * 3 // 4 // _VECTORS
-
-
-def _cost(rows: Ints, columns: Ints, width: int, terms: float) -> float:
-    """In multiply-adds, with those of the padding. One row alone waits for each, which takes as long as four rows."""
-    dense = _are_dense(columns, width)
-    height = max(len(_padded(rows, _height(len(rows)))), 4)
-    return float(height * len(dense) * width * terms + len(rows) * len(columns) * (1 - dense.mean()) * _SCATTER_COST)
-
-
-def _padded(offsets: Ints, width: int) -> Ints:
-    """A short last panel repeats its last line."""
-    return offsets[np.minimum(np.arange(len(offsets) + -len(offsets) % width), len(offsets) - 1)]
-
-
-def _are_dense(offsets: Ints, width: int) -> Ints:
-    """For each panel, whether its lines are neighbours in memory."""
-    found: Ints = (np.diff(_padded(offsets, width).reshape(-1, width)) == 1).all(axis=1).astype(np.int64)
-    return found
+    # A call takes some groups. If even one is too large, it takes some panels of the factor that has more.
+    step = max(_FAR_BYTES // max(left.group_bytes, right.group_bytes), 1)
+    is_tall = left.group_bytes > right.group_bytes
+    larger, smaller = (left, right) if is_tall else (right, left)
+    span, whole = max(_FAR_BYTES // larger.panel_bytes, 1) * larger.width, slice(0, None)
+    for some in (slice(start, start + step) for start in range(0, len(groups), step)):
+        other = smaller.record(recorder, some, whole)
+        for lines in (slice(start, start + span) for start in range(0, len(larger.lines), span)):
+            panels = larger.record(recorder, some, lines)
+            reads, down, across = (
+                ((panels, other), rows[lines], columns) if is_tall else ((other, panels), rows, columns[lines])
+            )
+            items, firsts = _items(*reads), out.offset + groups[some]
+            tables = [
+                items.reshape(-1),
+                ends,
+                results,
+                firsts,
+                down,
+                padded(across, block.width),
+                are_dense(across, block.width),
+            ]
+            head = [
+                len(order),
+                len(ends) - 1,
+                parts.together,
+                reads[0].shape[1],
+                reads[1].shape[1],
+                len(down),
+                len(across),
+            ]
+            work = int(len(firsts) * cycles(down, across))
+            recorder.compiled(object(), recipe, joined(head, tables), reads, out, len(items), work)
 
 
-def _joined(head: Sequence[int], tables: Sequence[Ints | Sequence[int]]) -> Ints:
-    """Where each of the tables starts, then the head, and then the tables."""
-    starts = np.cumsum([len(tables) + len(head), *map(len, tables[:-1])])
-    return np.concatenate([starts, head, *tables])
+def _cycles(rows: Ints, columns: Ints, dtype: DType, inner: int, results: int) -> float:
+    """Of the host, for one group. Padding takes as long as results do."""
+    block = _Block.of(len(rows), len(columns), dtype)
+    dense, each = (
+        are_dense(columns, block.width),
+        max(block.height * block.vectors / _VECTORS_PER_CYCLE, _LATENCY_CYCLES),
+    )
+    scattered = len(rows) * len(columns) * results * (1 - dense.mean())
+    return float(-(-len(rows) // block.height) * len(dense) * inner * each + scattered * _SCATTER_CYCLES)
 
 
-def _parted(code: Code, tables: int, head: int) -> tuple[list[Pointer], list[Value]]:
-    """What `_joined` put together."""
-    return [code.table + code.table[n] for n in range(tables)], [code.table[tables + n] for n in range(head)]
-
-
-def _packed(recorder: Recorder, factor: Factor, order: Ints, name: Hashable, width: int, dtype: DType) -> Region:
-    """As (group, panel, k, line)."""
-    source, axes = factor.region, 1 + factor.line_axes
-    groups, lines = source.offset + source.offsets(slice(1)), source.offsets(slice(1, axes))
-    dense = _are_dense(lines, width)
-    panels = recorder.scratch((len(groups), len(dense), len(order), width), dtype, is_worth_keeping=True)
-    count, step = len(groups) * len(dense), max(_ITEM_ELEMENTS // (len(order) * width), 1)
-    tables = [groups, _padded(lines, width), dense, source.offsets(slice(axes, None))[order]]
-    table, recipe = _joined([len(order), len(dense), count, step], tables), (_pack, source.dtype, dtype, width)
-    recorder.compiled(("pack", axes, name), recipe, table, [source], panels, -(-count // step), panels.size)
-    return panels
-
-
-def _pack(code: Code, dtype: DType, stored: DType, width: int) -> None:
-    (groups, lines, are_dense, terms), (inner, panels, count, step) = _parted(code, 4, 4)
-    source, out = code.buffer(0, memory_type(dtype)), code.buffer(1, memory_type(stored))
-    with code.loop(code.first * step, (code.last * step).at_most(count)) as each:
-        panel, first = each.index.remainder(panels), out + each.index * inner * width
-        group, offsets = source + groups[each.index / panels], lines + panel * width
-
-        def fill(load: Callable[[Pointer], Value]) -> None:
-            with code.loop(0, inner) as k:
-                value = load(group + terms[k.index])
-                (first + k.index * width).store(value if dtype == stored else encoded(decoded(value, dtype), stored))
-
-        def at_once(row: Pointer) -> Value:
-            return (row + offsets[0]).load(width)
-
-        def one_by_one(row: Pointer) -> Value:
-            return code.vector([row[offsets[line]] for line in range(width)])
-
-        code.branch(are_dense[panel].differs(0), lambda: fill(at_once), lambda: fill(one_by_one))
+def _packing(factor: Factor, order: Ints, cut: Shape | None, width: int, dtype: DType) -> Packing:
+    region, axes = factor.region, 1 + factor.line_axes
+    groups, lines, terms = map(region.offsets, map(slice, (0, 1, axes), (1, axes, None)))
+    return Packing(region, groups, lines, terms[order], (axes, cut), width, dtype)
 
 
 def _items(left: Region, right: Region) -> Ints:
@@ -183,24 +154,17 @@ def _items(left: Region, right: Region) -> Ints:
     across = min(max(_NEAR_BYTES // (inner * width * right.dtype.itemsize), 1), acrosses)
     across = -(-acrosses // -(-acrosses // across))
     down = max(_ITEM_PRODUCTS // (inner * height * width * across), 1)
-    group, top, first = np.indices((groups, -(-downs // down), -(-acrosses // across))).reshape(3, -1)
+    group, first, top = np.indices((groups, -(-acrosses // across), -(-downs // down))).reshape(3, -1)
     top, first = top * down, first * across
-    order = np.lexsort((top, first, top * inner * height * left.dtype.itemsize // _FAR_BYTES, group))
-    return np.stack([group, top, np.minimum(top + down, downs), first, np.minimum(first + across, acrosses)], 1)[order]
+    return np.stack([group, top, np.minimum(top + down, downs), first, np.minimum(first + across, acrosses)], 1)
 
 
-def _multiply(
-    code: Code, height: int, lanes: int, dtype: DType, stored: DType, partials: DType, out_type: DType
-) -> None:
-    width, total_type = _VECTORS * lanes, compute_type(partials)
-    (items, ends, results, groups, rows, columns, are_dense), head = _parted(code, 7, 7)
+def _write_product(code: Code, block: _Block, dtype: DType, stored: DType, partials: DType, out_type: DType) -> None:
+    height, lanes, width = block.height, block.lanes, block.width
+    (items, ends, results, groups, rows, columns, dense), head = parted(code, 7, 7)
     inner, parts, together, downs, acrosses, row_count, column_count = head
-    lefts, rights, out = (
-        code.buffer(0, dtype),
-        code.buffer(1, memory_type(stored)),
-        code.buffer(2, memory_type(out_type)),
-    )
-    totals, line = code.local(total_type, height * width), code.local(out.dtype, width)
+    lefts, rights, out = (code.buffer(n, memory_type(each)) for n, each in enumerate((dtype, stored, out_type)))
+    totals, line = code.local(dtype, height * width), code.local(out.dtype, width)
     places = range(0, height * width, lanes)
 
     def add_part(left: Pointer, right: Pointer, part: Value) -> None:
@@ -225,7 +189,7 @@ def _multiply(
                 with code.loop(0, count) as column:
                     (start + offsets[column.index]).store(line[column.index])
 
-            code.branch(are_dense[across].differs(0), lambda: (start + offsets[0]).store(value), one_by_one)
+            code.branch(dense[across].differs(0), lambda: (start + offsets[0]).store(value), one_by_one)
 
     with code.loop(code.first, code.last) as item:
         group, top, bottom, first, last = (items[item.index * 5 + field] for field in range(5))
@@ -234,7 +198,7 @@ def _multiply(
             right = rights + (group * acrosses + across.index) * inner * width
             with code.loop(0, parts, together, carried=[code.index(0)]) as run:
                 for place in places:
-                    (totals + place).store(code.constant(-0.0, total_type, lanes))
+                    (totals + place).store(code.constant(-0.0, dtype, lanes))
                 with code.loop(run.index, (run.index + together).at_most(parts)) as part:
                     add_part(left, right, part.index)
                 store(out + (groups[group] + results[run.carried[0]]), down.index, across.index)

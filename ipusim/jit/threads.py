@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -21,7 +22,9 @@ from ipusim.jit.llvm import Compiled
 # The board's fields. The two counts of items have lines of the cache to themselves.
 _FUNCTION, _TABLE, _ARRAYS, _LAST, _IS_OVER, _UNCLAIMED, _UNFINISHED, _FIELDS = 0, 1, 2, 3, 4, 16, 32, 48
 # A thread that has found nothing to do so many times in a row goes on to sleep between its looks.
-_QUICK_LOOKS, _SLEEP_MICROSECONDS = 1000, 100
+_QUICK_LOOKS = 1000
+# The system's functions for that. The nap is in milliseconds on Windows, and in microseconds elsewhere.
+_YIELD, _SLEEP, _NAP = ("SwitchToThread", "Sleep", 1) if sys.platform == "win32" else ("sched_yield", "usleep", 100)
 
 
 class Team:
@@ -74,7 +77,7 @@ def _read(code: Code, field: int) -> Value:
 
 
 def _take_an_item(code: Code) -> Value:
-    """Gives whether there was one. A call cannot end while an item is claimed, so its fields are read after the claim."""
+    """Gives whether there was one. The board is read after the claim, since the call cannot end from then on."""
     board, left = code.table, _read(code, _UNCLAIMED)
 
     def work() -> None:
@@ -92,8 +95,8 @@ def _take_an_item(code: Code) -> Value:
 
 def _serve(code: Code, field: int, while_zero: bool) -> None:
     def rest(looks: Value) -> Value:
-        sleep = functools.partial(code.call, "usleep", INT32, 1, code.constant(_SLEEP_MICROSECONDS, INT32))
-        code.branch(looks < _QUICK_LOOKS, lambda: code.call("sched_yield", INT32, 1), sleep)
+        sleep = functools.partial(code.call, _SLEEP, INT32, 1, code.constant(_NAP, INT32))
+        code.branch(looks < _QUICK_LOOKS, lambda: code.call(_YIELD, INT32, 1), sleep)
         return looks + 1
 
     zero = code.index(0)

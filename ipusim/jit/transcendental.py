@@ -89,9 +89,11 @@ def exp(x: Value) -> Value:
 
 @_for_float32
 def expm1(x: Value) -> Value:
-    exponent, series = _exp_in_parts(x.at_least(_EXP_IS_LOST), 127)
-    scale = _power_of_two(exponent)
-    return scale.fma(series, scale - 1).intrinsic("copysign", x)
+    """A large result is worked out as its half, since 2¹²⁸ is no float32."""
+    exponent, series = _exp_in_parts(x.at_least(_EXP_IS_LOST), 128)
+    is_halved = exponent > 100
+    scale = _power_of_two(is_halved.select(exponent - 1, exponent))
+    return (scale.fma(series, scale - 1) * is_halved.select(x.like(2), 1)).intrinsic("copysign", x)
 
 
 @_for_float32

@@ -32,7 +32,7 @@ class _Blocked(Product):
         return self.patches_bytes
 
     def _windows(self, x: Region, field: Shape) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
-        """For x (batch, group, channel, *field), the sizes and strides of (batch, *output's field) and (channel, *taps)."""
+        """In x (batch, group, channel, *field), the sizes and strides of (batch, *positions) and (channel, *taps)."""
         axes = list(zip(self.sliding, field, x.strides[3:], strict=True))
         positions = [(size, stride * sliding.stride) for sliding, size, stride in axes]
         taps = [(sliding.taps, stride * sliding.dilation) for sliding, _, stride in axes]

@@ -102,7 +102,7 @@ class Factors(NamedTuple):
 class Product(Kernel):
     """A kernel whose work starts with axes that number the parts of a split sum."""
 
-    #: Set by a group that holds all the parts and all their sums: the type of the partials, which then stay in registers.
+    #: Set by a group that holds all the parts and their sums: the type of the partials, which then stay in registers.
     #: The output has one axis in place of those of the parts, with the sum of each run of `RUN_TERMS`.
     summing: DType | None = field(default=None, kw_only=True)
 
@@ -120,7 +120,7 @@ class Product(Kernel):
         with rounded_afterwards(recorder, slab) as (out,):
             lead = self.part_axes if self.summing is None else 1
             a, b, lengths, order = self.factors(recorder, slab.inputs, out.only(*range(lead, out.ndim)))
-            parts = Parts(a.region.shape[1 + a.line_axes :], lengths, out.dtype)
+            parts = Parts(lengths, out.dtype)
             if self.summing is not None:
                 parts = parts._replace(dtype=self.summing, together=RUN_TERMS)
             record_product(recorder, a, b, parts, out.only(*(lead + axis for axis in order), *range(lead)))

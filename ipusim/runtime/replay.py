@@ -108,7 +108,7 @@ def _record(recorder: Recorder, launches: Sequence[_Launch], rounding: Rounding,
         outputs = [
             region or recorder.scratch(y.shape, y.dtype) for y, region in zip(launch.outputs, direct, strict=True)
         ]
-        rounder = launch.site and Rounder(rounding, launch.site, recorder, counter)
+        rounder = Rounder(rounding, launch.site, recorder, counter) if launch.site else None
         launch.kernel.record(recorder, Slab(inputs, outputs, launch.origin, rounder))
         for window, region, output in zip(launch.outputs, direct, outputs, strict=True):
             if not region:
@@ -141,7 +141,8 @@ def _move(recorder: Recorder, window: _Window, dense: Region, *, is_reading: boo
         if copies.indices:
             flat = (Strided((int(indices.max()) + 1,), 0, (1,)) for indices in copies.indices)
             source, out = ordered((next(flat), next(flat)), buffer, dtype)
-            recorder.python(partial(_assign_at, *copies.indices[:: -1 if is_reading else 1]), [source], [out])
+            source_places, output_places = copies.indices[:: -1 if is_reading else 1]
+            recorder.python(partial(_assign_at, source_places, output_places), [source], [out])
 
 
 def _assign_at(source_places: Array, output_places: Array, sources: list[Array], outputs: list[Array]) -> None:

@@ -1,4 +1,4 @@
-"""Finds the partials that never leave a group. Its product then adds them up in registers, in the reduction's own order.
+"""Finds the partials that never leave a group. Their product adds them up in registers, in the reduction's order.
 
 They are priced and sized all the same, and the bits are those of groups of one tile, which store and send every one.
 """
@@ -27,10 +27,10 @@ class Totals:
 
     def applied(self, vertices: Vertices) -> Vertices:
         kernel = vertices.kernel
-        if isinstance(kernel, Product) and (partials := vertices.outputs[0].whole) in self.stand_ins:
+        if isinstance(kernel, Product) and (partials := vertices.outputs[0].whole) and partials in self.stand_ins:
             outputs = (View.of(self.stand_ins[partials]),)
             return replace(vertices, kernel=replace(kernel, summing=partials.storage), outputs=outputs)
-        if isinstance(kernel, Reduce) and (partials := vertices.inputs[0].whole) in self.stand_ins:
+        if isinstance(kernel, Reduce) and (partials := vertices.inputs[0].whole) and partials in self.stand_ins:
             totals = self.stand_ins[partials]
             inputs = View.of(totals).reshape((totals.shape[0], *vertices.shape)), *vertices.inputs[1:]
             return replace(vertices, kernel=replace(kernel, run_terms=1), inputs=inputs)
@@ -38,7 +38,7 @@ class Totals:
 
 
 def find_totals(schedule: Schedule, bounds: Bounds, rank: int) -> Totals:
-    readers, writers = defaultdict(list), defaultdict(list)
+    readers, writers = (defaultdict[Variable, list[Vertices]](list) for _ in range(2))
     for each in (each for step in schedule.steps for each in step.vertices):
         for users, views in ((readers, each.inputs), (writers, each.outputs)):
             for variable in (variable for view in views for variable in view.variables):
@@ -47,7 +47,7 @@ def find_totals(schedule: Schedule, bounds: Bounds, rank: int) -> Totals:
 
     def is_here(boxes: Boxes) -> bool:
         merged = slabs(boxes, bounds)
-        return merged.label.tolist() == [rank] and merged.volumes[0] == merged.size
+        return merged.label.tolist() == [rank] and int(merged.volumes[0]) == merged.size
 
     def parts_of(variable: Variable, product: Vertices) -> tuple[int, tuple[int, ...]] | None:
         """Their number, and the shape of each."""
@@ -72,7 +72,6 @@ def find_totals(schedule: Schedule, bounds: Bounds, rank: int) -> Totals:
         if cut and cut[0] > 1 and not others and variable not in lasting:
             (parts, shape), wide = cut, compute_type(variable.storage)
             if all(adds_up(variable, each, parts) for each in readers[variable]):
-                stand_ins[variable] = replace(
-                    variable, shape=(-(-parts // RUN_TERMS), *shape), dtype=wide, storage=wide
-                )
+                runs = -(-parts // RUN_TERMS)
+                stand_ins[variable] = replace(variable, shape=(runs, *shape), dtype=wide, storage=wide)
     return Totals(stand_ins)

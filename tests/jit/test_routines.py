@@ -1,0 +1,139 @@
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from fuzz.kernels import check_kernel, make_kernel_trial
+
+import ipusim
+from ipusim import ops
+from ipusim.dtypes import FLOAT32
+from ipusim.jit import products, routines, spares
+from ipusim.jit.loops import record_copy
+from ipusim.jit.regions import Region
+from ipusim.jit.spares import Shelf, Spares
+from ipusim.kernels.formula import unchanged
+from ipusim.kernels.matrix import MatMul, Product
+from ipusim.kernels.reduce import Reduce
+from ipusim.kernels.vertices import Slab
+from support.kernels import placed, run_kernel
+from support.running import assert_same_bits, run_function
+
+EIGHT = Region.dense(0, FLOAT32, (8,))
+
+
+def copying(source=EIGHT):
+    record_copy(recorder := routines.Recorder(2), source, EIGHT._replace(buffer=1))
+    return recorder.finished()
+
+
+@pytest.mark.parametrize(
+    "buffers",
+    [
+        (np.zeros(7, "f"), np.zeros(8, "f")),
+        (np.zeros(8, "f"), np.zeros(8, "e")),
+        (np.zeros(8, "f")[::-1], np.zeros(8, "f")),
+        (np.zeros(8, "f"), np.frombuffer(bytes(32), "f")),
+    ],
+    ids=["short", "narrow", "strided", "read-only"],
+)
+def test_a_buffer_that_does_not_hold_its_regions_is_refused_at_the_launch(buffers):
+    with pytest.raises(AssertionError, match="outside its buffer"):
+        copying().run(buffers, Spares(), Shelf())
+
+
+def test_regions_that_disagree_or_start_before_their_buffer_are_refused():
+    with pytest.raises(AssertionError, match="starts before"):
+        copying(EIGHT._replace(offset=6, strides=(-1,)))
+    with pytest.raises(AssertionError, match="do not have the shape"):
+        copying(EIGHT._replace(shape=(7,)))
+    a, b, out = (Region.dense(n, FLOAT32, shape) for n, shape in enumerate([(1, 2, 3), (1, 4, 5), (1, 1, 2, 5)]))
+    with pytest.raises(AssertionError, match="do not agree"):
+        MatMul(2, 4, 5).record(routines.Recorder(3), Slab([a, b], [out]))
+    with pytest.raises(AssertionError, match="do not have the shape"):
+        Reduce("sum", after=unchanged(FLOAT32)).record(routines.Recorder(2), Slab([a], [b.only(2)]))
+
+
+@pytest.fixture
+def kept():
+    """The results that shelves are given, for the length of one test."""
+    with mock.patch.object(Shelf, "keep", autospec=True, side_effect=Shelf.keep) as keep:
+        yield keep.call_args_list
+
+
+def test_weights_are_packed_once_for_prefill_and_decoding(kept):
+    model = Path(__file__).parents[1] / "data" / "decoders" / "llama"
+    with ipusim.GenerationSession(model, context=16, chunk_tokens=4, tiles=1) as session:
+        session.generate([[5, 17, 3]], 1)
+        for_prefill = len(kept)
+        for _ in range(2):
+            session.generate([[5, 17, 3]], 3)
+        assert len(kept) == for_prefill >= 14
+
+
+def test_weights_are_packed_in_every_run_where_memory_is_short(kept):
+    roomy, tight = (ipusim.Session("example:mlp", tiles=8) for _ in range(2))
+    inputs = roomy.random_inputs()
+    expected = [roomy.run(inputs) for _ in range(2)]
+    assert len(kept) == 3
+    with mock.patch.object(spares, "can_spare", return_value=False):
+        for each in expected:
+            assert_same_bits(tight.run(inputs), each)
+    assert len(kept) == 3 + 3 + 2  # The last layer is too small to matter.
+
+
+def test_a_product_in_many_calls_has_the_same_bits():
+    with mock.patch.multiple(products, _FAR_BYTES=1000, _NEAR_BYTES=300, _ITEM_PRODUCTS=500):
+        for trial in map(make_kernel_trial, range(150)):
+            if isinstance(trial.kernel, Product):
+                check_kernel(trial)
+
+
+def test_packed_weights_go_with_their_source():
+    shelf, source = Shelf(), np.zeros(3)
+    shelf.keep("recipe", [source], results := [np.ones(3)])
+    assert shelf.find("recipe", [source]) is results
+    assert shelf.find("recipe", [source.copy()]) is None
+    del source
+    assert not shelf._entries
+
+
+def test_a_weight_that_the_program_changes_is_packed_again():
+    graph = ipusim.Graph(tiles=2)
+    w = graph.variable((4, 4), initial=1.0)
+    graph.output("y", ops.matmul(graph.constant(np.ones((1, 4), np.float32)), w))
+    ops.scale(w, 2, out=w)
+    session = ipusim.Session(graph)
+    assert [session.run()["y"][0, 0] for _ in range(3)] == [4, 8, 16]
+
+
+@pytest.mark.parametrize("parts", [2, 16, 17, 50])
+@pytest.mark.parametrize("partials", ["float16", "float32"])
+def test_partials_that_stay_in_registers_give_the_bits_of_those_that_are_sent(parts, partials):
+    """`run_function` compares one group with groups of one tile."""
+    a, b = np.random.default_rng(0).normal(size=(2, 40, 8 * parts)).astype(np.float16)
+    with mock.patch.object(MatMul, "record", autospec=True, side_effect=MatMul.record) as record:
+        y = run_function(ops.matmul, a, b.T, tiles=parts, splits={"*": {"inner": parts}}, partials=partials)
+    assert {call.args[0].summing is None for call in record.call_args_list} == {False, True}
+    np.testing.assert_allclose(y, a.astype(float) @ b.T.astype(float), atol=0.1)
+
+
+@pytest.mark.parametrize("along_rows", [False, True])
+def test_long_sums_are_as_exact_as_numpys_pairwise_ones(along_rows):
+    terms = np.random.default_rng(0).random((100_000, 24), np.float32)
+    terms[:, :8] = terms[0, :8]  # Equal terms round the same way each time.
+    exact = terms.sum(axis=0, dtype=np.float64)
+    found = run_kernel(Reduce("sum", along_rows), [placed(terms)], placed(terms[0]))
+    assert abs(found / exact - 1).max() <= 1.5 * abs(terms.T.copy().sum(axis=1) / exact - 1).max()
+
+
+def test_only_a_run_loads_the_compiler_and_it_needs_no_program():
+    program = """import sys, ipusim
+session = ipusim.Session("example:mlp")
+session.estimate()
+assert "llvmlite" not in sys.modules
+session.run(session.random_inputs())
+assert "llvmlite" in sys.modules"""
+    subprocess.run([sys.executable, "-c", program], env={"PATH": ""}, check=True)
