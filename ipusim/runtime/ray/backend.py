@@ -11,6 +11,7 @@ from ipusim.layout.views import Variable
 from ipusim.runtime.backend import BATCH_BYTES, Kept, TilesLostError, Trips
 from ipusim.runtime.ray.actor import GroupActor
 from ipusim.runtime.ray.connection import connect
+from ipusim.runtime.ray.mailbox import Peer
 from ipusim.runtime.ray.nodes import DEFAULT_ACTORS, START_SECONDS, actor_class, check_code, reserved, unreserved
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.schedule import Schedule
@@ -43,6 +44,8 @@ class RayBackend:
                 self.groups = len(self.actors)
                 stack.callback(self._kill)
                 check_code(self.actors)
+                peers = list(map(Peer, self.actors, self._results([actor.node.remote() for actor in self.actors])))
+                self._results([actor.meet.remote(rank, peers) for rank, actor in enumerate(self.actors)])
             self._stack = stack.pop_all()
 
     def load(self, schedule: Schedule, bounds: Bounds, kept: Kept) -> None:
@@ -52,9 +55,7 @@ class RayBackend:
         self._batch, self._batch_bytes = [{} for _ in self.actors], 0
         with self._failures():
             shared = self._ray.put(schedule)
-            self._results(
-                [a.load.remote(shared, bounds, rank, self.actors, kept) for rank, a in enumerate(self.actors)]
-            )
+            self._results([actor.load.remote(shared, bounds, kept) for actor in self.actors])
 
     def store(self, shards: Sequence[Message]) -> None:
         for batch, message in zip(self._batch, shards, strict=True):

@@ -16,7 +16,7 @@ from types import FrameType
 
 import psutil
 
-from ipusim.runtime.ray.internals import start_head
+from ipusim.runtime.ray.internals import remove_semaphores, start_head
 
 _POLL_SECONDS = 0.02
 _KILL_SECONDS = 5
@@ -46,6 +46,7 @@ def _kill_descendants() -> None:
         with contextlib.suppress(psutil.Error):
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS / 10)
+    remove_semaphores(process.pid for process in descendants)
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

@@ -4,9 +4,14 @@ Each function imports Ray for itself, since Ray reads its settings when it is fi
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+# A channel has two named semaphores, which Ray calls after its node's raylet. Only a process that exits removes them.
+_SEMAPHORES = Path("/dev/shm")
+_SEMAPHORE = re.compile(r"sem\.(?:hdr|obj)(?P<raylet>\d+)-\d+")
 
 # In a driver
 
@@ -67,6 +72,65 @@ def _replaced(module: object, **values: object) -> Iterator[None]:
         vars(module).update(originals)
 
 
+# In an actor
+
+
+class ChannelReader:
+    """A new mutable object of Ray's store, as its compiled graphs use. Another actor of this node gets the `writer`.
+
+    Ray's own `Channel` class makes the same calls, but a large value makes it grow, and leak its old object.
+    """
+
+    def __init__(self, size_bytes: int) -> None:
+        from ray._private.worker import global_worker
+        from ray.exceptions import RayChannelTimeoutError
+
+        self._core, self._timeout = _core_worker(), RayChannelTimeoutError
+        self._object = global_worker.put_object(bytes(size_bytes), _is_experimental_channel=True)
+        self._core.experimental_channel_register_reader(self._object)
+        self.writer = ChannelWriter(self._object, size_bytes)
+
+    def take(self, spin_ms: int) -> bytes | None:
+        """A copy of the value, which frees the slot, or None if there is none in time."""
+        try:
+            data: bytes = self._core.get_objects([self._object], spin_ms)[0][0].to_pybytes()
+        except self._timeout:
+            return None
+        return data
+
+
+class ChannelWriter:
+    def __init__(self, mutable_object: Any, size_bytes: int) -> None:
+        self._object, self._size_bytes = mutable_object, size_bytes
+
+    def open(self) -> None:
+        from ray._raylet import RawSerializedObject  # type: ignore[attr-defined]
+        from ray.exceptions import RayChannelTimeoutError
+
+        self._core, self._raw, self._timeout = _core_worker(), RawSerializedObject, RayChannelTimeoutError
+        self._core.experimental_channel_register_writer(self._object, {})
+        # Both ends have the semaphores now, so their names can go, and a kill leaves nothing. The end that made them
+        # has them mapped under a temporary name, so this finds none whose writer is yet to come.
+        for match in _SEMAPHORE.finditer(Path("/proc/self/maps").read_text(errors="replace")):
+            (_SEMAPHORES / match[0]).unlink(missing_ok=True)
+
+    def offer(self, data: bytes) -> bool:
+        """Writes the value if it fits and the slot is free."""
+        if len(data) > self._size_bytes:
+            return False
+        try:
+            self._core.experimental_channel_put_serialized(self._raw(data), self._object, 1, 0)
+        except self._timeout:
+            return False
+        return True
+
+
+def _core_worker() -> Any:
+    from ray._private.worker import global_worker
+
+    return global_worker.core_worker  # type: ignore[attr-defined]
+
+
 # In the probe of a cluster
 
 
@@ -121,3 +185,11 @@ def start_head(temp: Path) -> Any:
     )
     # The reaper takes Ray down if this process is itself killed.
     return Head(parameters, head=True, shutdown_at_exit=False, spawn_reaper=True)
+
+
+def remove_semaphores(killed: Iterable[int]) -> None:
+    """Those of the channels that were just being opened when the processes with these ids were killed."""
+    pids = set(killed)
+    for path in _SEMAPHORES.glob("sem.*"):
+        if (match := _SEMAPHORE.fullmatch(path.name)) and int(match["raylet"]) in pids:
+            path.unlink(missing_ok=True)
