@@ -1,4 +1,4 @@
-"""Shares a schedule's tiles among groups: by the data that they hold, and at the ends of chips where it can."""
+"""Shares a schedule's tiles among groups: at the ends of chips where it can, or else by the data that they hold."""
 
 import numpy as np
 
@@ -8,13 +8,20 @@ from ipusim.scheduler.schedule import Schedule
 
 # To keep chips whole, a group may hold this many even shares of the data: 35% if there are four groups.
 _MAX_SHARES = 1.4
+# Up to this much data in a group, any machine has room, and an even share of the work matters more.
+_SMALL_BYTES = 1 << 30
 
 
 def choose_bounds(schedule: Schedule, groups: int) -> Bounds:
-    tiles = schedule.target.tiles
+    tiles, chips = schedule.target.tiles, schedule.chips
     if groups in (1, tiles):
         return tuple(range(0, tiles + 1, tiles // groups))
-    return cut(_held_bytes(schedule), groups, schedule.chips)
+    held_bytes = _held_bytes(schedule)
+    # Chips have about equal work, and those of a pipeline work at once.
+    dealt = np.arange(groups + 1) * chips // groups * (tiles // chips)
+    if groups <= chips and np.add.reduceat(held_bytes, dealt[:-1]).max() <= _SMALL_BYTES:
+        return tuple(dealt.tolist())
+    return cut(held_bytes, groups, chips)
 
 
 def cut(held_bytes: Ints, groups: int, chips: int) -> Bounds:

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -39,6 +40,16 @@ def test_groups_are_balanced_and_chips_stay_whole_wherever_any_cut_allows_both(c
 )
 def test_a_chip_is_cut_only_to_share_out_its_data(chips, groups, expected):
     assert cut(np.repeat(chips, 100) * 1000, groups, len(chips)) == expected
+
+
+@pytest.mark.parametrize(("small_bytes", "expected"), [(1 << 30, (0, 4, 8)), (1000, (0, 2, 8))])
+def test_chips_are_dealt_out_evenly_unless_a_group_would_hold_much(monkeypatch, small_bytes, expected):
+    monkeypatch.setattr("ipusim.runtime.bounds._SMALL_BYTES", small_bytes)
+    graph = ipusim.Graph(tiles=8)
+    weights = graph.constant(np.ones((4, 100), np.float32))
+    graph.set_tile_mapping(weights, [[0], [1], [2], [3]])
+    graph.output("weights", weights)
+    assert choose_bounds(replace(schedule_of(graph), chips=2), 2) == expected
 
 
 def test_inputs_count_as_weights_do():
