@@ -45,7 +45,8 @@ def test_two_chips_with_the_same_bits_on_ray(family):
     assert_as_transformers(logits := greedy(here), family)
     assert all(chip["resident_bytes"] for chip in here.estimate().summary()["decode"]["chips"])
     with session(family, backend="ray", actors=2, **TWO_CHIPS) as on_ray:
-        assert greedy(on_ray).tobytes() == logits.tobytes()
+        for _ in range(2):  # The second time, the actors go back to programs that they have kept.
+            assert greedy(on_ray).tobytes() == logits.tobytes()
 
 
 @families("llama", "phi3")

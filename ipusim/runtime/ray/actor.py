@@ -24,6 +24,8 @@ class GroupActor:
     """`run` takes one of the actor's threads; the others take messages and answer the driver meanwhile."""
 
     def __init__(self) -> None:
+        #: The latest first.
+        self._schedules: list[Schedule] = []
         self._run = -1
         self._progress = ("Running", 0, 0)
         #: Held by a run or a load. After a Ctrl-C, the next call may come before the last has ended.
@@ -41,9 +43,12 @@ class GroupActor:
     def meet(self, rank: int, peers: Sequence[Peer]) -> None:
         self._rank, self._mailbox = rank, Mailbox(rank, peers)
 
-    def load(self, schedule: Schedule, bounds: Bounds, kept: Kept) -> None:
+    def load(self, schedule: Schedule | None, bounds: Bounds, kept: Kept) -> None:
+        """No schedule means the one before the last, whose routes the group has kept."""
         with self._busy, compiling():
-            self._schedule, self._codec, self._snapshot = schedule, Codec(schedule.mappings), {}
+            schedule = schedule or self._schedules[1]
+            self._schedules = [schedule, *(self._schedules[:1] if kept else [])]
+            self._codec, self._snapshot = Codec(schedule.mappings), {}
             self._group: TileGroup = successor(self._group if kept else None, schedule, bounds, self._rank, kept)
             self._mailbox.listen_to(each for step in range(len(schedule.steps)) for each in self._group.senders(step))
 
@@ -66,13 +71,13 @@ class GroupActor:
                 self._snapshot = self._group.snapshot()
                 self._group.store(inputs)
                 with one_blas_thread():
-                    trips = run_program(self._schedule, self, self._note_progress)
+                    trips = run_program(self._schedules[0], self, self._note_progress)
                 self._mailbox.check_calls(None)
                 return self._group.outputs(), trips
             except Error as error:
                 return error
             finally:
-                self.release(self._schedule.lifetimes)
+                self.release(self._schedules[0].lifetimes)
 
     def superstep(self, step: int) -> None:
         self._mailbox.check_cancelled()

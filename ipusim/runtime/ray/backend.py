@@ -28,6 +28,8 @@ class RayBackend:
         self._unfinished: int | None = None
         self._batch: list[dict[Variable, Array]] = []
         self._batch_bytes = 0
+        #: The schedules that the actors are sure to have, the latest first.
+        self._schedules: list[Schedule] = []
         with contextlib.ExitStack() as stack:
             stack.enter_context(connect(address))
             import ray  # only now: Ray reads its settings when it is imported
@@ -53,9 +55,11 @@ class RayBackend:
         if kept:
             self._flush()
         self._batch, self._batch_bytes = [{} for _ in self.actors], 0
+        known, self._schedules = self._schedules if kept else [], []
         with self._failures():
-            shared = self._ray.put(schedule)
+            shared = None if len(known) == 2 and known[1] is schedule else self._ray.put(schedule)
             self._results([actor.load.remote(shared, bounds, kept) for actor in self.actors])
+        self._schedules = [schedule, *known[:1]]
 
     def store(self, shards: Sequence[Message]) -> None:
         for batch, message in zip(self._batch, shards, strict=True):
