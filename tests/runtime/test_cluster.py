@@ -18,6 +18,7 @@ from ipusim.runtime import recovery
 from ipusim.runtime.ray import backend as ray_backend
 from ipusim.runtime.ray import nodes as ray_nodes
 from ipusim.runtime.ray.connection import connect
+from ipusim.runtime.ray.internals import call_on
 from support.cluster import kill_tree, started_cluster
 from support.models import minilm, minilm_inputs
 from support.running import assert_same_bits
@@ -85,6 +86,8 @@ def test_minilm_gives_the_local_bits_on_four_actors_that_share_its_data(cluster,
     def run_and_look(backend, *arguments):
         results = run(backend, *arguments)
         held_bytes.extend(backend._ray.get([actor.held_bytes.remote() for actor in backend.actors]))
+        listening = [call_on(actor, lambda actor: list(actor._mailbox._readers)) for actor in backend.actors]
+        seen.update(channels=backend._ray.get(listening))
         seen.update(cluster.actors(), free=backend._ray.available_resources().get("CPU", 0))
         return results
 
@@ -96,6 +99,7 @@ def test_minilm_gives_the_local_bits_on_four_actors_that_share_its_data(cluster,
     assert json.loads(capsys.readouterr().out) == local.profile.summary()
     assert [len(seen[node]) for node in cluster.nodes] == [2, 2]
     assert seen["free"] == 0
+    assert seen["channels"] == [[1], [0], [3], [2]]
     assert sum(held_bytes) > 85e6
     assert max(held_bytes) <= 0.35 * sum(held_bytes)
 

@@ -132,7 +132,10 @@ class Program:
         assert (self.process.returncode, output) == (status, ""), self.errors.read_text()
 
     def leftovers(self) -> list[object]:
-        return [*filter(is_alive, self.seen), *self.temp.iterdir()]
+        return [*filter(is_alive, self.seen), *self.temp.iterdir(), *self.semaphores()]
+
+    def semaphores(self) -> list[Path]:
+        return [path for process in self.seen for path in Path("/dev/shm").glob(f"sem.???{process.pid}-*")]
 
     def assert_on_loopback(self) -> None:
         sockets = []
@@ -281,7 +284,9 @@ def test_a_signal_leaves_nothing_behind(launch: Launch, number: signal.Signals, 
         with connect():
             import ray
             worker = actor()
-            ray.get(worker.call.remote(os.getpid))
+            # As if the signal came before its writer had opened it.
+            from ipusim.runtime.ray.internals import ChannelReader
+            ray.get(worker.call.remote(lambda: setattr(sys, "channel", ChannelReader(1000))))
             busy = worker.call.remote(lambda: time.sleep(100))
             pause()
         """
@@ -290,6 +295,7 @@ def test_a_signal_leaves_nothing_behind(launch: Launch, number: signal.Signals, 
         wait_until(lambda: program.server("gcs_server" if number == signal.SIGTERM else "raylet"))
     else:
         program.paused()
+        assert program.semaphores()
     os.killpg(program.process.pid, number)
     program.finish(-number)
     # Only after Ctrl-C does the driver live to wait for the clean-up.
