@@ -7,22 +7,69 @@ import argparse
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import ipusim
 from ipusim.runtime.bounds import choose_bounds
 from ipusim.runtime.launches import Router
+from ipusim.runtime.ray.connection import connect
 from ipusim.scheduler.schedule import Schedule
 
 MB = 10**6
 ROUNDS = 7
+MESSAGE_BYTES, MESSAGES = 15_000, 500
 
 
-def on_actors(model: str | Path, inputs: Mapping[str, np.ndarray], actors: int = 2) -> tuple[float, float]:
+def small_message() -> tuple[float, float]:
+    """A whole superstep in which two actors swap 15 kB, and a plain call with as much between two others, in ms."""
+
+    def swaps(graph: ipusim.Graph) -> None:
+        x, y = (graph.variable((2, MESSAGE_BYTES // 4), name=name, initial=0) for name in "xy")
+        for each in (x, y):
+            graph.set_tile_mapping(each, [[0], [1]])
+        graph.add(ipusim.Repeat(MESSAGES // 2, ipusim.Sequence(ipusim.Copy(x[::-1], y), ipusim.Copy(y[::-1], x))))
+        graph.output("x", x[:, 0])
+
+    class Plain:
+        def take(self, data: bytes) -> None:
+            pass
+
+        def call(self, other: Any) -> None:
+            for _ in range(MESSAGES):
+                ray.get(other.take.remote(bytes(MESSAGE_BYTES)))
+
+    with connect(), ipusim.Session(swaps, tiles=2, backend="ray", actors=2) as session:
+        import ray
+
+        caller, callee = (ray.remote(num_cpus=0, enable_task_events=False)(Plain).remote() for _ in range(2))
+        sides = (lambda: session.run({}), lambda: ray.get(caller.call.remote(callee)))
+        seconds = np.empty((ROUNDS, 2))
+        for turn, side in np.ndindex(seconds.shape):
+            start = time.perf_counter()
+            sides[side]()
+            seconds[turn, side] = time.perf_counter() - start
+    ours_ms, plain_ms = 1000 * seconds[1:].min(axis=0) / MESSAGES
+    return ours_ms, plain_ms
+
+
+def minilm_pipeline() -> tuple[float, float]:
+    """Two chips and 16 micro-batches of 8 x 128, on two actors and in one process with one thread, in ms."""
+    from support.models import minilm, minilm_inputs
+
+    return on_actors(minilm(), minilm_inputs(16 * 8, 128), rounds=4, ipus=2, micro_batches=16)
+
+
+def on_actors(
+    model: str | Path, inputs: Mapping[str, np.ndarray], actors: int = 2, rounds: int = ROUNDS, **options: Any
+) -> tuple[float, float]:
     """The best warm run on actors and the best local one, in milliseconds. They take turns."""
-    with ipusim.Session(model, backend="ray", actors=actors) as remote, ipusim.Session(model, threads=1) as local:
-        seconds, breakdowns = np.empty((ROUNDS, 2)), []
+    with (
+        ipusim.Session(model, backend="ray", actors=actors, **options) as remote,
+        ipusim.Session(model, threads=1, **options) as local,
+    ):
+        seconds, breakdowns = np.empty((rounds, 2)), []
         for turn, side in np.ndindex(seconds.shape):
             start = time.perf_counter()
             (remote, local)[side].run(inputs)
