@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-from bench_ray import on_actors
+from bench_ray import minilm_pipeline, on_actors, small_message
 from bench_workloads import (
     Workload,
     elements,
@@ -28,6 +28,7 @@ from bench_workloads import (
     layers,
     log_sum_exp,
     minilm_8x128,
+    pytorch_minilm_step,
     resnet50,
     with_external_data,
 )
@@ -108,6 +109,30 @@ def half_run(make: Make, folder: Path) -> Result:
         ipusim.Session(work.path, threads=1) as full,
     ):
         return race(lambda: half.run(work.inputs), lambda: full.run(work.inputs), rounds=4)
+
+
+def decoder_token(_folder: Path) -> Result:
+    """The time from one token to the next, with the choice of the token. The peer's matrix lies either way round."""
+    with ipusim.GenerationSession("HuggingFaceTB/SmolLM2-135M-Instruct", context=128, threads=1) as session:
+        vector = np.ones(576, np.float32)
+        weights = np.ones((session.estimate().parameters // len(vector), len(vector)), np.float32)
+        ours, peer = [], []
+
+        def take_turns(*_: object) -> None:
+            ours.append(time.perf_counter())
+            peer.append(race(lambda: weights @ vector, lambda: vector @ weights.reshape(len(vector), -1), rounds=1))
+            ours.append(time.perf_counter())
+
+        session.generate(["The capital of France is"], 10, ignore_eos=True, on_token=take_turns)
+    return Result(1000 * np.diff(ours)[1::2].min(), min(min(each[:2]) for each in peer), "ms")
+
+
+def training_step(folder: Path) -> Result:
+    """With Adam, towards random targets for the last hidden states."""
+    work, targets = minilm_8x128(folder), np.random.default_rng(0).standard_normal((8, 128, 384), np.float32)
+    peer = pytorch_minilm_step(work.inputs, targets)
+    with ipusim.TrainingSession(work.path, ipusim.Adam(), loss="mse", threads=1, allow_oom=True) as session:
+        return race(lambda: session.step(work.inputs, targets), peer, rounds=4)
 
 
 def log_sum_exp_run(axis: int, folder: Path) -> Result:
@@ -271,16 +296,18 @@ def run_on_actors(make: Make, folder: Path) -> Result:
 
 NODES, ELEMENTS = 20_000, 20_000_000
 ROWS = {
-    "run/resnet50": Row(partial(warm_run, resnet50, 1), "onnxruntime", 3.5),
-    "run/minilm": Row(partial(warm_run, minilm_8x128, 1), "onnxruntime", 2.5),
-    "cores/resnet50": Row(partial(warm_run, resnet50, CORES), "onnxruntime", 5),
-    "cores/minilm": Row(partial(warm_run, minilm_8x128, CORES), "onnxruntime", 3.5),
-    "float16/resnet50": Row(partial(half_run, resnet50), "float32", 2),
-    "float16/minilm": Row(partial(half_run, minilm_8x128), "float32", 2),
+    "run/resnet50": Row(partial(warm_run, resnet50, 1), "onnxruntime", 1.6),
+    "run/minilm": Row(partial(warm_run, minilm_8x128, 1), "onnxruntime", 1.4),
+    "cores/resnet50": Row(partial(warm_run, resnet50, CORES), "onnxruntime", 2),
+    "cores/minilm": Row(partial(warm_run, minilm_8x128, CORES), "onnxruntime", 1.6),
+    "float16/resnet50": Row(partial(half_run, resnet50), "float32", 1.25),
+    "float16/minilm": Row(partial(half_run, minilm_8x128), "float32", 1.25),
+    "token/smollm2": Row(decoder_token, "NumPy's product", 3),
+    "step/minilm": Row(training_step, "PyTorch", 2.5),
     "logsumexp/axis0": Row(partial(log_sum_exp_run, 0), "NumPy", 1.5),
     "logsumexp/axis1": Row(partial(log_sum_exp_run, 1), "NumPy", 1.5),
     "start/help": Row(partial(start_up, "--help"), "import numpy, onnx", 1),
-    "start/example": Row(partial(start_up, "run example:logsumexp"), "import numpy, onnx", 3),
+    "start/example": Row(partial(start_up, "run example:logsumexp"), "import numpy, onnx", 2),
     "nodes/time": Row(partial(tenfold_time, layers, NODES), "a tenth as many", 12),
     "nodes/space": Row(partial(tenfold_memory, layers, NODES), "a tenth as many", 12),
     "elements/time": Row(partial(tenfold_time, elements, ELEMENTS), "a tenth as many", 12),
@@ -302,6 +329,8 @@ ROWS = {
     **{f"sizing/{n}": Row(partial(system_time, decoder_estimate, n), "onnx.reference run", 15) for n in DECODERS},
     **{f"space/{name}": Row(partial(system_memory, decoder_estimate, name), "2 GB", 1) for name in DECODERS},
     "ray/resnet50": Row(partial(run_on_actors, resnet50), "local run", 4),
+    "ray/message": Row(lambda _: Result(*(1000 * each for each in small_message()), "us"), "a plain Ray call", 0.5),
+    "ray/pipeline": Row(lambda _: Result(*minilm_pipeline(), "ms"), "local run", 0.7),
 }
 
 

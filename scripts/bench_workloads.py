@@ -1,5 +1,6 @@
 """The models that scripts/bench.py measures, as files with their inputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,6 +51,27 @@ def with_external_data(folder: Path, example: str) -> Path:
 
 def minilm_8x128(_folder: Path) -> Workload:
     return Workload(minilm(), minilm_inputs(8, 128))
+
+
+def pytorch_minilm_step(inputs: dict[str, np.ndarray], targets: np.ndarray) -> Callable[[], None]:
+    """A training step on one thread, of PyTorch's own layers in MiniLM's sizes. The export has no dropout either."""
+    import torch
+    from torch import nn
+
+    torch.set_num_threads(1)
+    tables, norm = nn.ModuleList(nn.Embedding(rows, 384) for rows in (30522, 2, 512)), nn.LayerNorm(384)
+    layer = nn.TransformerEncoderLayer(384, 12, 1536, dropout=0, activation="gelu", batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 6, enable_nested_tensor=False)
+    optimizer = torch.optim.Adam(nn.ModuleList([tables, norm, encoder]).parameters())
+    tokens, types, mask = (torch.from_numpy(inputs[name]) for name in ("input_ids", "token_type_ids", "attention_mask"))
+
+    def step() -> None:
+        x = norm(tables[0](tokens) + tables[1](types) + tables[2](torch.arange(tokens.shape[1])))
+        optimizer.zero_grad()
+        nn.functional.mse_loss(encoder(x, src_key_padding_mask=mask == 0), torch.from_numpy(targets)).backward()
+        optimizer.step()
+
+    return step
 
 
 def log_sum_exp(folder: Path, axis: int) -> Workload:

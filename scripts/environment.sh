@@ -39,11 +39,12 @@ install_extra() {
     "$venv/bin/pip" install -qq --disable-pip-version-check --editable "${root}[$1]"
     rm "$venv/unfinished"
     fingerprint >"$venv/installed-$1"
-    # The dev extra includes the check extra.
+    # The bench extra includes the dev extra, and that the check extra.
     fingerprint >"$venv/installed-check"
+    [[ $1 != bench ]] || fingerprint >"$venv/installed-dev"
 }
 
-# Usage: require_extra check|dev. Standard input and output are left to the command that follows.
+# Usage: require_extra check|dev|bench. Standard input and output are left to the command that follows.
 require_extra() {
     if ! is_installed "$1"; then
         install_extra "$1" </dev/null >&2 9<"$root"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -111,10 +112,9 @@ class Recorder:
         key = tuple((c.name, *(r._replace(buffer=order.index(r.buffer)) for r in c.regions)) for c in first)
         temporary = {number: region for number, region in self._scratch.items() if number not in kept}
         return Routine(
-            self._needs(),
             len(self._scratch),
-            _replay_of(first, temporary),
-            _replay_of(rest, temporary),
+            self._program(first, temporary),
+            self._program(rest, temporary),
             frozenset([(key, *(number in kept for number in order))]),
             tuple(number for number in order if number < self._given),
             tuple(self._scratch[number] for number in order if number in kept),
@@ -132,17 +132,23 @@ class Recorder:
                 found.update(region.buffer for region in call.reads if region.buffer >= self._given)
         return found
 
-    def _needs(self) -> tuple[tuple[int, bool], ...]:
-        reach_bytes = [0] * (self._given + len(self._scratch))
-        for region in (region for call in self._calls for region in call.regions):
+    def _program(self, calls: Sequence[Call], temporary: dict[int, Region]) -> _Program:
+        reach_bytes = Counter[int]()
+        for region in (region for call in calls for region in call.regions):
             reach_bytes[region.buffer] = max(reach_bytes[region.buffer], region.reach_bytes())
         if any(reach_bytes[number] > region.reach_bytes() for number, region in self._scratch.items()):
             raise AssertionError("a kernel reaches outside its scratch memory")
-        written = {region.buffer for call in self._calls for region in call.writes}
-        return tuple((reach_bytes[number], number in written) for number in range(self._given))
+        written = {region.buffer for call in calls for region in call.writes}
+        needs = [(number, size, number in written) for number, size in reach_bytes.items() if number < self._given]
+        steps = [_Step(call.perform, tuple(region.buffer for region in call.regions), [], []) for call in calls]
+        firsts = {number: step for step in reversed(steps) for number in step.buffers if number in temporary}
+        for number, last in {number: step for step in steps for number in step.buffers if number in temporary}.items():
+            firsts[number].opens.append(temporary[number])
+            last.closes.append(number)
+        return _Program(needs, steps)
 
 
-class _Replayed(NamedTuple):
+class _Step(NamedTuple):
     """A call, the numbers of its buffers, and the scratch that it is the first and the last to use."""
 
     perform: Callable[[list[Array]], None]
@@ -151,52 +157,60 @@ class _Replayed(NamedTuple):
     closes: list[int]
 
 
-def _replay_of(calls: Sequence[Call], scratch: dict[int, Region]) -> tuple[_Replayed, ...]:
-    replay = [_Replayed(call.perform, tuple(region.buffer for region in call.regions), [], []) for call in calls]
-    firsts = {number: call for call in reversed(replay) for number in call.buffers if number in scratch}
-    for number, last in {number: call for call in replay for number in call.buffers if number in scratch}.items():
-        firsts[number].opens.append(scratch[number])
-        last.closes.append(number)
-    return tuple(replay)
+class _Program(NamedTuple):
+    #: Each given buffer that the calls use, the bytes that they reach, and whether they write to it.
+    needs: list[tuple[int, int, bool]]
+    steps: list[_Step]
+
+    def run(self, buffers: list[Any], spares: Spares) -> None:
+        """Compiled code checks nothing, so the buffers are checked here."""
+        for number, reach_bytes, is_written in self.needs:
+            flags = buffers[number].flags
+            if buffers[number].nbytes < reach_bytes or not flags.c_contiguous or (is_written and not flags.writeable):
+                raise AssertionError("a kernel reaches outside its buffer")
+        for perform, numbers, opens, closes in self.steps:
+            for region in opens:
+                buffers[region.buffer] = spares.take(region.size, region.dtype)
+            perform([buffers[number] for number in numbers])
+            for number in closes:
+                spares.give_back(buffers[number])
+                buffers[number] = None
 
 
 @dataclass(frozen=True)
 class Routine:
-    #: For each given buffer, the bytes that the calls reach and whether they write to it.
-    needs: tuple[tuple[int, bool], ...]
     scratch: int
     #: The calls that fill `kept` from the constant buffers `sources`, and the others.
-    once: tuple[_Replayed, ...]
-    always: tuple[_Replayed, ...]
+    once: _Program
+    always: _Program
     #: What `once` does. A set, since that remembers its hash.
     key: frozenset[Hashable]
     sources: tuple[int, ...]
     kept: tuple[Region, ...]
 
-    def run(self, given: Sequence[Array], spares: Spares, shelf: Shelf) -> None:
-        """Compiled code checks nothing, so the buffers are checked here."""
-        for buffer, (reach_bytes, is_written) in zip(given, self.needs, strict=True):
-            flags = buffer.flags
-            if buffer.nbytes < reach_bytes or not flags.c_contiguous or (is_written and not flags.writeable):
-                raise AssertionError("a kernel reaches outside its buffer")
+    @property
+    def reads_sources_only_once(self) -> bool:
+        return not any(number in self.sources for number, _, _ in self.always.needs)
+
+    def run(self, given: Sequence[Array], spares: Spares, shelf: Shelf | None = None) -> None:
+        """Without a shelf, or room on it, the calls that could be made once are made each time."""
         buffers: list[Any] = [*given, *[None] * self.scratch]
-        if self.kept:
-            sources = [given[number] for number in self.sources]
-            found = shelf.find(self.key, sources)
-            results = found or [aligned(region.size, region.dtype) for region in self.kept]
-            for region, result in zip(self.kept, results, strict=True):
-                buffers[region.buffer] = result
-            if not found:
-                _perform(self.once, buffers, spares)
+        borrowed = self._fill_kept(buffers, spares, shelf) if self.kept else []
+        self.always.run(buffers, spares)
+        for buffer in borrowed:
+            spares.give_back(buffer)
+
+    def _fill_kept(self, buffers: list[Any], spares: Spares, shelf: Shelf | None) -> list[Array]:
+        """Returns those that go back to the spares."""
+        sources = [buffers[number] for number in self.sources]
+        found = shelf and shelf.find(self.key, sources)
+        if not found and shelf and not shelf.has_room(sum(region.reach_bytes() for region in self.kept)):
+            shelf = None
+        results = found or [(aligned if shelf else spares.take)(region.size, region.dtype) for region in self.kept]
+        for region, result in zip(self.kept, results, strict=True):
+            buffers[region.buffer] = result
+        if not found:
+            self.once.run(buffers, spares)
+            if shelf:
                 shelf.keep(self.key, sources, results)
-        _perform(self.always, buffers, spares)
-
-
-def _perform(calls: Sequence[_Replayed], buffers: list[Any], spares: Spares) -> None:
-    for perform, numbers, opens, closes in calls:
-        for region in opens:
-            buffers[region.buffer] = spares.take(region.size, region.dtype)
-        perform([buffers[number] for number in numbers])
-        for number in closes:
-            spares.give_back(buffers[number])
-            buffers[number] = None
+        return [] if shelf else results

@@ -51,15 +51,20 @@ class Spares:
 class Shelf:
     """Keeps what was worked out from constant arrays for as long as those very arrays live, if the host has room."""
 
-    def __init__(self, *, is_open: bool = True) -> None:
-        self._is_open = is_open
+    def __init__(self) -> None:
         self._entries: dict[Hashable, tuple[list[Array], object]] = {}
 
     def find(self, recipe: Hashable, sources: Sequence[Array]) -> list[Array] | None:
         entry = self._entries.get((recipe, *map(id, sources)))
         return entry[0] if entry else None
 
+    @property
+    def held_bytes(self) -> int:
+        return sum(result.nbytes for results, _ in self._entries.values() for result in results)
+
+    def has_room(self, size_bytes: int) -> bool:
+        return size_bytes < _LEAST_BYTES or can_spare()
+
     def keep(self, recipe: Hashable, sources: Sequence[Array], results: list[Array]) -> None:
         key, entries = (recipe, *map(id, sources)), self._entries
-        if self._is_open and (sum(result.nbytes for result in results) < _LEAST_BYTES or can_spare()):
-            entries[key] = results, [weakref.ref(source, lambda _: entries.pop(key, None)) for source in sources]
+        entries[key] = results, [weakref.ref(source, lambda _: entries.pop(key, None)) for source in sources]

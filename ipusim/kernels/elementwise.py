@@ -9,7 +9,7 @@ from ipusim.dtypes import FLOAT16, Array, DType, Ints, device_bytes, is_float
 from ipusim.jit.loops import record_copy, record_map
 from ipusim.jit.regions import Region
 from ipusim.jit.routines import Recorder
-from ipusim.jit.spares import Shelf, Spares
+from ipusim.jit.spares import Spares
 from ipusim.kernels.formula import Formula, unchanged
 from ipusim.kernels.rates import streaming_cycles
 from ipusim.kernels.vertices import Cycles, Kernel, Slab, Vertices, Work
@@ -95,7 +95,7 @@ def evaluated(formula: Formula, operands: Sequence[Array]) -> Array:
     arrays = [*map(np.ascontiguousarray, operands), np.empty(operands[0].shape if operands else 1, formula.dtype)]
     *inputs, out = (Region.dense(number, array.dtype, array.shape) for number, array in enumerate(arrays))
     Map(formula).record(recorder := Recorder(len(arrays)), Slab(inputs, [out]))
-    recorder.finished().run(arrays, Spares(), Shelf())
+    recorder.finished().run(arrays, Spares())
     return arrays[-1]
 
 

@@ -63,7 +63,7 @@ class _Chip(TileGroup):
     """One group of all the tiles, so each of its buffers is a whole variable in order."""
 
     def __init__(self, schedule: Schedule) -> None:
-        super().__init__(schedule, (0, schedule.target.tiles), 0, is_watched=True)
+        super().__init__(schedule, (0, schedule.target.tiles), 0, stores_partials=True)
         #: Whether the host's own arithmetic overflowed in the last step.
         self.has_overflowed = False
 

@@ -12,6 +12,8 @@ from ipusim.support.progress import Progress
 Trips = Mapping[int, int]
 #: Constants of a new schedule, each with the one of the last schedule that has the same values on the same tiles.
 Kept = Mapping[Variable, Variable]
+#: Constants that neither the host nor another schedule will ask for, so that their packed form may replace them.
+Expendable = frozenset[Variable]
 
 # Resident data travels in batches of about this size: a call for each variable is slow, and one for all holds them all.
 BATCH_BYTES = 16 << 20
@@ -27,7 +29,7 @@ class Backend(Protocol):
     @property
     def groups(self) -> int: ...
 
-    def load(self, schedule: Schedule, bounds: Bounds, kept: Kept) -> None:
+    def load(self, schedule: Schedule, bounds: Bounds, kept: Kept, expendable: Expendable) -> None:
         """Replaces the groups with ones for a schedule, which hold only what is `kept`."""
 
     def store(self, shards: Sequence[Message]) -> None:

@@ -10,7 +10,7 @@ from ipusim.kernels.access import Access, from_messages
 from ipusim.kernels.copies import Copies, copies_between
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import Backend, Kept, Trips
+from ipusim.runtime.backend import Backend, Expendable, Kept, Trips
 from ipusim.runtime.bounds import choose_bounds
 from ipusim.runtime.launches import Router
 from ipusim.runtime.replay import CLOCK
@@ -32,13 +32,14 @@ class Engine:
         backend: Backend,
         progress: Progress = silent,
         last: "tuple[Engine, Kept] | None" = None,
+        expendable: Expendable = frozenset(),
     ) -> None:
         self._schedule, self._backend = schedule, backend
         #: How often each step ran in the last run.
         self.trips: Trips = {}
         kept = last[1] if last else {}
         self._bounds: Bounds = last[0]._bounds if last else choose_bounds(schedule, backend.groups)
-        backend.load(schedule, self._bounds, kept)
+        backend.load(schedule, self._bounds, kept, expendable)
         for variable in track([each for each in schedule.resident if each not in kept], "Loading weights", progress):
             shards = self._shards(saturate(loaders[variable](), variable.storage), self._cuts(variable))
             backend.store([{variable: shard} for shard in shards])

@@ -1,6 +1,6 @@
 """The tile group: a range of tiles with their memory, and the only code that computes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from ipusim.dtypes import Array
 from ipusim.errors import Error
 from ipusim.jit.spares import Shelf, Spares
 from ipusim.layout.views import Fill, Variable
-from ipusim.runtime.backend import Kept
+from ipusim.runtime.backend import Expendable, Kept
 from ipusim.runtime.launches import Router, Sends
 from ipusim.runtime.replay import CLOCK, Replay, Replays
 from ipusim.runtime.routes import Bounds, Message, host_rank, output_needs
@@ -19,14 +19,24 @@ from ipusim.scheduler.schedule import Schedule
 class TileGroup:
     """Holds one buffer for each live variable: its tiles' shards, merged into slabs. It sees nothing else.
 
-    One that `is_watched` stores every partial, and keeps no packed weights.
+    Products read weights in a packed form. That replaces an `expendable` weight which nothing else reads. Other weights
+    are packed in every run, unless the group `may_double` them. Actors may not, as they are there to spread memory.
     """
 
-    def __init__(self, schedule: Schedule, bounds: Bounds, rank: int, *, is_watched: bool = False) -> None:
+    def __init__(
+        self,
+        schedule: Schedule,
+        bounds: Bounds,
+        rank: int,
+        expendable: Expendable = frozenset(),
+        *,
+        may_double: bool = False,
+        stores_partials: bool = False,
+    ) -> None:
         router = Router(schedule, bounds, rank)
         self.rank = rank
         self._schedule = schedule
-        self._totals = Totals({}) if is_watched else find_totals(schedule, bounds, rank)
+        self._totals = Totals({}) if stores_partials else find_totals(schedule, bounds, rank)
         self._parts = [router.step(step, self._totals) for step in schedule.steps]
         self._to_host = router.sends(output_needs(schedule))
         self._host = host_rank(bounds)
@@ -39,10 +49,12 @@ class TileGroup:
         #: The variables whose buffer is still the host's array.
         self._borrowed: set[Variable] = set()
         self._fills: dict[Fill, Array] = {}
-        self._spares, self._shelf = Spares(), Shelf(is_open=not is_watched)
-        self._recording = Replays(schedule.rounding, set(schedule.resident) - self._written, rank)
-        #: Of the steps that have run.
-        self._replays: dict[int, Replay] = {}
+        self._spares, self._shelf, self._may_double = Spares(), Shelf(), may_double
+        sent = {v for sends in (self._to_host, *(p.sends for p in self._parts)) for to in sends.values() for v, _ in to}
+        constants = set(schedule.resident) - self._written
+        self._replays = Replays(
+            [part.launches for part in self._parts], schedule.rounding, rank, constants, expendable - sent
+        )
         #: The group of another program, with which this one shares constants.
         self._other: TileGroup | None = None
         if schedule.rounding.is_stochastic:
@@ -51,7 +63,7 @@ class TileGroup:
 
     @property
     def held_bytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self._memory.values())
+        return sum(buffer.nbytes for buffer in self._memory.values()) + self._shelf.held_bytes
 
     def store(self, shards: Message) -> None:
         """Takes this group's part of weights or inputs. The host's arrays are never written to."""
@@ -94,18 +106,26 @@ class TileGroup:
     def compute(self, step: int, inbox: Mapping[int, Message]) -> None:
         """Runs a step's vertices on what the group owns and what `inbox` brought."""
         if (part := self._parts[step]).launches:
-            if step not in self._replays:
-                self._replays[step] = self._recording.of(part.launches)
-            routine, reads, writes = self._replays[step]
+            replay = routine, reads, writes, replaces = self._replays[step]
             buffers = [self._source(source, holder, inbox) for source, holder in reads]
+            shelf = self._shelf if replaces or self._may_double else None
             self._take_over(part.writes)
             try:
-                routine.run([*buffers, *map(self._buffer, writes)], self._spares, self._shelf)
+                routine.run([*buffers, *map(self._buffer, writes)], self._spares, shelf)
             except Error as error:
                 origin = self._schedule.steps[step].origin
                 raise Error(f"{origin.type} node {origin.name}: {error}") from error
+            if replaces and self._memory[replaces[0]].size:
+                self._drop_packed(replay, buffers)
         if self._schedule.rounding.is_stochastic:
             self._memory[CLOCK] = self._memory[CLOCK] + 1
+
+    def _drop_packed(self, replay: Replay, buffers: list[Array]) -> None:
+        """Empty arrays stand for the weights from now on, if their packed form was kept."""
+        routine, empty = replay.routine, {variable: np.empty(0, variable.storage) for variable in replay.replaces}
+        if packed := self._shelf.find(routine.key, [buffers[number] for number in routine.sources]):
+            self._shelf.keep(routine.key, list(empty.values()), packed)
+            self._memory.update(empty)
 
     def _take_over(self, writes: Mapping[Variable, int]) -> None:
         """Gives what is about to be written a buffer of the group's own. Operands that were read keep the host's."""
@@ -137,12 +157,11 @@ class TileGroup:
         return messages
 
 
-def successor(last: TileGroup | None, schedule: Schedule, bounds: Bounds, rank: int, kept: Kept) -> TileGroup:
+def successor(last: TileGroup | None, schedule: Schedule, kept: Kept, new_group: Callable[[], TileGroup]) -> TileGroup:
     """The group for a schedule, with what it keeps of the last one's. Two programs that take turns are routed once."""
     if last is None or not kept:
-        return TileGroup(schedule, bounds, rank)
-    other = last._other
-    group = other if other and other._schedule is schedule else TileGroup(schedule, bounds, rank)
+        return new_group()
+    group = last._other if last._other and last._other._schedule is schedule else new_group()
     group.store({new: last._memory[old] for new, old in kept.items()})
     group._other, group._shelf, last._other = last, last._shelf, None
     last._memory.clear()

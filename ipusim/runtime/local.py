@@ -1,10 +1,11 @@
 """The default backend: tile groups in this process."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from ipusim.jit.threads import using_threads
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import Kept, Trips
+from ipusim.runtime.backend import Expendable, Kept, Trips
 from ipusim.runtime.blas import one_blas_thread
 from ipusim.runtime.group import TileGroup, successor
 from ipusim.runtime.routes import Bounds, Message
@@ -18,9 +19,12 @@ class LocalBackend:
         self.groups, self._threads = groups, threads
         self._groups: list[TileGroup] = []
 
-    def load(self, schedule: Schedule, bounds: Bounds, kept: Kept) -> None:
+    def load(self, schedule: Schedule, bounds: Bounds, kept: Kept, expendable: Expendable) -> None:
         self._schedule, before = schedule, self._groups if kept else [None] * self.groups
-        self._groups = [successor(group, schedule, bounds, rank, kept) for rank, group in enumerate(before)]
+        self._groups = [
+            successor(last, schedule, kept, partial(TileGroup, schedule, bounds, rank, expendable, may_double=True))
+            for rank, last in enumerate(before)
+        ]
 
     def store(self, shards: Sequence[Message]) -> None:
         for group, message in zip(self._groups, shards, strict=True):

@@ -15,7 +15,7 @@ from ipusim.errors import Error, RunError
 from ipusim.ir.operators import Loader
 from ipusim.layout.memo import compiling
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import BATCH_BYTES, Backend, Kept, TilesLostError, Trips
+from ipusim.runtime.backend import BATCH_BYTES, Backend, Expendable, Kept, TilesLostError, Trips
 from ipusim.runtime.engine import Engine, hidden_state
 from ipusim.runtime.home import Home
 from ipusim.runtime.stash import Stash
@@ -48,11 +48,11 @@ class DurableEngine:
     def is_loaded(self) -> bool:
         return self._engine is not None
 
-    def load(self, schedule: Schedule, loaders: Mapping[Variable, Loader], kept: Kept) -> None:
+    def load(self, schedule: Schedule, loaders: Mapping[Variable, Loader], kept: Kept, expendable: Expendable) -> None:
         if self._backend and self._backend.groups > schedule.target.tiles:
             self.close()
         self._last = (self._engine, kept) if self._engine and kept else None
-        self._engine, self._schedule = None, schedule
+        self._engine, self._schedule, self._expendable = None, schedule, expendable
         self._journal = _Journal(loaders, _written(schedule) if self._home.can_fail else [])
         self._attempt(lambda _: None)
 
@@ -97,7 +97,9 @@ class DurableEngine:
                 raise
         last, self._last = self._last, None  # A second attempt starts from nothing.
         with compiling():
-            engine = Engine(self._schedule, self._journal.loaders, self._backend, self._progress, last)
+            engine = Engine(
+                self._schedule, self._journal.loaders, self._backend, self._progress, last, self._expendable
+            )
         if self._journal.inputs:
             for inputs in track(self._journal.inputs, "Repeating lost runs", self._progress):
                 engine.run(inputs)

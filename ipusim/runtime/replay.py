@@ -1,5 +1,6 @@
 """Turns a group's launches of one superstep into a routine, which it replays in every run. Equal steps share one."""
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -31,6 +32,8 @@ class Replay(NamedTuple):
     routine: Routine
     reads: list[Source]
     writes: list[Variable]
+    #: The weights that it packs, in the order of its sources, if nothing needs them after that.
+    replaces: tuple[Variable, ...] = ()
 
 
 class _Window(NamedTuple):
@@ -51,11 +54,41 @@ class _Launch(NamedTuple):
 
 
 class Replays:
-    def __init__(self, rounding: Rounding, constants: Collection[Variable], rank: int) -> None:
-        self._rounding, self._constants, self._rank = rounding, constants, rank
-        self._routines: dict[Hashable, Routine] = {}
+    """Gives each step's, which it records when it is first asked for."""
 
-    def of(self, launches: Sequence[Launch]) -> Replay:
+    def __init__(
+        self,
+        steps: Sequence[Sequence[Launch]],
+        rounding: Rounding,
+        rank: int,
+        constants: Collection[Variable],
+        expendable: Collection[Variable],
+    ) -> None:
+        self._steps, self._rounding, self._rank, self._constants = steps, rounding, rank, constants
+        self._replays: dict[int, Replay] = {}
+        self._routines: dict[Hashable, Routine] = {}
+        #: The steps that read each expendable variable.
+        self._readers: dict[Variable | Fill, list[int]] = defaultdict(list)
+        for step, launches in enumerate(steps):
+            for source, _ in _numbered([each for launch in launches for each in launch.inputs], 0):
+                if source in expendable:
+                    self._readers[source].append(step)
+
+    def __getitem__(self, step: int) -> Replay:
+        if step not in self._replays:
+            self._replays[step] = replay = self._recorded(step)
+            weights = _packed_by(replay)
+            if weights and all(weight in self._readers for weight in weights):
+                # The micro-batches of a pipeline each have a step of their own.
+                users = {each: self._recorded(each) for weight in weights for each in self._readers[weight]}
+                if all(
+                    (each.routine.key, _packed_by(each)) == (replay.routine.key, weights) for each in users.values()
+                ):
+                    self._replays |= {number: each._replace(replaces=weights) for number, each in users.items()}
+        return self._replays[step]
+
+    def _recorded(self, step: int) -> Replay:
+        launches = self._steps[step]
         reads = _numbered([each for launch in launches for each in launch.inputs], 0)
         clock = reads.setdefault((CLOCK, self._rank), len(reads)) if self._rounding.is_stochastic else None
         writes = _numbered([each for launch in launches for each in launch.outputs], len(reads))
@@ -74,6 +107,13 @@ class Replays:
             _record(recorder, plain, self._rounding, clock)
             self._routines[key] = recorder.finished()
         return Replay(self._routines[key], list(reads), [v for v, _ in writes if isinstance(v, Variable)])
+
+
+def _packed_by(replay: Replay) -> tuple[Variable, ...]:
+    """What it packs, if that is all variables, which it reads for nothing else."""
+    sources = [replay.reads[number][0] for number in replay.routine.sources]
+    weights = tuple(source for source in sources if isinstance(source, Variable))
+    return weights if len(weights) == len(sources) and replay.routine.reads_sources_only_once else ()
 
 
 def _numbered(accesses: Sequence[Access], first: int) -> dict[Source, int]:

@@ -1,6 +1,7 @@
 """What every kind of session does: it loads a compiled program on a backend and runs it."""
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from functools import partial
@@ -82,7 +83,9 @@ class Runner:
                     if name in self._state
                 }
                 hidden = {each: state[each.name] for each in hidden_state(compiled.schedule) if each.name in state}
-                self._engine.load(compiled.schedule, {**compiled.loaders(state), **hidden}, kept)
+                wanted = {*self._shared(compiled).values(), *itertools.chain(*compiled.state.values())}
+                expendable = frozenset(compiled.schedule.resident) - wanted
+                self._engine.load(compiled.schedule, {**compiled.loaders(state), **hidden}, kept, expendable)
                 self._loaded, self._starts_afresh = compiled, False
 
     def run(self, compiled: Compiled, feeds: Mapping[str, Array]) -> dict[str, Array]:

@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +20,7 @@ from ipusim.kernels.matrix import MatMul, Product
 from ipusim.kernels.reduce import Reduce
 from ipusim.kernels.vertices import Slab
 from support.kernels import placed, run_kernel
-from support.running import assert_same_bits, run_function
+from support.running import assert_same_bits, run_function, run_in_groups
 
 EIGHT = Region.dense(0, FLOAT32, (8,))
 
@@ -41,7 +42,7 @@ def copying(source=EIGHT):
 )
 def test_a_buffer_that_does_not_hold_its_regions_is_refused_at_the_launch(buffers):
     with pytest.raises(AssertionError, match="outside its buffer"):
-        copying().run(buffers, Spares(), Shelf())
+        copying().run(buffers, Spares())
 
 
 def test_regions_that_disagree_or_start_before_their_buffer_are_refused():
@@ -77,11 +78,11 @@ def test_weights_are_packed_in_every_run_where_memory_is_short(kept):
     roomy, tight = (ipusim.Session("example:mlp", tiles=8) for _ in range(2))
     inputs = roomy.random_inputs()
     expected = [roomy.run(inputs) for _ in range(2)]
-    assert len(kept) == 3
+    assert len(kept) == 2 * 3  # Beside each weight, and then in its place.
     with mock.patch.object(spares, "can_spare", return_value=False):
         for each in expected:
             assert_same_bits(tight.run(inputs), each)
-    assert len(kept) == 3 + 3 + 2  # The last layer is too small to matter.
+    assert len(kept) == 2 * (3 + 1)  # The last layer is too small to matter.
 
 
 def test_a_product_in_many_calls_has_the_same_bits():
@@ -89,6 +90,21 @@ def test_a_product_in_many_calls_has_the_same_bits():
         for trial in map(make_kernel_trial, range(150)):
             if isinstance(trial.kernel, Product):
                 check_kernel(trial)
+
+
+def test_a_packed_weight_replaces_one_that_nothing_else_reads():
+    graph, values = ipusim.Graph(tiles=4), np.random.default_rng(0).normal(size=(4, 32, 32)).astype(np.float32)
+    x = graph.input("x", (32, 32))
+    alone, twice, mapped, shown = map(graph.constant, values)
+    y = functools.reduce(ops.matmul, [x, alone, twice, twice.transpose(), mapped, shown])
+    graph.output("y", ops.add(y, mapped))
+    graph.output("shown", shown)
+    session, feeds = ipusim.Session(graph), {"x": np.eye(32, dtype=np.float32)}
+    first = session.run(feeds)
+    assert_same_bits(session.run(feeds), first)
+    assert_same_bits(run_in_groups(graph, feeds, 4)[0], first)
+    (group,) = session._runner._engine._backend._groups
+    assert [group._memory[w.view.whole].size for w in (alone, twice, mapped, shown)] == [0, 1024, 1024, 1024]
 
 
 def test_packed_weights_go_with_their_source():

@@ -258,7 +258,7 @@ with connect(sys.argv[2]), ipusim.Session(sys.argv[1], **options) as session:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_process_holds_all_of_a_models_external_data(cluster, tmp_path):
-    layers, size = 64, 1024
+    layers, size = 96, 1024
     names = ["x", *(f"h{layer}" for layer in range(layers - 1)), "y"]
     nodes = " ".join(f"{names[layer + 1]} = MatMul({names[layer]}, w{layer})" for layer in range(layers))
     model = onnx.parser.parse_model(

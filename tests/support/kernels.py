@@ -13,7 +13,7 @@ import pytest
 
 from ipusim.jit import code, llvm, routines
 from ipusim.jit.regions import Region
-from ipusim.jit.spares import Shelf, Spares
+from ipusim.jit.spares import Spares
 from ipusim.jit.threads import using_threads
 from ipusim.kernels.vertices import Slab
 
@@ -87,7 +87,7 @@ def run_kernel(kernel, inputs, out, *, is_optimised=False, threads=1):
     with mock.patch.multiple(routines, **limits), using_threads(threads):
         kernel.record(recorder := routines.Recorder(len(operands)), Slab(regions, [result], (0,) * result.ndim))
         out.buffer.view(np.uint8)[:] = 1
-        recorder.finished().run([each.buffer for each in operands], Spares(), Shelf())
+        recorder.finished().run([each.buffer for each in operands], Spares())
     if not result.size:
         return np.empty(result.shape, result.dtype)
     found = out.array.copy()

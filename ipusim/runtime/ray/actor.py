@@ -3,11 +3,12 @@
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from ipusim.errors import Error
 from ipusim.layout.memo import compiling
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import Kept, Trips
+from ipusim.runtime.backend import Expendable, Kept, Trips
 from ipusim.runtime.blas import one_blas_thread
 from ipusim.runtime.group import TileGroup, successor
 from ipusim.runtime.ray.internals import ChannelWriter
@@ -43,13 +44,14 @@ class GroupActor:
     def meet(self, rank: int, peers: Sequence[Peer]) -> None:
         self._rank, self._mailbox = rank, Mailbox(rank, peers)
 
-    def load(self, schedule: Schedule | None, bounds: Bounds, kept: Kept) -> None:
+    def load(self, schedule: Schedule | None, bounds: Bounds, kept: Kept, expendable: Expendable) -> None:
         """No schedule means the one before the last, whose routes the group has kept."""
         with self._busy, compiling():
             schedule = schedule or self._schedules[1]
             self._schedules = [schedule, *(self._schedules[:1] if kept else [])]
             self._codec, self._snapshot = Codec(schedule.mappings), {}
-            self._group: TileGroup = successor(self._group if kept else None, schedule, bounds, self._rank, kept)
+            new = partial(TileGroup, schedule, bounds, self._rank, expendable)
+            self._group: TileGroup = successor(self._group if kept else None, schedule, kept, new)
             self._mailbox.listen_to(each for step in range(len(schedule.steps)) for each in self._group.senders(step))
 
     def store(self, shards: Message) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from ipusim.dtypes import Array
 from ipusim.errors import Error, RunError
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import BATCH_BYTES, Kept, TilesLostError, Trips
+from ipusim.runtime.backend import BATCH_BYTES, Expendable, Kept, TilesLostError, Trips
 from ipusim.runtime.ray.actor import GroupActor
 from ipusim.runtime.ray.connection import connect
 from ipusim.runtime.ray.mailbox import Peer
@@ -50,7 +50,7 @@ class RayBackend:
                 self._results([actor.meet.remote(rank, peers) for rank, actor in enumerate(self.actors)])
             self._stack = stack.pop_all()
 
-    def load(self, schedule: Schedule, bounds: Bounds, kept: Kept) -> None:
+    def load(self, schedule: Schedule, bounds: Bounds, kept: Kept, expendable: Expendable) -> None:
         self._undo_unfinished()
         if kept:
             self._flush()
@@ -58,7 +58,7 @@ class RayBackend:
         known, self._schedules = self._schedules if kept else [], []
         with self._failures():
             shared = None if len(known) == 2 and known[1] is schedule else self._ray.put(schedule)
-            self._results([actor.load.remote(shared, bounds, kept) for actor in self.actors])
+            self._results([actor.load.remote(shared, bounds, kept, expendable) for actor in self.actors])
         self._schedules = [schedule, *known[:1]]
 
     def store(self, shards: Sequence[Message]) -> None:
