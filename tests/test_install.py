@@ -62,6 +62,7 @@ def test_an_installed_copy_runs_on_both_backends(tmp_path, requirement):
     (witness / "sitecustomize.py").write_text(WITNESS.format(log=str(log), folders=folders))
     command = site / "bin" / "ipusim"
     options = {"cwd": elsewhere, "env": os.environ | {"PYTHONPATH": f"{site}{os.pathsep}{witness}"}}
+    options["env"]["PATH"] = str(elsewhere)  # It has no compiler.
 
     (metadata,) = site.glob("*.dist-info")
     assert call(command, "--version", **options).stdout.split() == metadata.stem.split("-")

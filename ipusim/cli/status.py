@@ -11,10 +11,12 @@ import typer
 from ipusim.cli.app import app
 from ipusim.cli.streams import say
 from ipusim.errors import DoesNotFitError, Error, RunError
+from ipusim.support.garbage import seldom_collecting
 
 _BROKE, _BAD_INPUT, _DOES_NOT_FIT, _INTERRUPTED = 1, 2, 3, 130
 
 
+@seldom_collecting()
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
