@@ -31,7 +31,7 @@ def one_way(size):
 @pytest.fixture(scope="module")
 def backend():
     backend = RayBackend(2, 2, None, or_fewer=False)
-    backend.load(one_way(4), (0, 1, 2), {})
+    backend.load(one_way(4), (0, 1, 2), {}, frozenset())
     yield backend
     backend.close()
 
@@ -98,7 +98,7 @@ def test_only_actors_that_exchange_get_channels_once_and_without_a_name_that_a_k
         return [line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/sem." in line]
 
     before = ask(backend, 0, semaphores)
-    backend.load(one_way(10_000), (0, 1, 2), {})
+    backend.load(one_way(10_000), (0, 1, 2), {}, frozenset())
     assert ask(backend, 0, semaphores) == before
     assert len(before) == 2 * mailbox._SLOTS
     assert all(line.endswith("(deleted)") for line in before)
