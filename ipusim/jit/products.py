@@ -4,7 +4,8 @@ A part is summed in the order of k, with fused multiply-adds, from zero, and is 
 no bit depends on how rows and columns are blocked, or on which of the two lie along the lanes.
 """
 
-import functools
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -74,72 +75,64 @@ class _Block(NamedTuple):
         return self.vectors * self.lanes
 
 
+class _Places(NamedTuple):
+    """Offsets in the output, which add up to that of a result."""
+
+    groups: Ints
+    rows: Ints
+    columns: Ints
+    results: Ints
+
+    def cycles(self, dtype: DType, inner: int) -> float:
+        """Of the host. Padding takes as long as results do."""
+        block = _Block.of(len(self.rows), len(self.columns), dtype)
+        dense = are_dense(self.columns, block.width)
+        each = max(block.height * block.vectors / _VECTORS_PER_CYCLE, _LATENCY_CYCLES)
+        summing = len(self.groups) * -(-len(self.rows) // block.height) * len(dense) * inner * each
+        return float(summing + math.prod(map(len, self)) * (1 - dense.mean()) * _SCATTER_CYCLES)
+
+
 def record_product(recorder: Recorder, a: Factor, b: Factor, parts: Parts, out: Region) -> None:
     """The axes of `out` are the group, the lines of `a`, those of `b`, and then any that number the stored results."""
     dtype, first, second = compute_type(parts.dtype), 1 + a.line_axes, 1 + a.line_axes + b.line_axes
-    groups, rows, columns, results = map(out.offsets, map(slice, (0, 1, first, second), (1, first, second, None)))
+    places = _Places(*map(out.offsets, map(slice, (0, 1, first, second), (1, first, second, None))))
     numbers = parts.numbers(a.inner)
-    order, ends = np.argsort(numbers, kind="stable"), np.cumsum([0, *np.bincount(numbers)])
-    shapes = {
-        ((x.region.shape[0], *a.lines, *b.lines), x.inner, int(numbers[-1]) // parts.together + 1) for x in (a, b)
-    }
-    if shapes != {(out.shape[:second], a.inner, len(results))}:
+    order, ends = np.argsort(numbers, kind="stable"), np.append(0, np.bincount(numbers).cumsum())
+    shapes = {(x.region.shape[0], *a.lines, *b.lines) for x in (a, b)}
+    if shapes != {out.shape[:second]} or a.inner != b.inner or numbers[-1] // parts.together + 1 != len(places.results):
         raise AssertionError(f"the operands of a product do not agree: {a}, {b} and {out}")
-    cycles = functools.partial(_cycles, dtype=dtype, inner=len(order), results=len(results))
-    if cycles(columns, rows) < cycles(rows, columns):
-        a, b, rows, columns = b, a, columns, rows
-    block = _Block.of(len(rows), len(columns), dtype)
+    swapped = places._replace(rows=places.columns, columns=places.rows)
+    if swapped.cycles(dtype, len(order)) < places.cycles(dtype, len(order)):
+        a, b, places = b, a, swapped
+    block = _Block.of(len(places.rows), len(places.columns), dtype)
     # A decoder's token takes as long as its weights take to arrive, so those stay half as large.
     stored = FLOAT16 if b.region.dtype == FLOAT16 and llvm.host().converts_float16 else dtype
     # Programs that only cut one axis differently can share their panels.
     cut = None if (np.diff(order) > 0).all() else parts.lengths
-    left, right = _packing(a, order, cut, block.height, dtype), _packing(b, order, cut, block.width, stored)
+    packings = _packing(a, order, cut, block.height, dtype), _packing(b, order, cut, block.width, stored)
     recipe = _write_product, block, dtype, stored, parts.dtype, out.dtype
-
-    # A call takes some groups. If even one is too large, it takes some panels of the factor that has more.
-    step = max(_FAR_BYTES // max(left.group_bytes, right.group_bytes), 1)
-    is_tall = left.group_bytes > right.group_bytes
-    larger, smaller = (left, right) if is_tall else (right, left)
-    span, whole = max(_FAR_BYTES // larger.panel_bytes, 1) * larger.width, slice(0, None)
-    for some in (slice(start, start + step) for start in range(0, len(groups), step)):
-        other = smaller.record(recorder, some, whole)
-        for lines in (slice(start, start + span) for start in range(0, len(larger.lines), span)):
-            panels = larger.record(recorder, some, lines)
-            reads, down, across = (
-                ((panels, other), rows[lines], columns) if is_tall else ((other, panels), rows, columns[lines])
-            )
-            items, firsts = _items(*reads), out.offset + groups[some]
-            tables = [
-                items.reshape(-1),
-                ends,
-                results,
-                firsts,
-                down,
-                padded(across, block.width),
-                are_dense(across, block.width),
-            ]
-            head = [
-                len(order),
-                len(ends) - 1,
-                parts.together,
-                reads[0].shape[1],
-                reads[1].shape[1],
-                len(down),
-                len(across),
-            ]
-            work = int(len(firsts) * cycles(down, across))
-            recorder.compiled(object(), recipe, joined(head, tables), reads, out, len(items), work)
+    for left, right, own in _pieces(recorder, *packings, places):
+        items, width = _items(left, right), block.width
+        tables = [items.reshape(-1), ends, own.results, out.offset + own.groups, own.rows]
+        tables += [padded(own.columns, width), are_dense(own.columns, width)]
+        head = len(order), len(ends) - 1, parts.together, left.shape[1], right.shape[1], len(own.rows), len(own.columns)
+        cycles = int(own.cycles(dtype, len(order)))
+        recorder.compiled(object(), recipe, joined(head, tables), (left, right), out, len(items), cycles)
 
 
-def _cycles(rows: Ints, columns: Ints, dtype: DType, inner: int, results: int) -> float:
-    """Of the host, for one group. Padding takes as long as results do."""
-    block = _Block.of(len(rows), len(columns), dtype)
-    dense, each = (
-        are_dense(columns, block.width),
-        max(block.height * block.vectors / _VECTORS_PER_CYCLE, _LATENCY_CYCLES),
-    )
-    scattered = len(rows) * len(columns) * results * (1 - dense.mean())
-    return float(-(-len(rows) // block.height) * len(dense) * inner * each + scattered * _SCATTER_CYCLES)
+def _pieces(recorder: Recorder, a: Packing, b: Packing, places: _Places) -> Iterator[tuple[Region, Region, _Places]]:
+    """Packs some groups at a time. If even one is too large, it packs some panels of the factor that has more."""
+    is_tall = a.group_bytes > b.group_bytes
+    larger, smaller = (a, b) if is_tall else (b, a)
+    step, span = max(_FAR_BYTES // larger.group_bytes, 1), max(_FAR_BYTES // larger.panel_bytes, 1) * larger.width
+    for groups in (slice(first, first + step) for first in range(0, len(a.groups), step)):
+        whole, own = smaller.record(recorder, groups, slice(0, None)), places._replace(groups=places.groups[groups])
+        for lines in (slice(first, first + span) for first in range(0, len(larger.lines), span)):
+            panels = larger.record(recorder, groups, lines)
+            if is_tall:
+                yield panels, whole, own._replace(rows=own.rows[lines])
+            else:
+                yield whole, panels, own._replace(columns=own.columns[lines])
 
 
 def _packing(factor: Factor, order: Ints, cut: Shape | None, width: int, dtype: DType) -> Packing:
@@ -154,9 +147,10 @@ def _items(left: Region, right: Region) -> Ints:
     across = min(max(_NEAR_BYTES // (inner * width * right.dtype.itemsize), 1), acrosses)
     across = -(-acrosses // -(-acrosses // across))
     down = max(_ITEM_PRODUCTS // (inner * height * width * across), 1)
-    group, first, top = np.indices((groups, -(-acrosses // across), -(-downs // down))).reshape(3, -1)
+    group, top, first = np.indices((groups, -(-downs // down), -(-acrosses // across))).reshape(3, -1)
     top, first = top * down, first * across
-    return np.stack([group, top, np.minimum(top + down, downs), first, np.minimum(first + across, acrosses)], 1)
+    order = np.lexsort((top, first, top * inner * height * left.dtype.itemsize // _FAR_BYTES, group))
+    return np.stack([group, top, np.minimum(top + down, downs), first, np.minimum(first + across, acrosses)], 1)[order]
 
 
 def _write_product(code: Code, block: _Block, dtype: DType, stored: DType, partials: DType, out_type: DType) -> None:
