@@ -15,6 +15,7 @@ from ipusim.dtypes import BOOL, INT64, DType
 from ipusim.jit import llvm
 
 INT32, UINT8 = np.dtype(np.int32), np.dtype(np.uint8)
+_CACHED_FUNCTIONS = 4096
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 
 
@@ -274,7 +275,7 @@ class Code:
         return self.repeat(lambda trip: trip.index < stop, self.index(start), step, *carried)
 
     def branch(self, condition: Value, likely: Callable[[], Value | None], other: Callable[[], Value | None]) -> Value:
-        """Runs `likely` if the condition holds. Gives what the side that ran gave, or else the condition."""
+        """Runs `likely` if the condition holds. Gives the value of the side that ran, or the condition for none."""
         *sides, end = self._labels(3)
         self.write(f'br {condition}, label %{sides[0]}, label %{sides[1]}, !prof !{{!"branch_weights", i32 16, i32 1}}')
         results = []
@@ -297,12 +298,17 @@ class Code:
 Recipe = tuple[Callable[..., None], *tuple[Hashable, ...]]
 
 
-@functools.cache
-def compiled(recipe: Recipe, is_optimised: bool) -> llvm.Compiled:
-    """Optimising makes compiling four times as slow, and changes no bit."""
+@functools.lru_cache(_CACHED_FUNCTIONS)
+def written(recipe: Recipe) -> str:
     write, *arguments = recipe
     write(code := Code(), *arguments)
-    return llvm.compile_function(str(code), is_optimised)
+    return str(code)
+
+
+@functools.lru_cache(_CACHED_FUNCTIONS)
+def compiled(recipe: Recipe, is_optimised: bool) -> llvm.Compiled:
+    """Optimising makes compiling at least four times as slow, and changes no bit."""
+    return llvm.compile_function(written(recipe), is_optimised)
 
 
 def _phi(sources: Iterable[tuple[Value, str]]) -> str:

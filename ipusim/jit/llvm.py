@@ -11,6 +11,8 @@ from ipusim.errors import RunError
 
 #: Takes two tables and a range of items. ctypes releases the interpreter's lock meanwhile.
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+# Each function takes two of a process's mappings of memory, of which Linux allows 65,530.
+_FUNCTIONS_PER_ENGINE = 128
 
 _lock = threading.Lock()
 _numbers = itertools.count()
@@ -28,6 +30,8 @@ class Host(NamedTuple):
 class Compiled(NamedTuple):
     address: int
     function: Callable[[Any, Any, int, int], None]
+    #: It frees its functions' code when the last of them has gone.
+    engine: object
 
 
 @functools.cache
@@ -51,8 +55,8 @@ def host() -> Host:
     return Host(llvm.get_host_cpu_name(), has.flatten(), vector_bytes, registers, converts, fuses)
 
 
-@functools.cache
-def _engine(host: Host, is_optimised: bool) -> Any:
+@functools.lru_cache(2)
+def _engine(host: Host, is_optimised: bool, generation: int) -> Any:
     """Higher levels give no quicker code for loops that are vectors already."""
     llvm = _llvm()
     target = llvm.Target.from_triple(llvm.get_process_triple())
@@ -61,12 +65,13 @@ def _engine(host: Host, is_optimised: bool) -> Any:
 
 
 def compile_function(text: str, is_optimised: bool) -> Compiled:
-    """`text` defines one function, `@kernel`. Its code stays for as long as the process."""
+    """`text` defines one function, `@kernel`."""
     with _lock:
-        name, engine = f"ipusim_kernel_{next(_numbers)}", _engine(host(), is_optimised)
+        number = next(_numbers)
+        name, engine = f"ipusim_kernel_{number}", _engine(host(), is_optimised, number // _FUNCTIONS_PER_ENGINE)
         module = _llvm().parse_assembly(text.replace("@kernel(", f"@{name}("))
         module.verify()
         engine.add_module(module)
         address = engine.get_function_address(name)
         engine.remove_module(module)
-    return Compiled(address, _SIGNATURE(address))
+    return Compiled(address, _SIGNATURE(address), engine)

@@ -1,7 +1,7 @@
 """The code of maps and reductions: one nest of loops, over the items of a table, their rows, and a row's vectors.
 
 The table has the number of terms and of those in a run, the literals, and each operand's strides between terms, rows
-and columns. Each item then has its numbers of rows and columns, and where it starts in each operand.
+and columns. Its list has each item's numbers of rows and columns, and where that starts in each operand.
 
 A reduction's order depends only on its number of terms. Those of a run are combined one after another, and the runs'
 results in pairs. Along a row, each lane does that for its own terms, and then the halves of the vector are combined.
@@ -16,6 +16,7 @@ from ipusim.dtypes import INT64, DType
 from ipusim.jit import memory
 from ipusim.jit.code import Code, Pointer, Value
 from ipusim.jit.conversions import converted, decoded, encoded, memory_type
+from ipusim.jit.routines import Table
 
 #: On every host, which splits them into its own vectors. As float32 they are a line of the cache.
 LANES = 16
@@ -68,27 +69,28 @@ class _Operand(NamedTuple):
 
 def write_loops(code: Code, reduction: Reduction | None, terms: Form, results: Form, out: Kind) -> None:
     kinds, split = [*terms.operands, *results.operands, out], len(terms.operands)
+    (items,), numbers = Table.read(code, 1)
     literals = [
-        decoded((code.table + number).view(memory_type(dtype)).load(), dtype).splat(LANES)
+        decoded((numbers + number).view(memory_type(dtype)).load(), dtype).splat(LANES)
         for number, dtype in enumerate((*terms.literals, *results.literals), 2)
     ]
-    strides = code.table + (2 + len(literals))
+    strides = numbers + (2 + len(literals))
     operands = [
         _Operand(code.buffer(n, memory_type(dtype)), dtype, spacing, *(strides[3 * n + each] for each in range(3)))
         for n, (dtype, spacing) in enumerate(kinds)
     ]
-    reducer = reduction and _Reducer(code, reduction, terms.body, literals[: len(terms.literals)])
+    reducer = reduction and _Reducer(code, numbers, reduction, terms.body, literals[: len(terms.literals)])
     with code.loop(code.first, code.last) as item:
-        block = strides + (item.index * (2 + len(kinds)) + 3 * len(kinds))
+        block = items + item.index * (2 + len(kinds))
         rows, columns = block[0], block[1]
         operands = [operand.moved(block[number]) for number, operand in enumerate(operands, 2)]
         with code.loop(0, rows) as row:
             *operands, result = (operand.moved(row.index * operand.row_stride) for operand in operands)
-            totals = reducer and reducer.totals(operands[:split], columns)
+            if reducer:
+                operands = [reducer.totals(operands[:split], columns), *operands[split:]]
             with code.loop(0, columns, LANES) as column:
                 count = (columns - column.index).at_most(LANES)
-                values = [totals(column.index)] if totals else []
-                values += [operand.load(column.index, operand.column_stride, count) for operand in operands[split:]]
+                values = [operand.load(column.index, operand.column_stride, count) for operand in operands]
                 value = encoded(results.body(values, literals[len(terms.literals) :], code.index(0)), result.dtype)
                 first = result.at(column.index, result.column_stride)
                 memory.store(value, first, result.spacing, result.column_stride, count)
@@ -97,6 +99,8 @@ def write_loops(code: Code, reduction: Reduction | None, terms: Form, results: F
 @dataclass(frozen=True)
 class _Reducer:
     code: Code
+    #: The table's.
+    numbers: Pointer
     reduction: Reduction
     body: Body
     literals: list[Value]
@@ -105,10 +109,10 @@ class _Reducer:
     def _identity(self) -> Value:
         return self.code.constant(self.reduction.identity, self.reduction.dtype, LANES)
 
-    def totals(self, operands: list[_Operand], columns: Value) -> Callable[[Value], Value]:
-        """Reduces one row of an item. Gives what loads the results from a column on."""
-        room = (self._along if self.reduction.along_rows else self._across)(operands, columns, self.code.table[0])
-        return lambda column: decoded((room + column).load(LANES), self.reduction.dtype)
+    def totals(self, operands: list[_Operand], columns: Value) -> _Operand:
+        """Reduces one row of an item, onto the stack."""
+        room = (self._along if self.reduction.along_rows else self._across)(operands, columns, self.numbers[0])
+        return _Operand(room, self.reduction.dtype, "dense", *[self.code.index(1)] * 3)
 
     def _across(self, operands: list[_Operand], columns: Value, terms: Value) -> Pointer:
         def vector(term: Value, column: Value) -> Value:
@@ -121,8 +125,6 @@ class _Reducer:
     def _along(self, operands: list[_Operand], columns: Value, terms: Value) -> Pointer:
         code, dtype = self.code, self.reduction.dtype
         totals = code.local(memory_type(dtype), REDUCED_COLUMNS)
-        # The lanes behind the last column should hold nothing that could overflow.
-        (totals + ((columns - 1) & -LANES)).store(encoded(self._identity, dtype))
         with code.loop(0, columns) as column:
             row = [operand.moved(column.index * operand.column_stride) for operand in operands]
 
@@ -142,7 +144,7 @@ class _Reducer:
     def _in_order(self, term: Callable[[Value, Value], Value], count: Value, columns: Value | None) -> Pointer:
         """Combines so many terms for each column, or for one vector. Runs' results are stacked, and joined in pairs."""
         code, dtype, combine = self.code, self.reduction.dtype, self.reduction.function
-        room, run_terms = LANES if columns is None else REDUCED_COLUMNS, code.table[1]
+        room, run_terms = LANES if columns is None else REDUCED_COLUMNS, self.numbers[1]
         stack = code.local(memory_type(dtype), room * (_LEVELS if self.reduction.is_long else 1))
 
         def fill(level: Pointer, vector: Callable[[Value], Value]) -> None:

@@ -14,7 +14,7 @@ from ipusim.jit.code import Value, bits_type
 from ipusim.jit.loop_code import LANES, REDUCED_COLUMNS, Body, Form, Kind, Reduction, write_loops
 from ipusim.jit.memory import spacing_of
 from ipusim.jit.regions import Region
-from ipusim.jit.routines import Recorder
+from ipusim.jit.routines import Recorder, Table
 
 #: How many terms in a row a reduction combines before it pairs their results. NumPy's pairwise sums have as many.
 RUN_TERMS = 16
@@ -112,7 +112,7 @@ def _record(recorder: Recorder, combining: Combining | None, terms: Stage, resul
     literals = np.frombuffer(b"".join(bits.ljust(8, b"\0") for _, bits in (*terms.literals, *results.literals)), INT64)
     head = [count, run_terms, *literals.tolist()]
     head += [stride for strides in zip(term_strides, rows.strides, columns.strides, strict=True) for stride in strides]
-    table, cycles = np.concatenate([head, items.reshape(-1)]), out.size * count * len(regions) // 4
+    table, cycles = Table([items], head), out.size * count * len(regions) // 4
     recorder.compiled((recipe, tuple(head)), recipe, table, regions[:-1], out, len(items), cycles)
 
 

@@ -20,22 +20,24 @@ def lanes_below(count: Value, lanes: int) -> Value:
 
 
 def load(first: Pointer, spacing: Spacing, stride: Value, count: Value, lanes: int) -> Value:
-    """The lanes from `count` on hold nothing of use."""
+    """The lanes from `count` on repeat the first, so that they overflow only where it does."""
     code = first.code
-    zeros = code.constant(0, first.dtype, lanes)
+
+    def repeated() -> Value:
+        return first.load().splat(lanes)
 
     def one_by_one() -> Value:
-        (room := code.local(first.dtype, lanes)).store(zeros)
+        (room := code.local(first.dtype, lanes)).store(repeated())
         with code.loop(0, count) as lane:
             (room + lane.index).store(first[lane.index * stride])
         return room.load(lanes)
 
     def masked() -> Value:
-        arguments = first, code.constant(first.dtype.itemsize, INT32), lanes_below(count, lanes), zeros
-        return code.call(f"llvm.masked.load.{zeros.suffix}.p0", first.dtype, lanes, *arguments)
+        arguments = first, code.constant(first.dtype.itemsize, INT32), lanes_below(count, lanes), repeated()
+        return code.call(f"llvm.masked.load.{arguments[-1].suffix}.p0", first.dtype, lanes, *arguments)
 
     if spacing != "dense":
-        return first.load().splat(lanes) if spacing == "same" else one_by_one()
+        return repeated() if spacing == "same" else one_by_one()
     partly = masked if first.dtype.itemsize >= _MASKED_BYTES else one_by_one
     return code.branch(count.equals(lanes), lambda: first.load(lanes), partly)
 

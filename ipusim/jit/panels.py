@@ -3,7 +3,7 @@
 Tables of offsets say where the elements lie, so the same code packs a transposed matrix or a convolution's patches.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from ipusim.dtypes import DType, Ints
 from ipusim.jit.code import Code, Pointer, Value
 from ipusim.jit.conversions import decoded, encoded, memory_type
 from ipusim.jit.regions import Region
-from ipusim.jit.routines import Recorder
+from ipusim.jit.routines import Recorder, Table
 
 _ITEM_ELEMENTS = 1 << 15
 
@@ -21,9 +21,12 @@ class Packing(NamedTuple):
     """How a factor is packed. The offsets are from the region's first element."""
 
     source: Region
+    #: Only one, if all groups have the same factor.
     groups: Ints
     lines: Ints
-    terms: Ints
+    #: How many k there are, and their offsets or, if they are evenly spaced, their stride.
+    inner: int
+    terms: Ints | int
     #: Equal for packings of one region that have equal offsets.
     name: Hashable
     #: Of a panel.
@@ -32,7 +35,7 @@ class Packing(NamedTuple):
 
     @property
     def panel_bytes(self) -> int:
-        return len(self.terms) * self.width * self.dtype.itemsize
+        return self.inner * self.width * self.dtype.itemsize
 
     @property
     def group_bytes(self) -> int:
@@ -40,22 +43,22 @@ class Packing(NamedTuple):
 
     def record(self, recorder: Recorder, groups: slice, lines: slice) -> Region:
         """Gives some of the groups and lines as (group, panel, k, line)."""
-        firsts, offsets, inner = self.source.offset + self.groups[groups], self.lines[lines], len(self.terms)
-        dense = are_dense(offsets, self.width)
-        panels = recorder.scratch((len(firsts), len(dense), inner, self.width), self.dtype, is_worth_keeping=True)
-        count, step = len(firsts) * len(dense), max(_ITEM_ELEMENTS // (inner * self.width), 1)
-        table = joined([inner, len(dense), count, step], [firsts, padded(offsets, self.width), dense, self.terms])
-        recipe, name = (
-            (_write_packing, self.source.dtype, self.dtype, self.width),
-            (self.name, groups.start, lines.start),
-        )
+        groups = groups if len(self.groups) > 1 else slice(0, 1)
+        firsts, offsets = self.source.offset + self.groups[groups], self.lines[lines]
+        dense, is_even = are_dense(offsets, self.width), isinstance(self.terms, int)
+        panels = recorder.scratch((len(firsts), len(dense), self.inner, self.width), self.dtype, is_worth_keeping=True)
+        count, step = len(firsts) * len(dense), max(_ITEM_ELEMENTS // (self.inner * self.width), 1)
+        lists = firsts, padded(offsets, self.width), dense, np.atleast_1d(self.terms)
+        table = Table(lists, (self.inner, len(dense), count, step))
+        recipe = _write_packing, self.source.dtype, self.dtype, self.width, is_even
+        name = self.name, groups.start, lines.start
         recorder.compiled(name, recipe, table, [self.source], panels, -(-count // step), panels.size)
         return panels
 
 
 def padded(offsets: Ints, width: int) -> Ints:
     """A short last panel repeats its last line."""
-    return offsets[np.minimum(np.arange(len(offsets) + -len(offsets) % width), len(offsets) - 1)]
+    return np.append(offsets, [offsets[-1]] * rest) if (rest := -len(offsets) % width) else offsets
 
 
 def are_dense(offsets: Ints, width: int) -> Ints:
@@ -64,19 +67,9 @@ def are_dense(offsets: Ints, width: int) -> Ints:
     return found
 
 
-def joined(head: Sequence[int], tables: Sequence[Ints | Sequence[int]]) -> Ints:
-    """Where each of the tables starts, then the head, and then the tables."""
-    starts = np.cumsum([len(tables) + len(head), *map(len, tables[:-1])])
-    return np.concatenate([starts, head, *tables])
-
-
-def parted(code: Code, tables: int, head: int) -> tuple[list[Pointer], list[Value]]:
-    """What `joined` put together."""
-    return [code.table + code.table[n] for n in range(tables)], [code.table[tables + n] for n in range(head)]
-
-
-def _write_packing(code: Code, dtype: DType, stored: DType, width: int) -> None:
-    (groups, lines, dense, terms), (inner, panels, count, step) = parted(code, 4, 4)
+def _write_packing(code: Code, dtype: DType, stored: DType, width: int, is_even: bool) -> None:
+    (groups, lines, dense, terms), numbers = Table.read(code, 4)
+    inner, panels, count, step, stride = *(numbers[each] for each in range(4)), terms[0]
     source, out = code.buffer(0, memory_type(dtype)), code.buffer(1, memory_type(stored))
     with code.loop(code.first * step, (code.last * step).at_most(count)) as each:
         panel, first = each.index.remainder(panels), out + each.index * inner * width
@@ -84,7 +77,7 @@ def _write_packing(code: Code, dtype: DType, stored: DType, width: int) -> None:
 
         def fill(load: Callable[[Pointer], Value]) -> None:
             with code.loop(0, inner) as k:
-                value = load(group + terms[k.index])
+                value = load(group + (k.index * stride if is_even else terms[k.index]))
                 (first + k.index * width).store(value if dtype == stored else encoded(decoded(value, dtype), stored))
 
         def at_once(row: Pointer) -> Value:

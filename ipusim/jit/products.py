@@ -4,7 +4,9 @@ A part is summed in the order of k, with fused multiply-adds, from zero, and is 
 no bit depends on how rows and columns are blocked, or on which of the two lie along the lanes.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,9 +16,9 @@ from ipusim.dtypes import FLOAT16, DType, Ints, Shape, compute_type
 from ipusim.jit import llvm
 from ipusim.jit.code import Code, Pointer, Value
 from ipusim.jit.conversions import converted, decoded, encoded, memory_type
-from ipusim.jit.panels import Packing, are_dense, joined, padded, parted
+from ipusim.jit.panels import Packing, are_dense, padded
 from ipusim.jit.regions import Region
-from ipusim.jit.routines import Recorder
+from ipusim.jit.routines import Recorder, Table
 
 # The panels that an item goes over again and again should stay in the host's second cache, and a call's in its third.
 _NEAR_BYTES, _FAR_BYTES = 1 << 18, 1 << 22
@@ -49,12 +51,19 @@ class Parts(NamedTuple):
     #: How many parts in a row are then added up, in order, for each result that is stored.
     together: int = 1
 
-    def numbers(self, sizes: Shape) -> Ints:
-        """The part of each k."""
-        found = np.zeros(1, np.int64)
+    def ends(self, sizes: Shape) -> Ints:
+        """With a 0 in front, how many k lie in each part and those before it."""
+        sides = (np.diff([*range(0, size, length), size]) for size, length in zip(sizes, self.lengths, strict=True))
+        return np.append(0, functools.reduce(np.outer, sides).cumsum())
+
+    def order(self, sizes: Shape) -> Ints | None:
+        """The k of one part after another. None if that is their own order."""
+        if all(map(operator.ge, self.lengths[1:], sizes[1:])):
+            return None
+        parts = np.zeros(1, np.int64)
         for size, length in zip(sizes, self.lengths, strict=True):
-            found = (found[:, None] * -(-size // length) + np.arange(size) // length).reshape(-1)
-        return found
+            parts = (parts[:, None] * -(-size // length) + np.arange(size) // length).reshape(-1)
+        return np.argsort(parts, kind="stable")
 
 
 class _Block(NamedTuple):
@@ -96,28 +105,28 @@ def record_product(recorder: Recorder, a: Factor, b: Factor, parts: Parts, out: 
     """The axes of `out` are the group, the lines of `a`, those of `b`, and then any that number the stored results."""
     dtype, first, second = compute_type(parts.dtype), 1 + a.line_axes, 1 + a.line_axes + b.line_axes
     places = _Places(*map(out.offsets, map(slice, (0, 1, first, second), (1, first, second, None))))
-    numbers = parts.numbers(a.inner)
-    order, ends = np.argsort(numbers, kind="stable"), np.append(0, np.bincount(numbers).cumsum())
-    shapes = {(x.region.shape[0], *a.lines, *b.lines) for x in (a, b)}
-    if shapes != {out.shape[:second]} or a.inner != b.inner or numbers[-1] // parts.together + 1 != len(places.results):
+    order, ends, inner = parts.order(a.inner), parts.ends(a.inner), math.prod(a.inner)
+    shapes, results = {(x.region.shape[0], *a.lines, *b.lines) for x in (a, b)}, -(-(len(ends) - 1) // parts.together)
+    if shapes != {out.shape[:second]} or a.inner != b.inner or results != len(places.results):
         raise AssertionError(f"the operands of a product do not agree: {a}, {b} and {out}")
     swapped = places._replace(rows=places.columns, columns=places.rows)
-    if swapped.cycles(dtype, len(order)) < places.cycles(dtype, len(order)):
+    if swapped.cycles(dtype, inner) < places.cycles(dtype, inner):
         a, b, places = b, a, swapped
     block = _Block.of(len(places.rows), len(places.columns), dtype)
     # A decoder's token takes as long as its weights take to arrive, so those stay half as large.
     stored = FLOAT16 if b.region.dtype == FLOAT16 and llvm.host().converts_float16 else dtype
     # Programs that only cut one axis differently can share their panels.
-    cut = None if (np.diff(order) > 0).all() else parts.lengths
+    cut = None if order is None else parts.lengths
     packings = _packing(a, order, cut, block.height, dtype), _packing(b, order, cut, block.width, stored)
     recipe = _write_product, block, dtype, stored, parts.dtype, out.dtype
     for left, right, own in _pieces(recorder, *packings, places):
-        items, width = _items(left, right), block.width
-        tables = [items.reshape(-1), ends, own.results, out.offset + own.groups, own.rows]
-        tables += [padded(own.columns, width), are_dense(own.columns, width)]
-        head = len(order), len(ends) - 1, parts.together, left.shape[1], right.shape[1], len(own.rows), len(own.columns)
-        cycles = int(own.cycles(dtype, len(order)))
-        recorder.compiled(object(), recipe, joined(head, tables), (left, right), out, len(items), cycles)
+        items, width = _items(len(own.groups), left, right), block.width
+        lists = items, ends, own.results, out.offset + own.groups, own.rows, padded(own.columns, width)
+        # How many panels each group has of its own.
+        downs, acrosses = (panels.shape[1] * (panels.shape[0] > 1) for panels in (left, right))
+        numbers = inner, len(ends) - 1, parts.together, downs, acrosses, len(own.rows), len(own.columns)
+        table, cycles = Table((*lists, are_dense(own.columns, width)), numbers), int(own.cycles(dtype, inner))
+        recorder.compiled(None, recipe, table, (left, right), out, len(items), cycles)
 
 
 def _pieces(recorder: Recorder, a: Packing, b: Packing, places: _Places) -> Iterator[tuple[Region, Region, _Places]]:
@@ -125,7 +134,7 @@ def _pieces(recorder: Recorder, a: Packing, b: Packing, places: _Places) -> Iter
     is_tall = a.group_bytes > b.group_bytes
     larger, smaller = (a, b) if is_tall else (b, a)
     step, span = max(_FAR_BYTES // larger.group_bytes, 1), max(_FAR_BYTES // larger.panel_bytes, 1) * larger.width
-    for groups in (slice(first, first + step) for first in range(0, len(a.groups), step)):
+    for groups in (slice(first, first + step) for first in range(0, len(places.groups), step)):
         whole, own = smaller.record(recorder, groups, slice(0, None)), places._replace(groups=places.groups[groups])
         for lines in (slice(first, first + span) for first in range(0, len(larger.lines), span)):
             panels = larger.record(recorder, groups, lines)
@@ -135,15 +144,18 @@ def _pieces(recorder: Recorder, a: Packing, b: Packing, places: _Places) -> Iter
                 yield whole, panels, own._replace(columns=own.columns[lines])
 
 
-def _packing(factor: Factor, order: Ints, cut: Shape | None, width: int, dtype: DType) -> Packing:
-    region, axes = factor.region, 1 + factor.line_axes
-    groups, lines, terms = map(region.offsets, map(slice, (0, 1, axes), (1, axes, None)))
-    return Packing(region, groups, lines, terms[order], (axes, cut), width, dtype)
+def _packing(factor: Factor, order: Ints | None, cut: Shape | None, width: int, dtype: DType) -> Packing:
+    region, axes, inner = factor.region, 1 + factor.line_axes, math.prod(factor.inner)
+    groups, lines = region.offsets(slice(1 if region.strides[0] else 0)), region.offsets(slice(1, axes))
+    if order is None and (even := region.only(*range(axes, region.ndim)).reshaped((inner,))):
+        return Packing(region, groups, lines, inner, even.strides[0], (axes, cut), width, dtype)
+    terms = region.offsets(slice(axes, None))
+    return Packing(region, groups, lines, inner, terms if order is None else terms[order], (axes, cut), width, dtype)
 
 
-def _items(left: Region, right: Region) -> Ints:
+def _items(groups: int, left: Region, right: Region) -> Ints:
     """Each is a group, and a range of panels of each factor."""
-    (groups, downs, inner, height), (_, acrosses, _, width) = left.shape, right.shape
+    (_, downs, inner, height), (_, acrosses, _, width) = left.shape, right.shape
     across = min(max(_NEAR_BYTES // (inner * width * right.dtype.itemsize), 1), acrosses)
     across = -(-acrosses // -(-acrosses // across))
     down = max(_ITEM_PRODUCTS // (inner * height * width * across), 1)
@@ -155,8 +167,8 @@ def _items(left: Region, right: Region) -> Ints:
 
 def _write_product(code: Code, block: _Block, dtype: DType, stored: DType, partials: DType, out_type: DType) -> None:
     height, lanes, width = block.height, block.lanes, block.width
-    (items, ends, results, groups, rows, columns, dense), head = parted(code, 7, 7)
-    inner, parts, together, downs, acrosses, row_count, column_count = head
+    (items, ends, results, groups, rows, columns, dense), numbers = Table.read(code, 7)
+    inner, parts, together, downs, acrosses, row_count, column_count = (numbers[each] for each in range(7))
     lefts, rights, out = (code.buffer(n, memory_type(each)) for n, each in enumerate((dtype, stored, out_type)))
     totals, line = code.local(dtype, height * width), code.local(out.dtype, width)
     places = range(0, height * width, lanes)

@@ -6,22 +6,26 @@ import struct
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import Array, DType, Ints, Shape
-from ipusim.jit.code import Recipe, compiled
+from ipusim.dtypes import INT64, Array, DType, Ints, Shape
+from ipusim.jit.code import Code, Pointer, Recipe, compiled, written
 from ipusim.jit.overflow import numpy_errors
 from ipusim.jit.regions import Region
 from ipusim.jit.spares import Shelf, Spares, aligned
 from ipusim.jit.threads import TEAM
 
-# A call's cycles on the host are guessed. With few, even code that is not optimised takes less time than Python does.
-_OPTIMISED_CYCLES = 1 << 13
+# A call's cycles on the host are guessed. Its code is optimised if it has so many for the square of the code's lines,
+# as the time to optimise grows. With fewer, short code that is not optimised takes less time than Python does.
+_OPTIMISED_CYCLES = 1 / 8
 _SHARED_CYCLES = 1 << 15
 # Ctrl-C is noticed only between calls, so longer ones are cut up.
 _UNBROKEN_CYCLES = 1 << 29
+# Padding alone never makes this many elements of one. A broadcast does, and its result is not worth its memory.
+_MOST_GROWTH = 2
 
 
 class Call(NamedTuple):
@@ -37,10 +41,23 @@ class Call(NamedTuple):
         return self.reads + self.writes
 
 
+class Table(NamedTuple):
+    """A compiled function is given the addresses of the lists, which calls may share, and then the numbers."""
+
+    lists: Sequence[Ints]
+    numbers: Sequence[int]
+
+    @staticmethod
+    def read(code: Code, lists: int) -> tuple[list[Pointer], Pointer]:
+        return [code.pointer(code.table[number], INT64) for number in range(lists)], code.table + lists
+
+
 class _Launcher:
-    def __init__(self, recipe: Recipe, table: Ints, buffers: int, items: int, cycles: int) -> None:
-        self._compiled, self._table = compiled(recipe, cycles >= _OPTIMISED_CYCLES), table
-        self._address = table.ctypes.data
+    def __init__(self, recipe: Recipe, table: Table, buffers: int, items: int, cycles: int) -> None:
+        self._compiled = compiled(recipe, cycles >= _OPTIMISED_CYCLES * written(recipe).count("\n") ** 2)
+        self._lists = [np.ascontiguousarray(each, np.int64) for each in table.lists]
+        self._table = np.array([*(each.ctypes.data for each in self._lists), *table.numbers], np.int64)
+        self._address = self._table.ctypes.data
         self._packed, self._is_shared = struct.Struct(f"{buffers}Q").pack, items > 1 and cycles >= _SHARED_CYCLES
         step = max(items * _UNBROKEN_CYCLES // max(cycles, 1), 1)
         self._ranges = [(first, min(first + step, items)) for first in range(0, items, step)]
@@ -75,15 +92,15 @@ class Recorder:
         self,
         name: Hashable,
         recipe: Recipe,
-        table: Ints,
+        table: Table,
         reads: Sequence[Region],
         out: Region,
         items: int,
         cycles: int,
     ) -> None:
-        """The table must lead the function to no element outside the regions."""
-        launcher = _Launcher(recipe, np.ascontiguousarray(table, np.int64), len(reads) + 1, items, cycles)
-        self._calls.append(Call(name, launcher, tuple(reads), (out,)))
+        """The table must lead the function to no element outside the regions. A call with no name is like no other."""
+        launcher = _Launcher(recipe, table, len(reads) + 1, items, cycles)
+        self._calls.append(Call(name or launcher, launcher, tuple(reads), (out,)))
 
     def python(
         self,
@@ -126,11 +143,15 @@ class Recorder:
         for call in self._calls:
             if len(call.writes) > 1 or any(region.buffer in changing for region in call.reads):
                 changing.update(region.buffer for region in call.writes)
-        found = self._worth_keeping - changing
+        found, sources = self._worth_keeping - changing, Counter[int]()
+        kept_elements = sum(self._scratch[number].size for number in found)
         for call in reversed(self._calls):
-            if any(region.buffer in found for region in call.writes):
-                found.update(region.buffer for region in call.reads if region.buffer >= self._given)
-        return found
+            for region in call.reads if any(region.buffer in found for region in call.writes) else ():
+                if region.buffer >= self._given:
+                    found.add(region.buffer)
+                else:
+                    sources[region.buffer] = max(sources[region.buffer], region.reach_bytes() // region.dtype.itemsize)
+        return found if kept_elements <= _MOST_GROWTH * sources.total() else set()
 
     def _program(self, calls: Sequence[Call], temporary: dict[int, Region]) -> _Program:
         reach_bytes = Counter[int]()
@@ -188,6 +209,14 @@ class Routine:
     sources: tuple[int, ...]
     kept: tuple[Region, ...]
 
+    def __deepcopy__(self, _: object) -> Routine:
+        """It never changes, and holds addresses."""
+        return self
+
+    @cached_property
+    def kept_bytes(self) -> int:
+        return sum(region.reach_bytes() for region in self.kept)
+
     @property
     def reads_sources_only_once(self) -> bool:
         return not any(number in self.sources for number, _, _ in self.always.needs)
@@ -204,7 +233,7 @@ class Routine:
         """Returns those that go back to the spares."""
         sources = [buffers[number] for number in self.sources]
         found = shelf and shelf.find(self.key, sources)
-        if not found and shelf and not shelf.has_room(sum(region.reach_bytes() for region in self.kept)):
+        if not found and shelf and not shelf.has_room(self.kept_bytes):
             shelf = None
         results = found or [(aligned if shelf else spares.take)(region.size, region.dtype) for region in self.kept]
         for region, result in zip(self.kept, results, strict=True):

@@ -1,8 +1,10 @@
 """Memory that is kept between launches: freed buffers, since each fresh page costs a fault, and packed constants."""
 
+import copy
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -52,18 +54,26 @@ class Shelf:
     """Keeps what was worked out from constant arrays for as long as those very arrays live, if the host has room."""
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, tuple[list[Array], object]] = {}
+        self._entries: dict[tuple[Hashable, ...], tuple[list[Array], list[weakref.ref[Array]]]] = {}
 
     def find(self, recipe: Hashable, sources: Sequence[Array]) -> list[Array] | None:
         entry = self._entries.get((recipe, *map(id, sources)))
         return entry[0] if entry else None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Shelf":
+        """The copy goes by the copies of the sources."""
+        shelf = Shelf()
+        for (recipe, *_), (results, sources) in list(self._entries.items()):
+            copies: list[Any] = [copy.deepcopy(source(), memo) for source in sources]
+            shelf.keep(recipe, copies, results)
+        return shelf
 
     @property
     def held_bytes(self) -> int:
         return sum(result.nbytes for results, _ in self._entries.values() for result in results)
 
     def has_room(self, size_bytes: int) -> bool:
-        return size_bytes < _LEAST_BYTES or can_spare()
+        return size_bytes < _LEAST_BYTES or can_spare(size_bytes)
 
     def keep(self, recipe: Hashable, sources: Sequence[Array], results: list[Array]) -> None:
         key, entries = (recipe, *map(id, sources)), self._entries

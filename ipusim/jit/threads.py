@@ -37,11 +37,17 @@ class Team:
         #: It keeps the board alive, also for a helper that Ctrl-C has stranded.
         self._address = self._board.ctypes.data_as(ctypes.c_void_p)
 
+    @functools.cached_property
+    def _leading(self) -> Compiled:
+        return compiled((_lead,), False)
+
+    @functools.cached_property
+    def _helping(self) -> Compiled:
+        return compiled((_help,), False)
+
     def share(self, function: Compiled, table: int, arrays: bytes, first: int, last: int) -> None:
         while len(self._helpers) < self._count:
-            helper = threading.Thread(
-                None, compiled((_help,), False).function, "ipusim", (self._address, None, 0, 0), daemon=True
-            )
+            helper = threading.Thread(None, self._helping.function, "ipusim", (self._address, None, 0, 0), daemon=True)
             try:
                 helper.start()
             except RuntimeError as error:
@@ -50,7 +56,7 @@ class Team:
                 ) from error
             self._helpers.append(helper)
         self._board[_FUNCTION], self._board[_TABLE] = function.address, table
-        compiled((_lead,), False).function(self._address, arrays, first, last)
+        self._leading.function(self._address, arrays, first, last)
 
     def close(self) -> None:
         self._board[_IS_OVER] = 1

@@ -91,6 +91,7 @@ class Window(Kernel):
         """One axis after another."""
         x, combining = slab.inputs[0], combining_of(self.operation, slab.inputs[0].dtype)
         with rounded_afterwards(recorder, slab) as (out,):
+            # A window that moves along no axis still has to be stored.
             moving = [axis for axis, sliding in enumerate(self.sliding) if sliding != Sliding()] or [0]
             for axis in moving:
                 sliding, axes = self.sliding[axis], list(map(x.axis, range(x.ndim)))

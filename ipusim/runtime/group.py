@@ -15,6 +15,8 @@ from ipusim.runtime.routes import Bounds, Message, host_rank, output_needs
 from ipusim.runtime.totals import Totals, find_totals
 from ipusim.scheduler.schedule import Schedule
 
+_PADDING = 1.25
+
 
 class TileGroup:
     """Holds one buffer for each live variable: its tiles' shards, merged into slabs. It sees nothing else.
@@ -108,7 +110,7 @@ class TileGroup:
         if (part := self._parts[step]).launches:
             replay = routine, reads, writes, replaces = self._replays[step]
             buffers = [self._source(source, holder, inbox) for source, holder in reads]
-            shelf = self._shelf if replaces or self._may_double else None
+            shelf = self._shelf if self._may_double or self._is_no_larger(replay) else None
             self._take_over(part.writes)
             try:
                 routine.run([*buffers, *map(self._buffer, writes)], self._spares, shelf)
@@ -119,6 +121,11 @@ class TileGroup:
                 self._drop_packed(replay, buffers)
         if self._schedule.rounding.is_stochastic:
             self._memory[CLOCK] = self._memory[CLOCK] + 1
+
+    def _is_no_larger(self, replay: Replay) -> bool:
+        """Whether packed weights would replace their originals in about as much memory, as quantised ones do not."""
+        own_bytes = sum(self._sizes[variable] * variable.storage.itemsize for variable in replay.replaces)
+        return replay.routine.kept_bytes <= _PADDING * own_bytes
 
     def _drop_packed(self, replay: Replay, buffers: list[Array]) -> None:
         """Empty arrays stand for the weights from now on, if their packed form was kept."""

@@ -24,11 +24,11 @@ def require_host_memory(size_bytes: int, what: str) -> None:
         )
 
 
-def can_spare() -> bool:
-    """Whether there is memory for what only saves time: a quarter of the machine's, and half of each limit, is free."""
+def can_spare(size_bytes: int) -> bool:
+    """For what only saves time: whether a quarter of the machine's memory, and half of each limit, would stay free."""
     machine, own = psutil.virtual_memory(), psutil.Process().memory_info()
-    is_within = own.rss < min(_machine_limits().values()) / 2 and own.vms < _address_space_bytes() / 2
-    return bool(is_within and machine.available > machine.total / 4)
+    rooms = min(_machine_limits().values()) / 2 - own.rss, _address_space_bytes() / 2 - own.vms
+    return bool(size_bytes < min(*rooms, machine.available - machine.total / 4))
 
 
 def _address_space_bytes() -> int:

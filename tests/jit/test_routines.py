@@ -1,6 +1,9 @@
+import copy
 import functools
+import gc
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +14,7 @@ from fuzz.kernels import check_kernel, make_kernel_trial
 import ipusim
 from ipusim import ops
 from ipusim.dtypes import FLOAT32
-from ipusim.jit import products, routines, spares
+from ipusim.jit import llvm, products, routines, spares
 from ipusim.jit.loops import record_copy
 from ipusim.jit.regions import Region
 from ipusim.jit.spares import Shelf, Spares
@@ -19,6 +22,8 @@ from ipusim.kernels.formula import unchanged
 from ipusim.kernels.matrix import MatMul, Product
 from ipusim.kernels.reduce import Reduce
 from ipusim.kernels.vertices import Slab
+from ipusim.runtime import local
+from ipusim.runtime.group import TileGroup
 from support.kernels import placed, run_kernel
 from support.running import assert_same_bits, run_function, run_in_groups
 
@@ -105,6 +110,61 @@ def test_a_packed_weight_replaces_one_that_nothing_else_reads():
     assert_same_bits(run_in_groups(graph, feeds, 4)[0], first)
     (group,) = session._runner._engine._backend._groups
     assert [group._memory[w.view.whole].size for w in (alone, twice, mapped, shown)] == [0, 1024, 1024, 1024]
+
+
+def held_bytes(session):
+    return sum(group.held_bytes for group in session._runner._engine._backend._groups)
+
+
+@pytest.mark.parametrize("shapes", [[(64, 64), (32, 64, 8)], [(32, 4, 1, 64), (4, 64, 64)]], ids=["left", "heads"])
+def test_a_weight_that_repeats_along_the_batch_is_kept_once(shapes):
+    values, graph = [np.random.default_rng(0).normal(size=shape).astype("f") for shape in shapes], ipusim.Graph(tiles=4)
+    weight, x = sorted(values, key=np.ndim)
+    operands = (graph.constant(each) if each is weight else graph.input("x", x.shape) for each in values)
+    graph.output("y", ops.matmul(*operands))
+    session = ipusim.Session(graph)
+    for _ in range(2):
+        np.testing.assert_allclose(session.run({"x": x})["y"], np.matmul(*values), atol=1e-4)
+    assert held_bytes(session) <= 1.1 * weight.nbytes
+
+
+@pytest.mark.parametrize("quantize", ["none", "int4"])
+def test_a_group_that_may_not_double_its_weights_holds_little_more_than_those(quantize):
+    session = ipusim.Session("example:mlp", tiles=1, quantize=quantize, allow_oom=True)
+    inputs = session.random_inputs()
+    with mock.patch.object(local, "TileGroup", lambda *arguments, **_: TileGroup(*arguments, may_double=False)):
+        session.load(inputs)
+    before = held_bytes(session)
+    assert_same_bits(session.run(inputs), session.run(inputs))
+    assert held_bytes(session) <= 1.1 * before
+
+
+def test_a_long_inner_axis_needs_no_table():
+    a, b, out = (
+        Region.dense(n, FLOAT32, shape) for n, shape in enumerate([(1, 1, 10**11), (1, 10**11, 1), (1000, 1, 1, 1)])
+    )
+    MatMul(1, 10**8, 1).record(recorder := routines.Recorder(3), Slab([a, b], [out]))
+    assert len(recorder.finished().always.steps) == 3
+
+
+def test_a_copy_of_a_session_that_has_run_has_its_packed_weights():
+    session = ipusim.Session("example:mlp", tiles=8)
+    expected = session.run(inputs := session.random_inputs())
+    twin = copy.deepcopy(session)
+    session.close()
+    del session
+    gc.collect()
+    assert_same_bits(twin.run(inputs), expected)
+
+
+def test_the_code_of_functions_that_have_gone_is_freed():
+    def engine():
+        return llvm.compile_function("define void @kernel() { ret void }", False).engine
+
+    with mock.patch.object(llvm, "_FUNCTIONS_PER_ENGINE", 1):
+        first, *_ = (weakref.ref(engine()) for _ in range(3))
+    gc.collect()
+    assert first() is None
 
 
 def test_packed_weights_go_with_their_source():

@@ -145,3 +145,10 @@ def test_a_nan_is_named_beside_an_overflow_of_the_same_node(mode):
 
 def test_an_input_can_overflow_and_hold_a_nan():
     assert faults(diagnosed("y = Neg(x)", x=[1e6, np.nan])[0]) == [("x", "overflow"), ("x", "nan")]
+
+
+@pytest.mark.parametrize("columns", [5, 16])
+def test_an_exact_infinity_beside_very_low_values_is_no_overflow(columns):
+    x = [[-200] * columns, [np.inf] * columns]
+    body = "axes = Constant<value_ints=[1]>() y = ReduceLogSumExp(x, axes)"
+    assert "overflow" not in dict(faults(diagnosed(body, options={"tiles": 1, "precision": None}, x=x)[0])).values()

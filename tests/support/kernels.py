@@ -34,8 +34,12 @@ HOSTS = {
 def on_host(name):
     if name == "oldest" and platform.machine() != "x86_64":
         pytest.skip("this is no x86")
-    host, cache = llvm.host()._replace(**HOSTS[name]), functools.cache(code.compiled.__wrapped__)
-    with mock.patch.object(llvm, "host", return_value=host), mock.patch.object(routines, "compiled", cache):
+    host, written = llvm.host()._replace(**HOSTS[name]), functools.cache(code.written.__wrapped__)
+    compiled = functools.cache(lambda recipe, is_optimised: llvm.compile_function(written(recipe), is_optimised))
+    with (
+        mock.patch.object(llvm, "host", return_value=host),
+        mock.patch.multiple(routines, written=written, compiled=compiled),
+    ):
         yield
 
 
