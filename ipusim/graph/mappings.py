@@ -19,7 +19,8 @@ from ipusim.targets import Target
 # A result copies an operand's mapping unless its fullest tile would hold this many times a linear share,
 # or the mapping has this many boxes for each tile.
 _MAX_IMBALANCE = 3
-_MAX_BOXES_PER_TILE = 8
+# A product that runs in slices leaves a box of its result on each tile for each slice.
+_MAX_BOXES_PER_TILE = 16
 _NEARLY = 1.1
 
 
