@@ -51,6 +51,7 @@ def peak_bytes():
     if sys.platform == "linux":
         return 1024 * int(re.search(r"VmHWM:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+{setup}
 imports_bytes, start = peak_bytes(), time.perf_counter()
 {work}
 print(time.perf_counter() - start, peak_bytes(), imports_bytes)
@@ -157,24 +158,29 @@ def start_up(words: str, folder: Path) -> Result:
     return race(python("-m", "ipusim", *words.split()), python("-c", "import numpy, onnx"), rounds=6)
 
 
-def measured(work: str, *arguments: Path) -> Cost:
-    printed = subprocess.check_output([sys.executable, "-P", "-c", MEASURED.format(work=work), *arguments])
+def measured(work: str, *arguments: Path, setup: str = "") -> Cost:
+    printed = subprocess.check_output([sys.executable, "-P", "-c", MEASURED.format(work=work, setup=setup), *arguments])
     return Cost(*map(float, printed.split()))
 
 
-def cost_of(work: Workload) -> Cost:
+def cost_of(work: Workload, setup: str = "") -> Cost:
     with tempfile.TemporaryDirectory() as folder:
         inputs = Path(folder, "inputs.npz")
         np.savez(inputs, allow_pickle=False, **work.inputs)
         return measured(
-            "Session(sys.argv[1], threads=1, allow_oom=True).run(dict(numpy.load(sys.argv[2])))", work.path, inputs
+            "Session(sys.argv[1], threads=1, allow_oom=True).run(dict(numpy.load(sys.argv[2])))",
+            work.path,
+            inputs,
+            setup=setup,
         )
 
 
 @functools.cache
 def tenfold(make: Callable[[Path, int], Workload], size: int, folder: Path) -> tuple[Cost, Cost]:
     """The cost at a size, and at a tenth of it, which is taken before and after."""
-    before, large, after = (cost_of(make(folder, each)) for each in (size // 10, size, size // 10))
+    # A fixed cost, such as loading LLVM, would flatter the ratio.
+    setup = "(first := Session('example:mlp', tiles=4)).run(first.random_inputs())"
+    before, large, after = (cost_of(make(folder, each), setup) for each in (size // 10, size, size // 10))
     return large, min(before, after)
 
 

@@ -59,10 +59,9 @@ def _packed(tasks: list[Task], mappings: Mappings, target: Target) -> Iterator[T
     written, used = defaultdict[Variable, int](int), defaultdict[Variable, int](int)
     for task in tasks:
         after = [*(written[v] for v in task.reads), *(used[v] for v in task.writes), len(steps) - _REACH]
-        own_bytes = sum(fullest(mappings.of(v)) * v.storage.itemsize for v in task.writes if v not in task.reads)
-        own_bytes += int(exchange_of(task.vertices, mappings, target.tiles).received_bytes.max())
-        position = len(steps)
-        for earlier in reversed(range(max(*after, 0), len(steps))):
+        position, candidates = len(steps), range(max(*after, 0), len(steps))
+        own_bytes = _early_bytes(task, mappings, target) if candidates else 0
+        for earlier in reversed(candidates):
             if steps[earlier].waiting_bytes + own_bytes > most_bytes:
                 break
             if len(steps[earlier].tasks) < _MAX_TASKS and _are_alike(steps[earlier].tasks[0], task):
@@ -76,6 +75,12 @@ def _packed(tasks: list[Task], mappings: Mappings, target: Target) -> Iterator[T
         used.update({variable: max(used[variable], position + 1) for variable in (*task.reads, *task.writes)})
     for step in steps:
         yield _as_one(step.tasks, target)
+
+
+def _early_bytes(task: Task, mappings: Mappings, target: Target) -> int:
+    """What the fullest tile holds for a task that runs early: its results, and what it receives."""
+    results_bytes = sum(fullest(mappings.of(v)) * v.storage.itemsize for v in task.writes if v not in task.reads)
+    return results_bytes + int(exchange_of(task.vertices, mappings, target.tiles).received_bytes.max())
 
 
 def _are_alike(first: Task, other: Task) -> bool:
