@@ -25,5 +25,9 @@ class MissingInputError(NotStaticError):
     """A value is needed while compiling, and would be known if the user gave an input."""
 
 
+class OtherSizesError(Error):
+    """A run has met other sizes than its program was compiled for. Its argument has them, and sessions act on it."""
+
+
 class OffchipFullError(Error):
     """A chip would keep more in off-chip memory than it has."""

@@ -132,6 +132,16 @@ class Options(GraphOptions, total=False):
             "Model and inputs",
         ),
     ]
+    bounds: Annotated[
+        Mapping[str, int],
+        Option(
+            by_node(whole(0, 2**31 - 1), "N"),
+            {},
+            "For an estimate without inputs: a size that depends on data; * is a wildcard. Repeatable.",
+            "Model and inputs",
+            singular="bound",
+        ),
+    ]
     quantize: Annotated[
         str,
         _compiler(choice("none", "int8", "int4"), "none", "Store the weights of products so, in groups with a scale."),

@@ -45,7 +45,7 @@ OLDEST_OPSET = 7
 #: Why some of ONNX's operators have no lowering.
 REFUSALS = {
     **dict.fromkeys(("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"), "tiles hold no strings"),
-    **dict.fromkeys(("ImageDecoder", "NonMaxSuppression"), "the shape of its output depends on its data"),
+    "ImageDecoder": "decoding an image is work for the host",
 }
 _MAX_LIST = 1 << 16
 
@@ -115,11 +115,15 @@ class Node:
             raise Error(f"{name} is {value!r}, but must be one of {', '.join(allowed)}")
         return value
 
-    def value(self, tensor: Tensor) -> Array:
-        """The value of an input that decides a shape."""
+    def value(self, tensor: Tensor, most: int | None = None) -> Array:
+        """The value of an input that decides a shape. If it depends on data, an estimate may take it to be `most`."""
         if tensor.size > _MAX_LIST:
             raise Error(f"an input that decides a shape has {tensor.size:,} elements; the limit is {_MAX_LIST:,}")
-        return (self.read or self.graph.value)(tensor)
+        return self.read(tensor) if self.read else self.graph.read_size(tensor, most)
+
+    def count(self, tensor: Tensor, most: int) -> int:
+        """A number of elements that the tiles have counted."""
+        return int(self.read(tensor) if self.read else self.graph.read_size(tensor, most, is_data=True))
 
     def ints(self, name: str, tensor: Tensor | None) -> list[int] | None:
         """A list that older opsets give as an attribute and newer ones as an input. None if it is neither."""

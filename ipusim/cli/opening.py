@@ -13,7 +13,7 @@ from ipusim.dtypes import Array
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.tensor_files import read_array, read_arrays
 from ipusim.profiling.fit import why_not
-from ipusim.sessions.session import Session
+from ipusim.sessions.session import Session, takes_bounds
 from ipusim.support.kinds import number_or_text, pairs
 from ipusim.support.progress import Progress
 from ipusim.support.user_code import users_file
@@ -66,7 +66,7 @@ def check_fit(session: Session) -> None:
         profile = session.estimate()
     except Error:  # A shape may depend on an input's value. Any other fault shows again in the run.
         return
-    if not profile.memory.fits:
+    if not profile.memory.fits and not takes_bounds(session):
         raise DoesNotFitError(why_not(profile, session.remedies()))
 
 

@@ -179,6 +179,14 @@ class Builder:
         """The elements of a constant."""
         return read_view(tensor.view, lambda variable: self.constants[variable]())
 
+    def read_size(self, tensor: Tensor, most: int | None = None, *, is_data: bool = False) -> Array:
+        """As `value`, also if the tiles must compute it. It is at most `most` or, as a flag, true at most so often."""
+        return self.value(tensor)
+
+    def foreseen_count(self, most: int) -> int:
+        """For estimates: what the next `read_size` of the node at hand will give, if that is known."""
+        return most
+
     def scalar(self, tensor: Tensor) -> Array | None:
         """The value of a tensor that is one known number throughout. A map holds it in its code, unrounded."""
         sources = {part.source for part in tensor.view.parts}

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ipusim.dtypes import Array, DType, Shape
+from ipusim.ir.sizes import Size
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.cuts import Cut
 from ipusim.layout.views import Variable, View
@@ -65,8 +66,8 @@ class Origin:
 
 
 def whole_name(name: str) -> str:
-    """Without the label of a piece or a collective."""
-    return re.split(r" \((?:piece |all-|reduce-scatter|own share)", name)[0]
+    """Without the label of a piece, a collective or a cut."""
+    return re.split(r" \((?:piece |all-|reduce-scatter|own share|host read)", name)[0]
 
 
 class Result(NamedTuple):
@@ -256,6 +257,8 @@ class OperatorGraph:
     names: Mapping[str, View] = field(default_factory=dict)
     #: The values of the inputs that a shape depends on.
     deciding: Mapping[str, Array] = field(default_factory=dict)
+    #: The values that the tiles compute and that a shape depends on, in order.
+    sizes: tuple[Size, ...] = ()
     #: The run-time checks that small inputs decide, each with a test of whether some feeds pass it.
     conditions: Mapping[Variable, Callable[[Mapping[str, Array]], bool]] = field(default_factory=dict)
     #: Whether the weights fill so much of several chips that cutting them finer saves chips.
@@ -276,10 +279,16 @@ class OperatorGraph:
     def offchip_bytes(self) -> int:
         return sum(variable.chip_bytes for variable in (*self.constants, *self.state) if variable.is_offchip)
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether it is only the start of a model, which is run to find the sizes that the rest needs."""
+        return any(size.source in ("assumed", "open") for size in self.sizes)
+
     def suits(self, feeds: Mapping[str, Array]) -> bool:
         """Whether the inputs that a shape depends on have the same values, and pass the conditions."""
         is_same = all(name in feeds and np.array_equal(feeds[name], value) for name, value in self.deciding.items())
-        return is_same and all(passes(feeds) for passes in self.conditions.values())
+        tests = (*self.conditions.values(), *(size.suits for size in self.sizes))
+        return is_same and all(passes(feeds) for passes in tests)
 
     def with_variables(self, change: Callable[[Variable], Variable]) -> OperatorGraph:
         """The graph with another variable of the same shape in place of each."""

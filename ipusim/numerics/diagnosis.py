@@ -1,5 +1,6 @@
 """Steps a program and its float32 twins side by side, and compares what each node gives. Only live values are held."""
 
+import contextlib
 import itertools
 import math
 from collections import defaultdict
@@ -10,6 +11,7 @@ import numpy as np
 
 from ipusim.dtypes import FLOAT16, Array, is_float, largest, saturate
 from ipusim.eager.graph import Graph
+from ipusim.errors import OtherSizesError
 from ipusim.ir.operators import Origin
 from ipusim.jit.overflow import watching_for_overflow
 from ipusim.kernels.access import read_view
@@ -74,7 +76,8 @@ class _Chip(TileGroup):
         return read_view(view, self.__getitem__).reshape(-1)
 
     def step(self, step: int) -> None:
-        with watching_for_overflow() as overflows:
+        """All chips go on with the program's sizes, also if they round to others."""
+        with watching_for_overflow() as overflows, contextlib.suppress(OtherSizesError):
             self.compute(step, {})
         self.has_overflowed = bool(overflows)
 

@@ -1,15 +1,17 @@
-"""Drops the ops and constants that no output and no state depends on."""
+"""Drops the ops and constants that no output, no state and no size depends on."""
 
 from dataclasses import replace
 
 from ipusim.ir.operators import OperatorGraph, Ops, all_ops
 from ipusim.layout.views import Variable
 from ipusim.ops.primitives.control import Loop
+from ipusim.ops.primitives.host_read import HostRead
 from ipusim.options import Options
 
 
 def drop_dead_code(graph: OperatorGraph, options: Options) -> OperatorGraph:
     needed = {*graph.state, *(variable for view in graph.outputs.values() for variable in view.variables)}
+    needed |= {op.writes[0] for op in graph.ops if isinstance(op.primitive, HostRead)}
     ops = _live(graph.ops, needed)
     constants = {variable: load for variable, load in graph.constants.items() if variable in needed}
     known = {variable: value for variable, value in graph.known.items() if variable in needed}

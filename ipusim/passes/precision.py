@@ -40,7 +40,8 @@ def _kept_ops(graph: OperatorGraph, patterns: Collection[str]) -> set[Op]:
     origins = dict.fromkeys(op.origin for op in all_ops(graph.ops)) if patterns else {}
     numbers: set[int] = set()
     for pattern in patterns:
-        if not (found := {origin.number for origin in origins if origin.answers_to(pattern)}):
+        found = {origin.number for origin in origins if origin.answers_to(pattern)}
+        if not found and not graph.is_partial:
             close = ", ".join(difflib.get_close_matches(pattern, {origin.name for origin in origins}, cutoff=0))
             raise Error(f"no node that computes matches {pattern!r} of keep_float32; the closest names are {close}")
         numbers |= found

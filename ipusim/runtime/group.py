@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from ipusim.dtypes import Array
-from ipusim.errors import Error
+from ipusim.errors import Error, OtherSizesError
 from ipusim.jit.spares import Shelf, Spares
 from ipusim.layout.views import Fill, Variable
 from ipusim.runtime.backend import Expendable, Kept
@@ -114,6 +114,8 @@ class TileGroup:
             self._take_over(part.writes)
             try:
                 routine.run([*buffers, *map(self._buffer, writes)], self._spares, shelf)
+            except OtherSizesError:
+                raise
             except Error as error:
                 origin = self._schedule.steps[step].origin
                 raise Error(f"{origin.type} node {origin.name}: {error}") from error

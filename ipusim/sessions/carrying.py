@@ -32,6 +32,12 @@ class Carrier:
                 raise Error(f"{error}. The state keeps its shape from run to run, unless it is given anew") from None
         return found
 
+    def as_inputs(self, compiled: Compiled, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """The feeds of a program that keeps no state, and takes the present one as inputs."""
+        states = {name: spec for name, spec in self._source.inputs.items() if spec.is_state}
+        zeros = {name: np.zeros(compiled.shapes[name], spec.dtype) for name, spec in states.items()}
+        return {**zeros, **self.read(), **feeds}
+
     def give(self, compiled: Compiled, feeds: Mapping[str, Array]) -> Callable[[], None]:
         """A state that is among the feeds replaces the one on the tiles. Returns how to undo that."""
         given = {name: each for name, each in compiled.graph.carried.items() if name in feeds}

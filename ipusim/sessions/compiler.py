@@ -17,6 +17,7 @@ from ipusim.eager.graph import Graph
 from ipusim.errors import Error
 from ipusim.frontend.inputs import bound_shapes, checked_dims, random_feeds
 from ipusim.ir.operators import Loader, OperatorGraph, Origin, Residence
+from ipusim.ir.sizes import Size, without_sizes
 from ipusim.layout.memo import compiling
 from ipusim.layout.shares import Share, cut
 from ipusim.layout.views import Variable
@@ -36,6 +37,8 @@ from ipusim.support.host_memory import host_memory
 from ipusim.support.progress import Progress
 
 _REPLANS = 3
+# With a short last batch, two shapes take turns. Sizes that depend on data take many more values.
+_KEPT, _KEPT_WITH_SIZES = 2, 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,14 @@ class Compiled:
     #: The schedule as it is priced: of one replica and micro-batch.
     priced: Schedule
     profile: Profile
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        return self.graph.emitted.sizes if self.graph.emitted else ()
+
+    @property
+    def is_partial(self) -> bool:
+        return _is_partial(self.graph)
 
     @cached_property
     def _unrolled(self) -> Unrolled:
@@ -100,7 +111,7 @@ class Compiled:
         for variable in sorted(self.priced.resident, key=lambda variable: variable.index):
             if variable in carried:
                 found.update(zip(self.part_names(variable.name), self._unrolled.copies(variable), strict=True))
-            elif variable in self.graph.state and variable in self.graph.overwritten:
+            elif variable in self.graph.state and (variable in self.graph.overwritten or self.is_partial):
                 # The pieces of a weight that spans chips have one name.
                 key = variable.name, tuple(each for each in variable.shares[:1] if not each.group)
                 found[variable.name + "\0" * seen[key]] += self._unrolled.copies(variable)[0]
@@ -127,17 +138,21 @@ class Compiled:
         return timed(self.profile, self.priced, self._unrolled.source_trips(trips), exact=True)
 
 
+def _is_partial(graph: Graph) -> bool:
+    return bool(graph.emitted and graph.emitted.is_partial)
+
+
 def _own_share(variable: Variable, load: Loader) -> Array:
     return cut(load(), variable.shares).reshape(variable.shape) if variable.shares else load()
 
 
 class Compiler:
-    """Compiles a model for given input shapes, and keeps the last two results. Feeds have passed `checked_feeds`."""
+    """Compiles a model for given input shapes, and keeps the last results. Feeds have passed `checked_feeds`."""
 
     def __init__(self, source: Source, dims: Mapping[str, int] | None, progress: Progress) -> None:
         self._source, self._progress = source, progress
         self._dims = checked_dims(source.inputs, dims or {})
-        #: The last two, latest first: with a short last batch, two shapes take turns.
+        #: The latest first.
         self._programs: list[Compiled] = []
 
     def random_inputs(self) -> dict[str, Array]:
@@ -152,8 +167,8 @@ class Compiler:
         if compiled is None:
             with compiling():
                 compiled = self._new(shapes, feeds)
-        if not self._programs or compiled is not self._programs[0]:
-            self._programs = [compiled, *self._programs[:1]]
+        others = (each for each in self._programs if each is not compiled)
+        self._programs = [compiled, *others][: _KEPT_WITH_SIZES if compiled.sizes else _KEPT]
         return compiled
 
     def forget(self) -> None:
@@ -179,7 +194,7 @@ class Compiler:
 
     def _new(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]) -> Compiled:
         first = self._variant(shapes, feeds)
-        if self._source.options["ipus"] != "auto":
+        if self._source.options["ipus"] != "auto" or first.is_partial:
             return first
         guess, deciding = first.graph.deployment.chips, first.graph.deciding
         return fewest_chips(lambda n: first if n == guess else self._variant(shapes, deciding, ipus=n), first, guess)
@@ -187,6 +202,8 @@ class Compiler:
     def _variant(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], **changes: Any) -> Compiled:
         """Plans again, with less memory for the products that overflow a tile, if only products do."""
         graph = self._source.graph(shapes, feeds, self._progress, **changes)
+        if _is_partial(graph):
+            return self._scheduled(shapes, graph)
         check_products(graph)
         first = last = self._scheduled(shapes, graph)
         rooms: dict[Origin, int] = {}
@@ -215,8 +232,9 @@ class Compiler:
             model=source.name,
             settings=tuple((name, getattr(value, "__name__", str(value))) for name, value in settings.items()),
             samples=operators.samples,
+            exact=profile.exact and not operators.sizes,
         )
         return Compiled(shapes, graph, schedule, profile)
 
     def shapes(self, feeds: Mapping[str, Array]) -> dict[str, Shape]:
-        return bound_shapes(self._source.inputs, feeds, self._dims, self._source.default_dims)
+        return bound_shapes(self._source.inputs, without_sizes(feeds), self._dims, self._source.default_dims)

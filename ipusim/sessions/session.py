@@ -23,6 +23,7 @@ from ipusim.runtime.home import Home
 from ipusim.sessions.carrying import Carrier
 from ipusim.sessions.compiler import Compiled, Compiler
 from ipusim.sessions.runner import Runner
+from ipusim.sessions.sizing import Sizer
 from ipusim.sessions.sources import ModelLike, OnnxSource, Source, open_source
 from ipusim.sessions.turns import in_turn
 from ipusim.support.arguments import check_types
@@ -35,6 +36,7 @@ class BaseSession:
     def __init__(self, source: Source, runner: Runner) -> None:
         self._source, self._runner = source, runner
         self._turns, self._carrier = runner.turns, Carrier(source, runner)
+        self._sizer = Sizer(source, runner, self._carrier)
 
     @property
     def inputs(self) -> Mapping[str, Input]:
@@ -51,18 +53,17 @@ class BaseSession:
     @in_turn
     def estimate(self, inputs: Mapping[str, ArrayLike] | None = None) -> Profile:
         """The profile that a run would have. Inputs are needed only where they decide a shape."""
-        return self._runner.compile(self._some_feeds(inputs)).profile
+        return self._compiled(inputs).profile
 
     @in_turn
     def remedies(self, inputs: Mapping[str, ArrayLike] | None = None) -> tuple[Remedy, ...]:
         """If the model does not fit: changes of options with which it was estimated again, and does."""
-        compiled = self._runner.compile(self._some_feeds(inputs))
-        return self._runner.compiler.remedies(compiled)
+        return self._runner.compiler.remedies(self._compiled(inputs))
 
     @in_turn
     def operator_graph(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[str]:
         """The operator graph after the passes, with a line for each op. It is for people, and its form may change."""
-        graph = self._runner.compile(self._some_feeds(inputs)).graph
+        graph = self._compiled(inputs).graph
         return [printable(line) for line in graph_lines(graph.emitted or graph.finished())]
 
     @in_turn
@@ -70,8 +71,8 @@ class BaseSession:
         """Copies of what the option `state` keeps on the tiles, by the inputs' names. Before a run there is none."""
         return self._carrier.read()
 
-    def _some_feeds(self, inputs: Mapping[str, ArrayLike] | None) -> dict[str, Array]:
-        return self._carrier.with_shapes(checked_feeds(self.inputs, inputs, complete=False))
+    def _compiled(self, inputs: Mapping[str, ArrayLike] | None) -> Compiled:
+        return self._sizer.compile(checked_feeds(self.inputs, inputs, complete=False))
 
     @in_turn
     def close(self) -> None:
@@ -135,7 +136,7 @@ class Session(BaseSession):
     def load(self, inputs: Mapping[str, ArrayLike] | None = None) -> None:
         """Compiles, and puts the weights on the tiles. The first run does this by itself."""
         feeds = checked_feeds(self.inputs, inputs, complete=False)
-        compiled = self._compile(self._carrier.with_shapes(feeds))
+        compiled = self._checked(self._sizer.compile(feeds), feeds)
         self._carrier.give(compiled, feeds)
         self._runner.load(compiled)
 
@@ -143,7 +144,7 @@ class Session(BaseSession):
     def run(self, inputs: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
         """Computes the outputs, in the graph's order."""
         feeds = checked_feeds(self.inputs, inputs, complete=True)
-        return self._carrier.run(self._compile(self._carrier.with_shapes(feeds)), feeds)
+        return self._sizer.run(feeds, lambda compiled: self._carrier.run(self._checked(compiled, feeds), feeds))
 
     @in_turn
     def numerics(self, inputs: Mapping[str, ArrayLike] | None = None) -> Numerics:
@@ -157,13 +158,13 @@ class Session(BaseSession):
         if not self.onnx_model and self._source.options["tensor_parallel"] > 1:
             raise Error("the numerics are followed on one chip, so not for a tile graph with tensor_parallel")
         changes: dict[str, Any] = {"state": {}, "offload": (), "tensor_parallel": 1} if self.onnx_model else {}
+        sized = self._sizer.with_sizes(feeds) if self.onnx_model else feeds
         with compiling():
-            return diagnose(self._source.graph(shapes, feeds, self._progress, **changes), feeds, self._progress)
+            return diagnose(self._source.graph(shapes, sized, self._progress, **changes), feeds, self._progress)
 
-    def _compile(self, feeds: Mapping[str, Array]) -> Compiled:
-        compiled = self._runner.compile(feeds)
+    def _checked(self, compiled: Compiled, feeds: Mapping[str, Array]) -> Compiled:
         if self._plain and not compiled.profile.memory.fits:
-            plain = self._plain.compile(feeds)
+            plain = self._plain.compile(self._carrier.with_shapes(feeds) | compiled.graph.deciding)
             if not plain.profile.memory.fits:
                 raise DoesNotFitError(why_not(plain.profile, self._plain.remedies(plain)))
         return compiled
@@ -176,9 +177,14 @@ def with_zero_states(session: BaseSession, feeds: Mapping[str, Array]) -> dict[s
     return {**feeds, **{name: np.zeros(shapes[name], session.inputs[name].dtype) for name in states}}
 
 
+def takes_bounds(session: BaseSession) -> bool:
+    """Whether an estimate without inputs rests on bounds of sizes that depend on data."""
+    return any(size.source == "bound" for size in session._compiled(None).sizes)
+
+
 def output_cuts(session: BaseSession, inputs: Mapping[str, ArrayLike]) -> Mapping[str, Cut]:
     """How the outputs are joined from those of the micro-batches and replicas."""
-    return session._runner.compile(session._some_feeds(inputs)).graph.cuts
+    return session._compiled(inputs).graph.cuts
 
 
 def _names(names: Iterable[str]) -> list[str]:
@@ -194,5 +200,8 @@ def estimate(
     progress: Progress = silent,
     **options: Unpack[Options],
 ) -> Profile:
-    """The cycles and memory that a run would have, without computing anything or reading the weights."""
+    """The cycles and memory that a run would have, without computing anything or reading the weights.
+
+    Only where a shape depends on data, and all inputs are given, does the model run as far as that shape.
+    """
     return Session(model, dims=dims, gradients=gradients, progress=progress, **options).estimate(inputs)

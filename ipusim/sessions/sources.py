@@ -40,6 +40,8 @@ Build = Callable[[Graph], object]
 ModelLike = str | os.PathLike[str] | onnx.ModelProto | Graph | Build
 
 _EXAMPLE = "example:"
+# For the start of a model, which may lack the nodes that the options are about. It takes its state as inputs.
+_ON_ONE_CHIP = {"ipus": 1, "tensor_parallel": 1, "pins": {}, "offload": (), "recompute": False, "state": {}}
 # A graph is changed while it is extended, and sessions in other threads may be made from the same one.
 _extending = threading.RLock()
 
@@ -155,7 +157,10 @@ class OnnxSource:
         self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
     ) -> Graph:
         options = all_options({**self.options, **changes})
-        return on_tiles(self._lowered(options, shapes, feeds, progress), options, progress)
+        lowered = self._lowered(options, shapes, feeds, progress)
+        if lowered.is_partial:
+            return on_tiles(replace(lowered, backward=None), all_options({**options, **_ON_ONE_CHIP}), progress)
+        return on_tiles(lowered, options, progress)
 
     def _lowered(
         self, options: Options, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress
@@ -212,6 +217,8 @@ class _GraphSource:
     def __init__(self, graph: Graph, gradients: Sequence[str], build: Build | None = None) -> None:
         if graph.options["state"]:
             raise Error("state is for ONNX models; in a tile graph, a variable with an initial value outlives a run")
+        if graph.options["bounds"]:
+            raise Error("bounds are for ONNX models; a tile graph's shapes are fixed")
         if graph.options["quantize"] != "none" or graph.options["keep_float32"]:
             raise Error("quantize and keep_float32 are for models; a tile graph chooses the type of each variable")
         if graph.deployment.parts > 1:

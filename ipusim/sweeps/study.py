@@ -9,14 +9,15 @@ from numpy.typing import ArrayLike
 
 from ipusim.deployment import Deployment
 from ipusim.errors import DoesNotFitError, Error
-from ipusim.frontend.inputs import checked_feeds
 from ipusim.frontend.onnx.model import OnnxModel
 from ipusim.generation.lengths import lengths
 from ipusim.generation.session import GenerationSession
 from ipusim.options import OPTIONS, all_options, check_not_for_training
 from ipusim.profiling.fit import peak_moment
 from ipusim.profiling.profile import Profile
-from ipusim.sessions.compiler import Compiler
+from ipusim.runtime.home import Home
+from ipusim.sessions.runner import Runner
+from ipusim.sessions.session import BaseSession
 from ipusim.sessions.sources import ModelLike, OnnxSource, Source, open_source
 from ipusim.support.progress import silent
 from ipusim.sweeps.grid import Point
@@ -121,8 +122,10 @@ class Study:
             source = TrainingSource(source, self.method) if self.method else source
         else:
             source = open_source(self.model, options, self.gradients)
-        feeds = checked_feeds(source.inputs, self.inputs, complete=False)
-        return Compiler(source, {**self.dims, **_varied(point, "dim")}, silent).compile(feeds).profile
+        runner = Runner(
+            source, Home("local", None, None), {**self.dims, **_varied(point, "dim")}, silent, allow_oom=True
+        )
+        return BaseSession(source, runner).estimate(self.inputs)
 
 
 def _varied(point: Point, kind: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Works out a value on the host while compiling or loading, with the ordinary kernels on one tile."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from ipusim.dtypes import Array
@@ -18,6 +18,11 @@ from ipusim.runtime.local import LocalBackend
 from ipusim.scheduler.build import build_schedule
 from ipusim.targets.files import load_target
 
+NO_CUT = (
+    "and the host cannot read that inside a Loop or an If that stays in the program, with micro-batches or replicas, "
+    "or in a decoder's step"
+)
+
 
 @functools.cache
 def _scratch_options(tiles: int) -> Options:
@@ -26,16 +31,19 @@ def _scratch_options(tiles: int) -> Options:
     return all_options({"target": target}, is_tile_graph=True)
 
 
-def evaluate(graph: Builder, view: View, fed: Callable[[Variable], Array]) -> Array:
-    """`fed` gives the values at which the ops start that are not constants. Small constants on the way become known."""
+def evaluate(graph: Builder, view: View, fed: Callable[[Variable], Array], stop: Collection[Variable] = ()) -> Array:
+    """`fed` gives the values of `stop`, and the others at which the ops start that are not constants.
+
+    Small constants on the way become known.
+    """
     if view.whole and view.whole in graph.known:
         return graph.known[view.whole].reshape(view.shape)
     ops, starts = [], dict[Variable, Loader]()
-    for each in graph.ancestors(view.variables):
+    for each in graph.ancestors(view.variables, stop):
         if isinstance(each, Variable):
             starts[each] = _loader(graph, each, fed)
         elif reason := each.primitive.why_not_static:
-            raise NotStaticError(f"{reason}, but an IPU's shapes are fixed when it compiles")
+            raise NotStaticError(f"{reason}, {NO_CUT}")
         else:
             ops.append(each)
     if not ops:

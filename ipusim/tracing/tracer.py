@@ -1,14 +1,15 @@
 """The builder that only collects ops."""
 
+import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
-from ipusim.dtypes import Array
+from ipusim.dtypes import Array, is_float
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error, MissingInputError, NotStaticError
 from ipusim.ir.builder import SMALL_ELEMENTS, Builder, is_small
@@ -16,8 +17,9 @@ from ipusim.ir.operators import Op, OperatorGraph
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import Variable, View
 from ipusim.options import Options
-from ipusim.tracing.evaluation import evaluate
+from ipusim.tracing.evaluation import NO_CUT, evaluate
 from ipusim.tracing.opaque import call_opaquely
+from ipusim.tracing.sizes import OpenSize, SizeReader
 
 R = TypeVar("R")
 
@@ -32,6 +34,12 @@ class Tracer(Builder):
     def open(self, options: Options, start: OperatorGraph) -> None:
         #: The values of the inputs that are at hand, on which a shape may depend.
         self.feeds: Mapping[str, Array] = {}
+        #: While there is one, a shape may depend on any data.
+        self.reader: SizeReader | None = None
+        #: The values that the host has read from the tiles, or worked out from those.
+        self._read: dict[Variable, Array] = {}
+        #: How many bodies are open that may run more or less often than once.
+        self._bodies = 0
         self._folded: set[Variable] = set()
         self._small: set[Variable] = set()
         super().open(options, start)
@@ -44,14 +52,49 @@ class Tracer(Builder):
 
     def value(self, tensor: Tensor) -> Array:
         """The elements of a tensor that follows from constants, and from small inputs whose values are at hand."""
-        return evaluate(self, tensor.view, self.fed)
+        return evaluate(self, tensor.view, self.fed, self._read)
+
+    def read_size(self, tensor: Tensor, most: int | None = None, *, is_data: bool = False) -> Array:
+        """Shape arithmetic on small inputs is left to the host, unless the result `is_data`."""
+        view, reader = tensor.view, self.reader
+        if not reader or self._bodies or not view.size or self.is_constant(tensor):
+            return self.value(tensor)
+        if not is_data and all(map(self.is_static, view.variables)):
+            return self.value(tensor)
+        if is_data or not (starts := reader.starts(view)):
+            (value,) = reader.read({view: self.origin()}, most)
+        else:
+            origins = {
+                View.of(v): self.producers[v][1].origin if v in self.producers else self.origin() for v in starts
+            }
+            self._read.update(zip(starts, reader.read(origins), strict=True))
+            value = self.value(tensor)
+        if view.whole:
+            self._read[view.whole] = value.reshape(view.whole.shape)
+        return value
+
+    def foreseen_count(self, most: int) -> int:
+        return self.reader.foreseen(self.origin().name, most) if self.reader else most
+
+    def is_static(self, variable: Variable) -> bool:
+        """Whether it follows from constants, small inputs and sizes that were read, by arithmetic on shapes alone."""
+
+        def is_arithmetic(op: Op) -> bool:
+            varying = [v for v in (*op.reads, *op.writes) if v not in self.constants and v not in self._folded]
+            takes_floats = op.primitive.is_elementwise or not any(is_float(v.dtype) for v in varying)
+            return not op.primitive.why_not_static and takes_floats and all(map(is_small, varying))
+
+        return all(
+            is_arithmetic(each) if isinstance(each, Op) else each in self._read or self._can_read(each)
+            for each in self.ancestors([variable], self._read)
+        )
 
     def fed(self, variable: Variable) -> Array:
         name = variable.name
+        if variable in self._read:
+            return self._read[variable]
         if not self._is_small_input(variable):
-            raise NotStaticError(
-                f"a shape depends on the values in {name}, but an IPU's shapes are fixed when it compiles"
-            )
+            raise NotStaticError(f"a shape depends on the values in {name}, {NO_CUT}")
         if name not in self.feeds:
             raise MissingInputError(f"a shape depends on the value of the input {name}; give that input")
         return self.deciding.setdefault(name, np.array(self.feeds[name]))
@@ -95,13 +138,30 @@ class Tracer(Builder):
 
     def call(self, function: Callable[..., R], *arguments: Any) -> R:
         """A function that sets mappings, adds vertices or asks about the target becomes one opaque op."""
+        reader, read, sizes = self.reader, len(self._read), len(self.reader.sizes) if self.reader else 0
         try:
-            with self.body() as ops:
+            with super().body() as ops:
                 results = function(*arguments)
         except _NeedsTiles:
+            self._read = dict(itertools.islice(self._read.items(), read))
+            if reader:
+                reader.forget(sizes)
             return call_opaquely(self, function, arguments, self.fed)
+        except (OpenSize, Error):
+            if reader and len(reader.sizes) > sizes:  # The work so far computes those sizes.
+                self.extend(ops)
+            raise
         self.extend(ops)
         return results
+
+    @contextlib.contextmanager
+    def body(self) -> Iterator[list[Op]]:
+        self._bodies += 1
+        try:
+            with super().body() as ops:
+                yield ops
+        finally:
+            self._bodies -= 1
 
     def require_tiles(self) -> NoReturn:
         raise _NeedsTiles

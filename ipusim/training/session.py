@@ -18,6 +18,7 @@ from ipusim.layout.views import Variable
 from ipusim.ops.registry import onnx_type
 from ipusim.options import Options, given_options
 from ipusim.runtime.home import Home
+from ipusim.sessions.compiler import Compiled
 from ipusim.sessions.runner import Runner
 from ipusim.sessions.session import BaseSession
 from ipusim.sessions.sources import OnnxSource, open_source
@@ -109,8 +110,10 @@ class TrainingSession(BaseSession):
         rate = self._method.optimizer.learning_rate if learning_rate is None else learning_rate
         check_number("the learning rate", rate, below=float(np.finfo(np.float32).max))
         feeds = checked_feeds(self.inputs, inputs, complete=True)
-        compiled = self._runner.compile(self._carrier.with_shapes(feeds))
-        feeds |= {RATE: np.array(rate, np.float32), FLUSH: np.array(bool(flush))}
+        settings = {RATE: np.array(rate, np.float32), FLUSH: np.array(bool(flush))}
+        return self._sizer.run(feeds, lambda compiled: self._step(compiled, feeds | settings, labels))
+
+    def _step(self, compiled: Compiled, feeds: dict[str, Array], labels: ArrayLike | None) -> StepResult:
         if (wanted := compiled.graph.inputs.get(LABELS)) is not None:
             feeds[LABELS] = _checked_labels(
                 labels, replace(wanted.variable, shape=compiled.graph.whole_shape(LABELS)), self._method.loss

@@ -83,7 +83,10 @@ def _loop(node: Node, limit: Tensor | None = None, condition: Tensor | None = No
     is_short = (
         limit is not None and node.graph.is_constant(limit) and condition is None and node.value(limit) <= _FEW_TRIPS
     )
-    return _either(*((unrolled, rolled) if is_short or node.is_differentiated else (rolled, unrolled)), node)
+    if not is_short and not node.is_differentiated:
+        return _either(rolled, unrolled, node)
+    # Only the way that is tried last can have the host read sizes.
+    return _either(unrolled, lambda: _either(rolled, unrolled, node), node)
 
 
 def _rolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, initial: list[Value]) -> list[Value]:
@@ -134,7 +137,8 @@ def _unrolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, s
     graph, body, carried = node.graph, node["body"], len(state)
     count, true = None if limit is None else int(node.value(limit)), graph.constant(True)
     rows: list[list[Value]] = []
-    while (count is None or len(rows) < count) and (condition is None or node.value(condition)):
+    most = count if count is not None and count <= MAX_UNROLLED_TRIPS else None
+    while (count is None or len(rows) < count) and (condition is None or node.value(condition, most)):
         _check_unrolled(len(rows) + 1 if condition or count is None else count)
         with (
             node.expansion.trip(len(rows), count) if count and count <= MAX_UNROLLED_TRIPS else contextlib.nullcontext()

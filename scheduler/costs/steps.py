@@ -9,6 +9,7 @@ import numpy as np
 from ipusim.dtypes import Array, Ints, bytes_of, device_bytes
 from ipusim.graph.mappings import tile_counts
 from ipusim.kernels.elementwise import Map, transposing_cycles
+from ipusim.kernels.host_read import HostRead
 from ipusim.kernels.vertices import Cycles, kernel_cycles
 from ipusim.scheduler.costs.wires import traffic_of
 from ipusim.scheduler.schedule import Placement, Superstep
@@ -34,7 +35,8 @@ def step_cost(step: Superstep, target: Target, placement: Placement) -> StepCost
     rates = target.link if step.place.uses_link else target.exchange
     has_sync = (step.exchange.needs or step.exchange.offchip_bytes) and not step.place.is_background
     moving = _exchange_cycles(step, target, placement) + _offchip_cycles(step, target)
-    return StepCost(math.ceil(rates.sync_cycles) if has_sync else 0, moving, _compute_cycles(step, target))
+    waiting = sum(v.kernel.waiting_cycles(target, v.work) for v in step.vertices if isinstance(v.kernel, HostRead))
+    return StepCost(math.ceil(rates.sync_cycles * bool(has_sync) + waiting), moving, _compute_cycles(step, target))
 
 
 def for_each_step(steps: Iterable[Superstep], figure: Callable[[Superstep], T]) -> list[T]:

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import onnx
@@ -22,6 +23,7 @@ from ipusim.ops.registry import onnx_type
 from ipusim.options import Options, target_of
 from ipusim.support.progress import Progress, track
 from ipusim.tracing.opaque import Opaque
+from ipusim.tracing.sizes import OpenSize, SizeReader
 from ipusim.tracing.tracer import Tracer, lowering_tracer
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -81,6 +83,7 @@ class OnnxModel:
             set(differentiated),
             list(self.outputs),
             dict(options["state"]),
+            list(options["bounds"].items()),
             # Its attention goes in blocks that suit a chip's memory.
             any(node.op_type == "GroupQueryAttention" for node in self.nodes) and target_of(options).memory_bytes,
         )
@@ -88,8 +91,7 @@ class OnnxModel:
             if earlier == key and lowered.graph.suits(feeds):
                 return lowered
         builder = lowering_tracer(options)
-        self._lower(builder, shapes, feeds, progress, differentiated, part_shapes)
-        lowered = Lowered(builder.finished(), builder)
+        lowered = Lowered(self._lower(builder, shapes, feeds, progress, differentiated, part_shapes), builder)
         # An opaque op may have looked at the target.
         if not any(isinstance(op.primitive, Opaque) for op in all_ops(lowered.graph.ops)):
             self._lowered.append((key, lowered))
@@ -103,8 +105,11 @@ class OnnxModel:
         progress: Progress,
         differentiated: Collection[str],
         part_shapes: Mapping[str, Shape],
-    ) -> None:
+    ) -> OperatorGraph:
         graph.feeds = {name: feeds[name] for name in feeds.keys() - part_shapes.keys()}
+        reader = SizeReader(graph, feeds, graph.is_static)
+        # The parts of a batch would each have sizes of their own.
+        graph.reader = reader if graph.deployment.parts == 1 else None
         lowering = Lowering(self.model, graph, is_differentiated=bool(differentiated))
         values = lowering.main.values
         read = {*self.outputs, *differentiated, *(name for node in self.nodes for name in node_inputs(node))}
@@ -113,19 +118,27 @@ class OnnxModel:
                 values[name] = lowering.constant(proto, name, is_variable=name in differentiated)
 
         # Nodes that read no input come first. The numbers that a seed gives each random node follow from this order.
-        later = []
+        later, waiting = [], dict[str, onnx.NodeProto]()
         for node in self.nodes:
             if all(name in values and name not in differentiated for name in node_inputs(node)):
-                lowering.node(node, lowering.main)
+                _lower_or_wait(lowering, node, {}, reader, waiting)
             else:
                 later.append(node)
         for name, spec in self.inputs.items():
             if name in shapes:
                 values[name] = graph.input(name, shapes[name], spec.dtype)
         for node in track(later, "Lowering operators", progress):
-            _lower_node(lowering, node, part_shapes)
+            _lower_or_wait(lowering, node, part_shapes, reader, waiting)
         graph.feeds, graph.names = {}, {name: x.view for name, x in values.items() if isinstance(x, Tensor)}
-        self._check_outputs(graph.names)
+        graph.reader, sizes = None, tuple(reader.sizes.values())
+        if not OperatorGraph(sizes=sizes).is_partial:
+            self._check_outputs(graph.names)
+            return replace(graph.finished(), sizes=sizes, notes=tuple(reader.notes()))
+        reader.stop()
+        # What the rest will read is kept, so that the passes fuse and round as they will in the whole program.
+        wanted = (*self.outputs, *(name for node in waiting.values() for name in node_inputs(node)))
+        start, outputs = graph.finished(), {name: graph.names[name] for name in wanted if name in graph.names}
+        return replace(start, ops=reader.without_given(start.ops), outputs=outputs, sizes=sizes)
 
     def _check_outputs(self, values: Mapping[str, View]) -> None:
         if others := [name for name in self.outputs if name not in values]:
@@ -150,6 +163,25 @@ class OnnxModel:
                 if len(shape) != len(found) or any(isinstance(said, int) and said != size for said, size in pairs):
                     text = ", ".join(f"{each}={sizes[each]}" if each in sizes else str(each) for each in shape)
                     yield f"The output {output.name} has the shape {list(found)}, but the model declares [{text}]."
+
+
+def _lower_or_wait(
+    lowering: Lowering,
+    node: onnx.NodeProto,
+    part_shapes: Mapping[str, Shape],
+    reader: SizeReader,
+    waiting: dict[str, onnx.NodeProto],
+) -> None:
+    """`waiting` has the nodes that need an open size, by their outputs. The others go on, to find more sizes."""
+    try:
+        if not waiting or waiting.keys().isdisjoint(node_inputs(node)):
+            return _lower_node(lowering, node, part_shapes)
+    except OpenSize:
+        pass
+    except Error:
+        if not reader.has_assumed:  # Otherwise it comes again, if the assumptions hold.
+            raise
+    return waiting.update(dict.fromkeys(filter(None, node.output), node))
 
 
 def _lower_node(lowering: Lowering, node: onnx.NodeProto, part_shapes: Mapping[str, Shape]) -> None:
