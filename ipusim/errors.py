@@ -25,8 +25,8 @@ class MissingInputError(NotStaticError):
     """A value is needed while compiling, and would be known if the user gave an input."""
 
 
-class OtherSizesError(Error):
-    """A run has met other sizes than its program was compiled for. Its argument has them, and sessions act on it."""
+class OtherSizeError(Error):
+    """A run has met another size than its program was compiled for. Sessions act on its arguments: key and value."""
 
 
 class OffchipFullError(Error):

@@ -202,7 +202,12 @@ class Builder:
     def mapping_of(self, view: View) -> Boxes:
         raise NotImplementedError
 
-    def ancestors(self, variables: Iterable[Variable], stop: Collection[Variable] = ()) -> list[Op | Variable]:
+    def ancestors(
+        self,
+        variables: Iterable[Variable],
+        stop: Collection[Variable] = (),
+        sources: Callable[[Op], Iterable[Variable]] = lambda op: op.primitive.sources(op),
+    ) -> list[Op | Variable]:
         """The ops that these variables follow from, and the variables at which those start, each after its inputs."""
         seen = set(variables)
         pending, found = list(seen), dict[int, Op | Variable]()
@@ -213,7 +218,7 @@ class Builder:
                 continue
             number, op = self.producers[variable]
             if number not in found:
-                found[number], new = op, set(op.primitive.sources(op)) - seen
+                found[number], new = op, set(sources(op)) - seen
                 seen |= new
                 pending += new
         return [found[number] for number in sorted(found)]

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ipusim.dtypes import Array, DType, Shape
+from ipusim.errors import Error
 from ipusim.ir.sizes import Size
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.cuts import Cut
@@ -87,6 +88,8 @@ class Primitive:
 
     #: Whether its results are constants if its inputs are.
     is_pure: ClassVar[bool] = True
+    #: Whether it may name tiles, and so needs all of the target's.
+    names_tiles: ClassVar[bool] = False
     #: Whether users can choose how it is split over tiles.
     has_plans: ClassVar[bool] = False
     #: Whether each element of its result follows from the same element of each input, and from no other.
@@ -259,6 +262,8 @@ class OperatorGraph:
     deciding: Mapping[str, Array] = field(default_factory=dict)
     #: The values that the tiles compute and that a shape depends on, in order.
     sizes: tuple[Size, ...] = ()
+    #: If this is only the start of a model, why the rest could not be lowered. A wrong guess at a size may be to blame.
+    failure: Error | None = None
     #: The run-time checks that small inputs decide, each with a test of whether some feeds pass it.
     conditions: Mapping[Variable, Callable[[Mapping[str, Array]], bool]] = field(default_factory=dict)
     #: Whether the weights fill so much of several chips that cutting them finer saves chips.
@@ -278,11 +283,6 @@ class OperatorGraph:
     @property
     def offchip_bytes(self) -> int:
         return sum(variable.chip_bytes for variable in (*self.constants, *self.state) if variable.is_offchip)
-
-    @property
-    def is_partial(self) -> bool:
-        """Whether it is only the start of a model, which is run to find the sizes that the rest needs."""
-        return any(size.source in ("assumed", "open") for size in self.sizes)
 
     def suits(self, feeds: Mapping[str, Array]) -> bool:
         """Whether the inputs that a shape depends on have the same values, and pass the conditions."""

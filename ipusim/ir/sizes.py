@@ -1,7 +1,7 @@
 """Values that the tiles compute and that decide shapes. Like an input that does, each is among the feeds."""
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,17 +9,16 @@ from ipusim.dtypes import Array
 
 # No name in a model starts so.
 _MARK = "\0size "
-#: With this among the feeds, a graph ends at the sizes that are not. Otherwise it takes their bounds.
-PROBING: Mapping[str, Array] = {_MARK: np.array(True)}
+#: Among the feeds, this says that all inputs are there. A size that is not is then guessed, and otherwise bounded.
+COMPLETE: Mapping[str, Array] = {_MARK: np.array(True)}
 
 
 class Size(NamedTuple):
     node: str
     #: How many sizes of that name come before it, as in the trips of a loop.
     number: int
-    #: A size is "given" in the feeds, taken from a "bound", "assumed" to be as in the last trip, or still "open".
-    source: Literal["given", "bound", "assumed", "open"] = "open"
-    value: Array | None = None
+    value: Array = np.zeros(0)
+    is_bound: bool = False
 
     @property
     def key(self) -> str:
@@ -27,11 +26,11 @@ class Size(NamedTuple):
         return f"{_MARK}{self.number} {self.node}"
 
     def suits(self, feeds: Mapping[str, Array]) -> bool:
-        """Whether a graph for these feeds would get it in the same way. A given one's value is checked elsewhere."""
-        return self.source == "given" or (self.key not in feeds and (_MARK in feeds) != (self.source == "bound"))
+        """A bound is only for feeds that leave the size open. Other values are compared as deciding inputs are."""
+        return not self.is_bound or not (self.key in feeds or is_complete(feeds))
 
 
-def is_probing(feeds: Mapping[str, Array]) -> bool:
+def is_complete(feeds: Mapping[str, Array]) -> bool:
     return _MARK in feeds
 
 

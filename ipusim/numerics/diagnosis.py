@@ -11,7 +11,7 @@ import numpy as np
 
 from ipusim.dtypes import FLOAT16, Array, is_float, largest, saturate
 from ipusim.eager.graph import Graph
-from ipusim.errors import OtherSizesError
+from ipusim.errors import OtherSizeError
 from ipusim.ir.operators import Origin
 from ipusim.jit.overflow import watching_for_overflow
 from ipusim.kernels.access import read_view
@@ -77,7 +77,7 @@ class _Chip(TileGroup):
 
     def step(self, step: int) -> None:
         """All chips go on with the program's sizes, also if they round to others."""
-        with watching_for_overflow() as overflows, contextlib.suppress(OtherSizesError):
+        with watching_for_overflow() as overflows, contextlib.suppress(OtherSizeError):
             self.compute(step, {})
         self.has_overflowed = bool(overflows)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from ipusim.dtypes import Array
-from ipusim.errors import Error, OtherSizesError
+from ipusim.errors import Error, OtherSizeError
 from ipusim.jit.spares import Shelf, Spares
 from ipusim.layout.views import Fill, Variable
 from ipusim.runtime.backend import Expendable, Kept
@@ -114,7 +114,7 @@ class TileGroup:
             self._take_over(part.writes)
             try:
                 routine.run([*buffers, *map(self._buffer, writes)], self._spares, shelf)
-            except OtherSizesError:
+            except OtherSizeError:
                 raise
             except Error as error:
                 origin = self._schedule.steps[step].origin

@@ -54,8 +54,8 @@ class Compiled:
         return self.graph.emitted.sizes if self.graph.emitted else ()
 
     @property
-    def is_partial(self) -> bool:
-        return _is_partial(self.graph)
+    def failure(self) -> Error | None:
+        return _failure_of(self.graph)
 
     @cached_property
     def _unrolled(self) -> Unrolled:
@@ -111,7 +111,7 @@ class Compiled:
         for variable in sorted(self.priced.resident, key=lambda variable: variable.index):
             if variable in carried:
                 found.update(zip(self.part_names(variable.name), self._unrolled.copies(variable), strict=True))
-            elif variable in self.graph.state and (variable in self.graph.overwritten or self.is_partial):
+            elif variable in self.graph.state and (variable in self.graph.overwritten or self.failure):
                 # The pieces of a weight that spans chips have one name.
                 key = variable.name, tuple(each for each in variable.shares[:1] if not each.group)
                 found[variable.name + "\0" * seen[key]] += self._unrolled.copies(variable)[0]
@@ -138,8 +138,8 @@ class Compiled:
         return timed(self.profile, self.priced, self._unrolled.source_trips(trips), exact=True)
 
 
-def _is_partial(graph: Graph) -> bool:
-    return bool(graph.emitted and graph.emitted.is_partial)
+def _failure_of(graph: Graph) -> Error | None:
+    return graph.emitted.failure if graph.emitted else None
 
 
 def _own_share(variable: Variable, load: Loader) -> Array:
@@ -153,7 +153,7 @@ class Compiler:
         self._source, self._progress = source, progress
         self._dims = checked_dims(source.inputs, dims or {})
         #: The latest first.
-        self._programs: list[Compiled] = []
+        self.programs: list[Compiled] = []
 
     def random_inputs(self) -> dict[str, Array]:
         with host_memory():
@@ -163,17 +163,18 @@ class Compiler:
 
     def compile(self, feeds: Mapping[str, Array]) -> Compiled:
         shapes = self.shapes(feeds)
-        compiled = next((each for each in self._programs if each.suits(shapes, feeds)), None)
+        compiled = next((each for each in self.programs if each.suits(shapes, feeds)), None)
         if compiled is None:
             with compiling():
                 compiled = self._new(shapes, feeds)
-        others = (each for each in self._programs if each is not compiled)
-        self._programs = [compiled, *others][: _KEPT_WITH_SIZES if compiled.sizes else _KEPT]
+        if not compiled.failure:
+            others = (each for each in self.programs if each is not compiled)
+            self.programs = [compiled, *others][: _KEPT_WITH_SIZES if compiled.sizes else _KEPT]
         return compiled
 
     def forget(self) -> None:
         """For when the source's options have changed."""
-        self._programs = []
+        self.programs = []
 
     def remedies(self, compiled: Compiled) -> tuple[Remedy, ...]:
         if compiled.profile.memory.fits:
@@ -194,7 +195,7 @@ class Compiler:
 
     def _new(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]) -> Compiled:
         first = self._variant(shapes, feeds)
-        if self._source.options["ipus"] != "auto" or first.is_partial:
+        if self._source.options["ipus"] != "auto" or first.failure:
             return first
         guess, deciding = first.graph.deployment.chips, first.graph.deciding
         return fewest_chips(lambda n: first if n == guess else self._variant(shapes, deciding, ipus=n), first, guess)
@@ -202,7 +203,7 @@ class Compiler:
     def _variant(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], **changes: Any) -> Compiled:
         """Plans again, with less memory for the products that overflow a tile, if only products do."""
         graph = self._source.graph(shapes, feeds, self._progress, **changes)
-        if _is_partial(graph):
+        if _failure_of(graph):
             return self._scheduled(shapes, graph)
         check_products(graph)
         first = last = self._scheduled(shapes, graph)

@@ -158,7 +158,7 @@ class OnnxSource:
     ) -> Graph:
         options = all_options({**self.options, **changes})
         lowered = self._lowered(options, shapes, feeds, progress)
-        if lowered.is_partial:
+        if lowered.failure:
             return on_tiles(replace(lowered, backward=None), all_options({**options, **_ON_ONE_CHIP}), progress)
         return on_tiles(lowered, options, progress)
 

@@ -1,14 +1,14 @@
 """Works out a value on the host while compiling or loading, with the ordinary kernels on one tile."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ipusim.dtypes import Array
 from ipusim.eager.emission import emitted
 from ipusim.errors import NotStaticError
 from ipusim.ir.builder import Builder
-from ipusim.ir.operators import Loader, OperatorGraph
+from ipusim.ir.operators import Loader, Op, OperatorGraph, all_ops
 from ipusim.kernels.access import read_view
 from ipusim.layout.views import Variable, View
 from ipusim.options import Options, all_options, target_of
@@ -25,10 +25,10 @@ NO_CUT = (
 
 
 @functools.cache
-def _scratch_options(tiles: int) -> Options:
+def _scratch_options(tiles: int, seed: int) -> Options:
     """Full precision, and memory enough that no product is sliced."""
     target = replace(load_target(overrides={"tiles": tiles}), tile_memory_bytes=1 << 60)
-    return all_options({"target": target}, is_tile_graph=True)
+    return all_options({"target": target, "seed": seed}, is_tile_graph=True)
 
 
 def evaluate(graph: Builder, view: View, fed: Callable[[Variable], Array], stop: Collection[Variable] = ()) -> Array:
@@ -46,19 +46,22 @@ def evaluate(graph: Builder, view: View, fed: Callable[[Variable], Array], stop:
             raise NotStaticError(f"{reason}, {NO_CUT}")
         else:
             ops.append(each)
-    if not ops:
-        return read_view(view, lambda variable: starts[variable]())
     small = [variable for op in ops for variable in op.writes if graph.is_known(variable)]
-    outputs = {str(number): each for number, each in enumerate([view, *map(View.of, small)])}
-    operators = OperatorGraph(tuple(ops), outputs=outputs, constants=starts, next_number=graph.next_number())
-    # A user's lowering, which is not pure, may name tiles.
-    tiles = 1 if all(op.primitive.is_pure for op in ops) else target_of(graph.options).tiles
-    scratch = emitted(operators, _scratch_options(tiles))
-    schedule = build_schedule(scratch.tile_graph(), scratch.options)
-    check_footprint(schedule, "an expression of constants")
-    value, *others = Engine(schedule, scratch.loaders, LocalBackend()).run({}).values()
+    value, *others = run_ops(graph, ops, starts, [view, *map(View.of, small)])
     graph.known.update(zip(small, others, strict=True))
     return value
+
+
+def run_ops(graph: Builder, ops: Sequence[Op], starts: Mapping[Variable, Loader], views: Sequence[View]) -> list[Array]:
+    if not ops:
+        return [read_view(view, lambda variable: starts[variable]()) for view in views]
+    outputs = {str(number): view for number, view in enumerate(views)}
+    operators = OperatorGraph(tuple(ops), outputs=outputs, constants=starts, next_number=graph.next_number())
+    tiles = target_of(graph.options).tiles if any(op.primitive.names_tiles for op in all_ops(ops)) else 1
+    scratch = emitted(operators, _scratch_options(tiles, graph.options["seed"]))
+    schedule = build_schedule(scratch.tile_graph(), scratch.options)
+    check_footprint(schedule, "an expression of constants")
+    return list(Engine(schedule, scratch.loaders, LocalBackend()).run({}).values())
 
 
 def _loader(graph: Builder, variable: Variable, fed: Callable[[Variable], Array]) -> Loader:

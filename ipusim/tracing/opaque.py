@@ -39,6 +39,7 @@ class Opaque(Primitive):
     found: tuple[Result, ...] = field(repr=False)
 
     is_pure = False
+    names_tiles = True
 
     def results(self, *inputs: Tensor) -> tuple[Result, ...]:
         return self.found

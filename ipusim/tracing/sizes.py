@@ -9,20 +9,17 @@ from ipusim.dtypes import BOOL, Array, is_float
 from ipusim.errors import Error, MissingInputError
 from ipusim.ir.builder import Builder
 from ipusim.ir.operators import Op, Ops, Origin
-from ipusim.ir.sizes import Size, is_probing
+from ipusim.ir.sizes import Size, is_complete
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import MAX_RANK, Variable, View
 from ipusim.ops.primitives.host_read import HostRead, host_read
 from ipusim.ops.primitives.map import Map
 from ipusim.support.patterns import matches
+from ipusim.tracing.guessing import Guesser
 
 # A shape is followed back through at most so many maps.
 _MAX_MAPS = 16
 _SHOWN = 6
-
-
-class OpenSize(BaseException):
-    """A node needs a size that the tiles have yet to compute. It is no `Exception`, so users' handlers let it by."""
 
 
 class SizeReader:
@@ -30,13 +27,12 @@ class SizeReader:
 
     def __init__(self, graph: Builder, feeds: Mapping[str, Array], is_static: Callable[[Variable], bool]) -> None:
         self._graph, self._feeds, self._is_static = graph, feeds, is_static
+        self._guesser = Guesser(graph, feeds)
         #: In the order of the program.
         self.sizes: dict[View, Size] = {}
         self._by_node: dict[str, list[Size]] = defaultdict(list)
-
-    @property
-    def has_assumed(self) -> bool:
-        return any(size.source == "assumed" for size in self.sizes.values())
+        #: The keys of those that were not among the feeds.
+        self.guessed: set[str] = set()
 
     def starts(self, view: View) -> list[Variable] | None:
         """The few integers that a value follows from by maps, if it does. All shapes that follow then need one cut."""
@@ -57,19 +53,19 @@ class SizeReader:
 
         return None if view.dtype == BOOL else of_all(list(view.variables), _MAX_MAPS)
 
-    def read(self, views: Mapping[View, Origin], most: int | None = None) -> list[Array]:
-        """Each size is called after its origin. `most` is a bound that holds for any data."""
-        for view, origin in views.items():
-            if view not in self.sizes:
-                self.sizes[view] = size = self._size(view, origin.name, most)
+    def read(self, view: View, origin: Origin, most: int | None = None) -> Array:
+        """The size is called after its origin. `most` is a bound that holds for any data."""
+        if view not in self.sizes:
+            size, value = Size(origin.name, len(self._by_node[origin.name])), None
+            try:
+                size = self._found(size, view, most)
+                value = size.value
+            finally:  # If the guess fails, the tiles may yet find the size.
+                self.sizes[view] = size
                 self._by_node[size.node].append(size)
-                if size.value is not None:
-                    with self._graph.attributed(origin.renamed(" (host read)", "HostRead")):
-                        host_read(self._graph, {size.key: Tensor(self._graph, view)}, size.value)
-        values = [value for view in views if (value := self.sizes[view].value) is not None]
-        if len(values) < len(views):
-            raise OpenSize
-        return values
+                with self._graph.attributed(origin.renamed(" (host read)", "HostRead")):
+                    host_read(Tensor(self._graph, view), size.key, value)
+        return self.sizes[view].value
 
     def foreseen(self, node: str, most: int) -> int:
         """What a node's next size will be, if that is known yet, and otherwise `most`."""
@@ -81,24 +77,17 @@ class SizeReader:
         while len(self.sizes) > count:
             self._by_node[self.sizes.popitem()[1].node].pop()
 
-    def stop(self) -> None:
-        """Ends a program that is only run to find the open sizes."""
-        left = {size.key: Tensor(self._graph, view) for view, size in self.sizes.items() if size.source == "open"}
-        with self._graph.scope("sizes", "HostRead"):
-            host_read(self._graph, left)
-
     def without_given(self, ops: Ops) -> Ops:
         """Only the whole program checks the given sizes, since one that ends early may round differently."""
-        given = {(size.key,) for size in self.sizes.values() if size.source == "given"}
 
         def is_given(op: Op) -> bool:
-            return isinstance(op.primitive, HostRead) and op.primitive.kernel.keys in given
+            return isinstance(op.primitive, HostRead) and op.primitive.kernel.key not in self.guessed
 
         return tuple(op for op in ops if not is_given(op))
 
     def notes(self) -> Iterator[str]:
         sizes = list(self.sizes.values())
-        for pattern in () if is_probing(self._feeds) else self._graph.options["bounds"]:
+        for pattern in () if is_complete(self._feeds) else self._graph.options["bounds"]:
             if not any(matches(size.node, pattern) for size in sizes):
                 names = ", ".join([*dict.fromkeys(size.node for size in sizes)][:_SHOWN]) or "none"
                 raise Error(f"no size that depends on data matches the bound {pattern!r}; the model has: {names}")
@@ -108,30 +97,28 @@ class SizeReader:
                 f"{_listed(sizes)}. Each cut costs a round trip to the host, and compiling for a new size is not "
                 "counted. A real IPU needs padded shapes instead."
             )
-        if any(size.source == "bound" for size in sizes):
+        if any(size.is_bound for size in sizes):
             yield "Those sizes are bounds, as in a padded program. For others give all inputs, or --bound NODE=N."
 
-    def _size(self, view: View, node: str, most: int | None) -> Size:
-        earlier = self._by_node[node]
-        size = Size(node, len(earlier))
-        if (given := self._feeds.get(size.key)) is not None and (given.size, given.dtype) == (view.size, view.dtype):
-            self._graph.deciding[size.key] = given
-            return size._replace(source="given", value=given.reshape(view.shape))
-        if not is_probing(self._feeds):
-            if (bound := self._bound(node, most)) is None:
-                what = "for how many trips it holds" if view.dtype == BOOL else "its size"
-                raise MissingInputError(
-                    f"a shape depends on a value that {node} gives; give all inputs, or say {what} "
-                    f"with --bound {node}=N (in Python, bounds=)"
-                )
+    def _found(self, size: Size, view: View, most: int | None) -> Size:
+        given = self._feeds.get(size.key)
+        if given is not None and (given.size, given.dtype) == (view.size, view.dtype):
+            value = given.reshape(view.shape)
+            self._guesser.settle(view, value)
+        elif is_complete(self._feeds):
+            self.guessed.add(size.key)
+            value = self._guesser.guess(view)
+        elif (bound := self._bound(size.node, most)) is not None:
             value = np.full(view.shape, size.number < bound if view.dtype == BOOL else bound).astype(view.dtype)
-            return size._replace(source="bound", value=value)
-        # A loop likely goes on as it did. Assuming that for as many trips again finds its end in a few runs.
-        last = earlier[-1].value if earlier else None
-        is_alike = last is not None and (last.shape, last.dtype) == (view.shape, view.dtype)
-        if is_alike and earlier[size.number // 2].source == "given":
-            return size._replace(source="assumed", value=last)
-        return size
+            return size._replace(value=value, is_bound=True)
+        else:
+            what = "for how many trips it holds" if view.dtype == BOOL else "its size"
+            raise MissingInputError(
+                f"a shape depends on a value that {size.node} gives; give all inputs, or say {what} "
+                f"with --bound {size.node}=N (in Python, bounds=)"
+            )
+        self._graph.deciding[size.key] = value.reshape(-1)
+        return size._replace(value=value)
 
     def _bound(self, node: str, most: int | None) -> int | None:
         """Of the patterns that match, the last decides."""
@@ -140,7 +127,7 @@ class SizeReader:
 
 
 def _listed(sizes: list[Size]) -> str:
-    counts, last = Counter(size.node for size in sizes), {size.node: np.asarray(size.value) for size in sizes}
+    counts, last = Counter(size.node for size in sizes), {size.node: size.value for size in sizes}
     words = [
         f"{node} ({count:,} times)" if count > 1 else f"{node} = {last[node].squeeze().tolist()!s:.40}"
         for node, count in counts.items()

@@ -19,7 +19,7 @@ from ipusim.layout.views import Variable, View
 from ipusim.options import Options
 from ipusim.tracing.evaluation import NO_CUT, evaluate
 from ipusim.tracing.opaque import call_opaquely
-from ipusim.tracing.sizes import OpenSize, SizeReader
+from ipusim.tracing.sizes import SizeReader
 
 R = TypeVar("R")
 
@@ -62,12 +62,11 @@ class Tracer(Builder):
         if not is_data and all(map(self.is_static, view.variables)):
             return self.value(tensor)
         if is_data or not (starts := reader.starts(view)):
-            (value,) = reader.read({view: self.origin()}, most)
+            value = reader.read(view, self.origin(), most)
         else:
-            origins = {
-                View.of(v): self.producers[v][1].origin if v in self.producers else self.origin() for v in starts
-            }
-            self._read.update(zip(starts, reader.read(origins), strict=True))
+            for start in starts:
+                origin = self.producers[start][1].origin if start in self.producers else self.origin()
+                self._read[start] = reader.read(View.of(start), origin)
             value = self.value(tensor)
         if view.whole:
             self._read[view.whole] = value.reshape(view.whole.shape)
@@ -147,7 +146,7 @@ class Tracer(Builder):
             if reader:
                 reader.forget(sizes)
             return call_opaquely(self, function, arguments, self.fed)
-        except (OpenSize, Error):
+        except Error:
             if reader and len(reader.sizes) > sizes:  # The work so far computes those sizes.
                 self.extend(ops)
             raise

@@ -23,7 +23,7 @@ from ipusim.ops.registry import onnx_type
 from ipusim.options import Options, target_of
 from ipusim.support.progress import Progress, track
 from ipusim.tracing.opaque import Opaque
-from ipusim.tracing.sizes import OpenSize, SizeReader
+from ipusim.tracing.sizes import SizeReader
 from ipusim.tracing.tracer import Tracer, lowering_tracer
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -93,7 +93,8 @@ class OnnxModel:
         builder = lowering_tracer(options)
         lowered = Lowered(self._lower(builder, shapes, feeds, progress, differentiated, part_shapes), builder)
         # An opaque op may have looked at the target.
-        if not any(isinstance(op.primitive, Opaque) for op in all_ops(lowered.graph.ops)):
+        is_opaque = any(isinstance(op.primitive, Opaque) for op in all_ops(lowered.graph.ops))
+        if not is_opaque and not lowered.graph.failure:
             self._lowered.append((key, lowered))
         return lowered
 
@@ -117,28 +118,31 @@ class OnnxModel:
             if name in read and name not in shapes:
                 values[name] = lowering.constant(proto, name, is_variable=name in differentiated)
 
-        # Nodes that read no input come first. The numbers that a seed gives each random node follow from this order.
-        later, waiting = [], dict[str, onnx.NodeProto]()
-        for node in self.nodes:
-            if all(name in values and name not in differentiated for name in node_inputs(node)):
-                _lower_or_wait(lowering, node, {}, reader, waiting)
-            else:
-                later.append(node)
-        for name, spec in self.inputs.items():
-            if name in shapes:
-                values[name] = graph.input(name, shapes[name], spec.dtype)
-        for node in track(later, "Lowering operators", progress):
-            _lower_or_wait(lowering, node, part_shapes, reader, waiting)
+        waiting, failure = dict(enumerate(self.nodes)), None
+        try:
+            # Nodes that read no input come first. The numbers that a seed gives each random node follow this order.
+            for number, node in enumerate(self.nodes):
+                if all(name in values and name not in differentiated for name in node_inputs(node)):
+                    _lower_node(lowering, waiting.pop(number), {})
+            for name, spec in self.inputs.items():
+                if name in shapes:
+                    values[name] = graph.input(name, shapes[name], spec.dtype)
+            for number in track(list(waiting), "Lowering operators", progress):
+                _lower_node(lowering, waiting[number], part_shapes)
+                del waiting[number]
+        except Error as error:
+            if not reader.guessed:
+                raise
+            failure = error
         graph.feeds, graph.names = {}, {name: x.view for name, x in values.items() if isinstance(x, Tensor)}
-        graph.reader, sizes = None, tuple(reader.sizes.values())
-        if not OperatorGraph(sizes=sizes).is_partial:
+        graph.reader, lowered = None, replace(graph.finished(), sizes=tuple(reader.sizes.values()), failure=failure)
+        if not failure:
             self._check_outputs(graph.names)
-            return replace(graph.finished(), sizes=sizes, notes=tuple(reader.notes()))
-        reader.stop()
-        # What the rest will read is kept, so that the passes fuse and round as they will in the whole program.
+            return replace(lowered, notes=tuple(reader.notes()))
+        # What the rest would read is kept, so that the passes fuse and round as they will in the whole program.
         wanted = (*self.outputs, *(name for node in waiting.values() for name in node_inputs(node)))
-        start, outputs = graph.finished(), {name: graph.names[name] for name in wanted if name in graph.names}
-        return replace(start, ops=reader.without_given(start.ops), outputs=outputs, sizes=sizes)
+        outputs = {name: graph.names[name] for name in wanted if name in graph.names}
+        return replace(lowered, ops=reader.without_given(lowered.ops), outputs=outputs)
 
     def _check_outputs(self, values: Mapping[str, View]) -> None:
         if others := [name for name in self.outputs if name not in values]:
@@ -163,25 +167,6 @@ class OnnxModel:
                 if len(shape) != len(found) or any(isinstance(said, int) and said != size for said, size in pairs):
                     text = ", ".join(f"{each}={sizes[each]}" if each in sizes else str(each) for each in shape)
                     yield f"The output {output.name} has the shape {list(found)}, but the model declares [{text}]."
-
-
-def _lower_or_wait(
-    lowering: Lowering,
-    node: onnx.NodeProto,
-    part_shapes: Mapping[str, Shape],
-    reader: SizeReader,
-    waiting: dict[str, onnx.NodeProto],
-) -> None:
-    """`waiting` has the nodes that need an open size, by their outputs. The others go on, to find more sizes."""
-    try:
-        if not waiting or waiting.keys().isdisjoint(node_inputs(node)):
-            return _lower_node(lowering, node, part_shapes)
-    except OpenSize:
-        pass
-    except Error:
-        if not reader.has_assumed:  # Otherwise it comes again, if the assumptions hold.
-            raise
-    return waiting.update(dict.fromkeys(filter(None, node.output), node))
 
 
 def _lower_node(lowering: Lowering, node: onnx.NodeProto, part_shapes: Mapping[str, Shape]) -> None:
