@@ -41,8 +41,9 @@ def _transform(x: Tensor, length: int, *, inverse: bool = False, onesided: bool 
 
     def basis() -> Array:
         angles = np.arange(length) * (2 if inverse else -2) * np.pi / length
+        # sin(π) stays 1e-16, not 0. Exporters write a phase as atan(imaginary / real), and the real part of the
+        # highest bin often rounds to 0.
         roots = np.stack([np.cos(angles), np.sin(angles)], -1)
-        roots[abs(roots) < 1e-12] = 0  # as at multiples of π/2, which floats miss
         # What a real and an imaginary unit become under each rotation.
         turns = np.stack([roots, roots[:, ::-1] * [-1, 1]], 1)[:, : given[1], : result[1]] / (length if inverse else 1)
         rows = np.arange(given[0])
