@@ -183,10 +183,6 @@ class Builder:
         """As `value`, also if the tiles must compute it. It is at most `most` or, as a flag, true at most so often."""
         return self.value(tensor)
 
-    def foreseen_count(self, most: int) -> int:
-        """For estimates: what the next `read_size` of the node at hand will give, if that is known."""
-        return most
-
     def scalar(self, tensor: Tensor) -> Array | None:
         """The value of a tensor that is one known number throughout. A map holds it in its code, unrounded."""
         sources = {part.source for part in tensor.view.parts}
@@ -254,6 +250,10 @@ class Builder:
         """Appends an op whose work has been done, by the ops of its body."""
         self._ops.append(op)
         self._note(op)
+
+    def revise(self, op: Op, primitive: Primitive) -> None:
+        """Gives an op that was appended another primitive, which computes the same."""
+        self._ops[self._ops.index(op)] = replace(op, primitive=primitive)
 
     def extend(self, ops: Iterable[Op]) -> None:
         """Appends what `body` collected."""

@@ -67,11 +67,6 @@ class SizeReader:
                     host_read(Tensor(self._graph, view), size.key, value)
         return self.sizes[view].value
 
-    def foreseen(self, node: str, most: int) -> int:
-        """What a node's next size will be, if that is known yet, and otherwise `most`."""
-        key = Size(node, len(self._by_node[node])).key
-        return self._feeds[key].item() if key in self._feeds else self._bound(node, most) or 0
-
     def forget(self, count: int) -> None:
         """Keeps only the first so many, since the ops that read the others were dropped."""
         while len(self.sizes) > count:

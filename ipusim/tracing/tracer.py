@@ -72,9 +72,6 @@ class Tracer(Builder):
             self._read[view.whole] = value.reshape(view.whole.shape)
         return value
 
-    def foreseen_count(self, most: int) -> int:
-        return self.reader.foreseen(self.origin().name, most) if self.reader else most
-
     def is_static(self, variable: Variable) -> bool:
         """Whether it follows from constants, small inputs and sizes that were read, by arithmetic on shapes alone."""
 

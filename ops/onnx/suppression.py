@@ -4,6 +4,7 @@ import math
 
 from ipusim.dtypes import BOOL, FLOAT32, INT64
 from ipusim.errors import Error
+from ipusim.ir.operators import Op
 from ipusim.ir.tensor import Tensor, concatenate
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
@@ -41,8 +42,10 @@ def _non_max_suppression(
     overlap = single(overlap, "iou_threshold") if overlap else graph.full((), 0, FLOAT32)
     least = single(least, "score_threshold") if least else None
     is_candidate = map(lambda score, least: score > least, scores, least) if least else map(lambda x: x == x, scores)
-    picks = _picks(node, _corners(boxes, is_centred=node["center_point_box"]), scores, is_candidate, overlap, most)
+    loop = _picking(_corners(boxes, is_centred=node["center_point_box"]), scores, is_candidate, overlap, most)
+    (picks,) = graph.tensors(loop.outputs)
     places, classes = positions_of(node, map(lambda pick: pick >= 0, picks).flatten()), scores.shape[1]
+    graph.revise(loop, Loop(min(most, places.size), 1))  # For estimates: no class has more boxes than all have.
     images, kinds = map(lambda at: at / (most * classes), places), map(lambda at: at / most % classes, places)
     return concatenate([each[:, None] for each in (images, kinds, gather(picks.flatten(), places))], 1)
 
@@ -63,9 +66,9 @@ def _overlap(*corners: Expr) -> Expr:
     return expr.where((height > 0) & (width > 0), height * width / union, 0)
 
 
-def _picks(node: Node, corners: Tensor, scores: Tensor, is_candidate: Tensor, overlap: Tensor, most: int) -> Tensor:
-    """(image, class, most): the boxes that are kept, best first, and then -1. Of equal scores the first wins."""
-    graph, (images, classes, count) = node.graph, scores.shape
+def _picking(corners: Tensor, scores: Tensor, is_candidate: Tensor, overlap: Tensor, most: int) -> Op:
+    """Its result is (image, class, most): the boxes that are kept, best first, then -1. Of equals the first wins."""
+    graph, (images, classes, count) = scores.graph, scores.shape
     is_left, picks = new_like(is_candidate), graph.new((images, classes, most), INT64)
     trip, goes_on, positions = graph.new((), INT64), graph.new((), BOOL), iota(graph, scores.shape, 2)
 
@@ -101,6 +104,4 @@ def _picks(node: Node, corners: Tensor, scores: Tensor, is_candidate: Tensor, ov
             Store(trip, lambda trip: trip + 1, [trip]),
             Store(goes_on, lambda found, trip: (found > 0) & (trip + 1 < most), [any_of(rest), trip]),
         )
-    trips = min(most, graph.foreseen_count(picks.size))
-    graph.append(graph.op(Loop(trips, 1), [goes_on], [picks], start, body))
-    return picks
+    return graph.append(graph.op(Loop(most, 1), [goes_on], [picks], start, body))
