@@ -29,5 +29,9 @@ class OtherSizeError(Error):
     """A run has met another size than its program was compiled for. Sessions act on its arguments: key and value."""
 
 
+class AfterCutError(Error):
+    """A node cannot be lowered, and a size that the tiles have not confirmed may be to blame."""
+
+
 class OffchipFullError(Error):
     """A chip would keep more in off-chip memory than it has."""

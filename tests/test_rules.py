@@ -15,6 +15,7 @@ from support.chips import feeds_for, residual_network, text_model
 from support.models import onnxruntime_outputs
 from support.nodes import Constant, model_of, one_node
 from support.running import assert_same_bits, graph_of, run_by_the_rules, run_in_groups
+from support.sized import masked, rows, speech
 from support.systems import language_model, tokens
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -111,6 +112,20 @@ def test_actors_carry_state_from_run_to_run_with_the_local_bits(ray):
         for feeds in ({"x": x}, {"x": x}, {"x": x, "h": -x}, {"x": x}):
             assert_same_bits(session.run(feeds), local.run(feeds))
     assert_same_bits(session.state(), local.state())
+
+
+def test_actors_stop_at_a_size_that_is_new_and_train_to_the_local_bits(ray):
+    options = {"loss": "mse", "trainable": ["w", "v"], "tiles": 3, "spread": True, "ipus": 2}
+    local = ipusim.TrainingSession(masked(), ipusim.Adam(0.1), **options)
+    with ipusim.TrainingSession(masked(), ipusim.Adam(0.1), backend="ray", actors=3, **options) as session:
+        for feeds in map(rows, (0, 1, 2)):
+            labels = np.ones((np.sum(feeds["x"] @ local.weights()["w"][:, 0] > 0), 4), np.float32)
+            assert session.step(feeds, labels) == local.step(feeds, labels)
+        assert_same_bits(session.weights(), local.weights())
+    local = ipusim.Session(speech(), tiles=3, spread=True)
+    with ipusim.Session(speech(), backend="ray", actors=3, tiles=3, spread=True) as session:
+        for feeds in map(rows, (0, 1, 0)):
+            assert_same_bits(session.run(feeds), local.run(feeds))
 
 
 @pytest.mark.parametrize("tiles", [4, 37])

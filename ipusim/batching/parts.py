@@ -50,7 +50,7 @@ class Job:
         graph, builder = self.model.lower(
             self.options, shapes, self.feeds, self.progress, self.differentiated, part_shapes or {}
         )
-        if graph.failure:
+        if graph.is_probe:
             return Lowered(graph, builder)
         outputs = {name: graph.names[name] for name in self.outputs}
         notes = self.model.stale_shapes({**shapes, **{name: view.shape for name, view in outputs.items()}})

@@ -11,8 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ipusim.dtypes import Array, DType, Shape
-from ipusim.errors import Error
-from ipusim.ir.sizes import Size
+from ipusim.ir.sizes import Size, asks_for_probe
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.cuts import Cut
 from ipusim.layout.views import Variable, View
@@ -262,8 +261,8 @@ class OperatorGraph:
     deciding: Mapping[str, Array] = field(default_factory=dict)
     #: The values that the tiles compute and that a shape depends on, in order.
     sizes: tuple[Size, ...] = ()
-    #: If this is only the start of a model, why the rest could not be lowered. A wrong guess at a size may be to blame.
-    failure: Error | None = None
+    #: Whether it only has the tiles find the sizes, and so has no outputs and changes no state.
+    is_probe: bool = False
     #: The run-time checks that small inputs decide, each with a test of whether some feeds pass it.
     conditions: Mapping[Variable, Callable[[Mapping[str, Array]], bool]] = field(default_factory=dict)
     #: Whether the weights fill so much of several chips that cutting them finer saves chips.
@@ -288,7 +287,7 @@ class OperatorGraph:
         """Whether the inputs that a shape depends on have the same values, and pass the conditions."""
         is_same = all(name in feeds and np.array_equal(feeds[name], value) for name, value in self.deciding.items())
         tests = (*self.conditions.values(), *(size.suits for size in self.sizes))
-        return is_same and all(passes(feeds) for passes in tests)
+        return is_same and not asks_for_probe(feeds) and all(passes(feeds) for passes in tests)
 
     def with_variables(self, change: Callable[[Variable], Variable]) -> OperatorGraph:
         """The graph with another variable of the same shape in place of each."""

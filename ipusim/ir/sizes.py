@@ -11,6 +11,8 @@ from ipusim.dtypes import Array
 _MARK = "\0size "
 #: Among the feeds, this says that all inputs are there. A size that is not is then guessed, and otherwise bounded.
 COMPLETE: Mapping[str, Array] = {_MARK: np.array(True)}
+#: In its place, this asks for a program that only finds the sizes.
+PROBE: Mapping[str, Array] = {_MARK: np.array(False)}
 
 
 class Size(NamedTuple):
@@ -32,6 +34,10 @@ class Size(NamedTuple):
 
 def is_complete(feeds: Mapping[str, Array]) -> bool:
     return _MARK in feeds
+
+
+def asks_for_probe(feeds: Mapping[str, Array]) -> bool:
+    return _MARK in feeds and not feeds[_MARK]
 
 
 def without_sizes(feeds: Mapping[str, Array]) -> dict[str, Array]:

@@ -41,7 +41,7 @@ def _kept_ops(graph: OperatorGraph, patterns: Collection[str]) -> set[Op]:
     numbers: set[int] = set()
     for pattern in patterns:
         found = {origin.number for origin in origins if origin.answers_to(pattern)}
-        if not found and not graph.failure:
+        if not found and not graph.is_probe:
             close = ", ".join(difflib.get_close_matches(pattern, {origin.name for origin in origins}, cutoff=0))
             raise Error(f"no node that computes matches {pattern!r} of keep_float32; the closest names are {close}")
         numbers |= found

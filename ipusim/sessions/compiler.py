@@ -54,8 +54,8 @@ class Compiled:
         return self.graph.emitted.sizes if self.graph.emitted else ()
 
     @property
-    def failure(self) -> Error | None:
-        return _failure_of(self.graph)
+    def is_probe(self) -> bool:
+        return bool(self.graph.emitted and self.graph.emitted.is_probe)
 
     @cached_property
     def _unrolled(self) -> Unrolled:
@@ -111,7 +111,7 @@ class Compiled:
         for variable in sorted(self.priced.resident, key=lambda variable: variable.index):
             if variable in carried:
                 found.update(zip(self.part_names(variable.name), self._unrolled.copies(variable), strict=True))
-            elif variable in self.graph.state and (variable in self.graph.overwritten or self.failure):
+            elif variable in self.graph.state and (variable in self.graph.overwritten or self.is_probe):
                 # The pieces of a weight that spans chips have one name.
                 key = variable.name, tuple(each for each in variable.shares[:1] if not each.group)
                 found[variable.name + "\0" * seen[key]] += self._unrolled.copies(variable)[0]
@@ -136,10 +136,6 @@ class Compiled:
         if self.profile.exact:
             return self.profile
         return timed(self.profile, self.priced, self._unrolled.source_trips(trips), exact=True)
-
-
-def _failure_of(graph: Graph) -> Error | None:
-    return graph.emitted.failure if graph.emitted else None
 
 
 def _own_share(variable: Variable, load: Loader) -> Array:
@@ -167,7 +163,7 @@ class Compiler:
         if compiled is None:
             with compiling():
                 compiled = self._new(shapes, feeds)
-        if not compiled.failure:
+        if not compiled.is_probe:
             others = (each for each in self.programs if each is not compiled)
             self.programs = [compiled, *others][: _KEPT_WITH_SIZES if compiled.sizes else _KEPT]
         return compiled
@@ -195,7 +191,7 @@ class Compiler:
 
     def _new(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]) -> Compiled:
         first = self._variant(shapes, feeds)
-        if self._source.options["ipus"] != "auto" or first.failure:
+        if self._source.options["ipus"] != "auto" or first.is_probe:
             return first
         guess, deciding = first.graph.deployment.chips, first.graph.deciding
         return fewest_chips(lambda n: first if n == guess else self._variant(shapes, deciding, ipus=n), first, guess)
@@ -203,7 +199,7 @@ class Compiler:
     def _variant(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], **changes: Any) -> Compiled:
         """Plans again, with less memory for the products that overflow a tile, if only products do."""
         graph = self._source.graph(shapes, feeds, self._progress, **changes)
-        if _failure_of(graph):
+        if graph.emitted and graph.emitted.is_probe:
             return self._scheduled(shapes, graph)
         check_products(graph)
         first = last = self._scheduled(shapes, graph)

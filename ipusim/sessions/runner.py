@@ -64,13 +64,13 @@ class Runner:
 
     def compile(self, feeds: Mapping[str, Array]) -> Compiled:
         compiled = self.compiler.compile(feeds)
-        if compiled is not self._latest and not compiled.failure:
+        if compiled is not self._latest and not compiled.is_probe:
             self._latest, self._profile, self.turns.own.profile = compiled, compiled.profile, None
         return compiled
 
     def load(self, compiled: Compiled) -> None:
         if self._loaded is not compiled or self._starts_afresh:
-            if not compiled.profile.memory.fits and not self._allow_oom and not compiled.failure:
+            if not compiled.profile.memory.fits and not self._allow_oom and not compiled.is_probe:
                 raise DoesNotFitError(why_not(compiled.profile, self.compiler.remedies(compiled)))
             with compiling():
                 check_footprint(compiled.schedule, "the run", holds_tiles=self._home.is_here)
@@ -94,7 +94,7 @@ class Runner:
             with host_memory():
                 self.load(compiled)
                 # Random nodes count their draws, and must go on counting in the program for another size.
-                self._is_stale = (self._keeps_state or bool(compiled.sizes)) and not compiled.failure
+                self._is_stale = (self._keeps_state or bool(compiled.sizes)) and not compiled.is_probe
                 outputs, trips = self._engine.run(compiled.schedule_inputs(feeds))
         except RunError:
             # So that the next run starts afresh.

@@ -6,8 +6,8 @@ from typing import TypeVar
 import numpy as np
 
 from ipusim.dtypes import Array
-from ipusim.errors import Error, OtherSizeError, RunError
-from ipusim.ir.sizes import COMPLETE
+from ipusim.errors import AfterCutError, Error, OtherSizeError, RunError
+from ipusim.ir.sizes import COMPLETE, PROBE
 from ipusim.sessions.carrying import Carrier
 from ipusim.sessions.compiler import Compiled
 from ipusim.sessions.runner import Runner
@@ -27,10 +27,7 @@ class Sizer:
 
     def compile(self, feeds: Mapping[str, Array]) -> Compiled:
         """The program for the sizes that these feeds give or, unless they are all there, for their bounds."""
-        compiled = self._runner.compile(self.with_sizes(feeds))
-        if compiled.failure:
-            raise compiled.failure
-        return self._noted(compiled, feeds)
+        return self._noted(self._runner.compile(self.with_sizes(feeds)), feeds)
 
     def with_sizes(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         shaped = self._carrier.with_shapes(feeds)
@@ -41,17 +38,15 @@ class Sizer:
     def run(self, feeds: Mapping[str, Array], run: Callable[[Compiled], R]) -> R:
         """Calls `run` with programs until one has the right sizes. Each is right up to a later cut than the last."""
         shaped, read, tried = {**self._carrier.with_shapes(feeds), **COMPLETE}, Sizes(), set[tuple[bytes, ...]]()
-        reuses = True
+        is_confirmed = False
         while True:
-            kept = self._likely(shaped, read) if reuses else {}
-            compiled = self._runner.compile(shaped | kept | read)
+            compiled = None
             try:
-                if compiled.failure:
-                    self._runner.run(compiled, self._carrier.as_inputs(compiled, feeds))
-                    raise compiled.failure
+                compiled = self._runner.compile(shaped | self._likely(shaped, read) | read)
                 result = run(compiled)
             except OtherSizeError as error:
-                read = _corrected(compiled, *error.args)
+                assert compiled
+                read, is_confirmed = _corrected(compiled, *error.args), False
                 if (state := tuple(value.tobytes() for value in read.values())) in tried:
                     raise Error(
                         "a size that depends on data lies on the edge of a rounding: the programs for its neighbouring "
@@ -59,12 +54,25 @@ class Sizer:
                     ) from None
                 tried.add(state)
             except Error as error:
-                if isinstance(error, RunError) or kept.keys() <= read.keys():
+                # A wrong size may be why a node or the labels are refused, or why the program does not fit.
+                is_open = _sizes_of(compiled).keys() - read.keys() if compiled else isinstance(error, AfterCutError)
+                if is_confirmed or not is_open or isinstance(error, RunError):
                     raise
-                reuses = False  # The fault may lie with the sizes of an earlier run.
+                read, is_confirmed = self._probed(feeds, read), True
             else:
                 self._noted(compiled, feeds)
                 return result
+
+    def _probed(self, feeds: Mapping[str, Array], read: Sizes) -> Sizes:
+        """All the sizes, from programs that compute nothing else."""
+        while True:
+            probe = self._runner.compile({**self._carrier.with_shapes(feeds), **PROBE, **read})
+            try:
+                self._runner.run(probe, self._carrier.as_inputs(probe, feeds))
+            except OtherSizeError as error:
+                read = _corrected(probe, *error.args)
+            else:
+                return _sizes_of(probe)
 
     def _likely(self, feeds: Mapping[str, Array], read: Sizes) -> Sizes:
         """The sizes of the latest program at hand that agrees with those which were read."""

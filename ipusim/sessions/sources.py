@@ -40,7 +40,7 @@ Build = Callable[[Graph], object]
 ModelLike = str | os.PathLike[str] | onnx.ModelProto | Graph | Build
 
 _EXAMPLE = "example:"
-# For the start of a model, which may lack the nodes that the options are about. It takes its state as inputs.
+# For a probe of sizes, which may lack the nodes that the options are about. It takes its state as inputs.
 _ON_ONE_CHIP = {"ipus": 1, "tensor_parallel": 1, "pins": {}, "offload": (), "recompute": False, "state": {}}
 # A graph is changed while it is extended, and sessions in other threads may be made from the same one.
 _extending = threading.RLock()
@@ -158,7 +158,7 @@ class OnnxSource:
     ) -> Graph:
         options = all_options({**self.options, **changes})
         lowered = self._lowered(options, shapes, feeds, progress)
-        if lowered.failure:
+        if lowered.is_probe:
             return on_tiles(replace(lowered, backward=None), all_options({**options, **_ON_ONE_CHIP}), progress)
         return on_tiles(lowered, options, progress)
 

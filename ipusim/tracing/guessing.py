@@ -41,9 +41,8 @@ class Guesser:
         graph = self._graph
         if variable in self._kept or variable in graph.known:
             return partial(np.asarray, self._kept[variable] if variable in self._kept else graph.known[variable])
-        if variable.name in graph.inputs and graph.inputs[variable.name].variable == variable:
-            if variable.name in self._feeds:
-                return partial(np.asarray, self._feeds[variable.name])
+        if variable.name in self._feeds and (fed := graph.inputs.get(variable.name)) and fed.variable == variable:
+            return partial(np.asarray, self._feeds[variable.name])
         zeros = partial(np.zeros, variable.shape, variable.dtype)
         return graph.constants.get(variable) or graph.state.get(variable) or zeros
 

@@ -1,15 +1,17 @@
 """Gives lowerings the values that decide shapes and depend on data, and cuts the program at each."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from ipusim.dtypes import BOOL, Array, is_float
-from ipusim.errors import Error, MissingInputError
+from ipusim.errors import AfterCutError, Error, MissingInputError
 from ipusim.ir.builder import Builder
-from ipusim.ir.operators import Op, Ops, Origin
-from ipusim.ir.sizes import Size, is_complete
+from ipusim.ir.operators import Op, OperatorGraph, Origin
+from ipusim.ir.sizes import Size, asks_for_probe, is_complete
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import MAX_RANK, Variable, View
 from ipusim.ops.primitives.host_read import HostRead, host_read
@@ -32,7 +34,7 @@ class SizeReader:
         self.sizes: dict[View, Size] = {}
         self._by_node: dict[str, list[Size]] = defaultdict(list)
         #: The keys of those that were not among the feeds.
-        self.guessed: set[str] = set()
+        self._guessed: set[str] = set()
 
     def starts(self, view: View) -> list[Variable] | None:
         """The few integers that a value follows from by maps, if it does. All shapes that follow then need one cut."""
@@ -72,15 +74,29 @@ class SizeReader:
         while len(self.sizes) > count:
             self._by_node[self.sizes.popitem()[1].node].pop()
 
-    def without_given(self, ops: Ops) -> Ops:
-        """Only the whole program checks the given sizes, since one that ends early may round differently."""
+    @contextlib.contextmanager
+    def lowering(self) -> Iterator[None]:
+        """Surrounds the lowering of a model. A probe needs only as much of that as can be done."""
+        try:
+            yield
+        except Error as error:
+            if not self.sizes or not is_complete(self._feeds):
+                raise
+            if not asks_for_probe(self._feeds):
+                raise AfterCutError(str(error)) from error
+
+    def with_sizes(self, graph: OperatorGraph) -> OperatorGraph:
+        """A probe checks only the sizes that it guessed, since it may round otherwise than the whole program."""
 
         def is_given(op: Op) -> bool:
-            return isinstance(op.primitive, HostRead) and op.primitive.kernel.key not in self.guessed
+            return isinstance(op.primitive, HostRead) and op.primitive.kernel.key not in self._guessed
 
-        return tuple(op for op in ops if not is_given(op))
+        graph = replace(graph, sizes=tuple(self.sizes.values()))
+        if asks_for_probe(self._feeds):
+            return replace(graph, ops=tuple(op for op in graph.ops if not is_given(op)), is_probe=True)
+        return replace(graph, notes=(*graph.notes, *self._notes()))
 
-    def notes(self) -> Iterator[str]:
+    def _notes(self) -> Iterator[str]:
         sizes = list(self.sizes.values())
         for pattern in () if is_complete(self._feeds) else self._graph.options["bounds"]:
             if not any(matches(size.node, pattern) for size in sizes):
@@ -101,7 +117,7 @@ class SizeReader:
             value = given.reshape(view.shape)
             self._guesser.settle(view, value)
         elif is_complete(self._feeds):
-            self.guessed.add(size.key)
+            self._guessed.add(size.key)
             value = self._guesser.guess(view)
         elif (bound := self._bound(size.node, most)) is not None:
             value = np.full(view.shape, size.number < bound if view.dtype == BOOL else bound).astype(view.dtype)

@@ -6,11 +6,13 @@ import onnx
 import pytest
 
 import ipusim
+from support.sized import rows, speech
 
 X, Z = np.arange(6, dtype=np.float32).reshape(2, 3), np.ones(3, np.float32)
 
 BUILDER = """
 import ipusim
+from support.sized import rows, speech
 
 def build(graph):
     print("building")
@@ -173,3 +175,16 @@ def test_a_result_never_replaces_another_file_of_the_command(cli, model, command
     np.savez("data.npz", x=np.ones(3))
     status, _, err = cli(command)
     assert (status, "are the same file" in err) == (2, True)
+
+
+def test_a_shape_that_depends_on_data_is_run_checked_and_bounded(cli):
+    onnx.save(speech(), "speech.onnx")
+    np.savez("in.npz", **rows(0))
+    run = cli("run speech.onnx --inputs in.npz --check")
+    assert run.status == 0
+    assert "padded" in run.out
+    assert cli("run speech.onnx --dim n=5 --check").status == 0
+    refused = cli("estimate speech.onnx --dim n=5")
+    assert refused.status == 2
+    assert "--bound total=N" in " ".join(refused.err.split())
+    assert json.loads(cli("estimate speech.onnx --dim n=5 --bound total=40 --json").out)["exact"] is False

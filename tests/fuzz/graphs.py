@@ -87,7 +87,7 @@ def check_trial(trial):
         check_rules(session, feeds, outputs)
         notes.append("a group for each tile")
     elif trial.groups > 1:
-        compiled = session._runner.compile(feeds)
+        compiled = session._compiled(feeds)
         engine = Engine(compiled.schedule, compiled.loaders({}), LocalBackend(trial.groups))
         assert_same_bits(engine.run(compiled.schedule_inputs(feeds)), outputs)
         notes.append("regrouped")

@@ -139,8 +139,15 @@ def _gather(g, op, x):
 @recipe("Compress")
 def _compress(g, op, x):
     axis = g.maybe(g.axis(x.ndim))
-    condition = g.tensor(g.numpy().random(x.size if axis is None else x.shape[axis]) < 0.6, fed=0)
+    condition = g.tensor(g.numpy().random(x.size if axis is None else x.shape[axis]) < 0.6, fed=0.6)
     g.add(op, x, condition, axis=axis, defined=always)
+
+
+@recipe("NonZero Unique")
+def _selection(g, op, x):
+    """A computed float may round otherwise than in the oracle, and then all later shapes would differ."""
+    require(x.ndim and x.name in g.feeds | g.constants and (x.size or op == "NonZero"))  # Else onnxruntime aborts.
+    g.add(op, x, axis=g.maybe(g.axis(x.ndim)), sorted=g.flag(), outputs=g.between(1, 4) if op == "Unique" else 1)
 
 
 @recipe("GatherElements", 2)

@@ -24,7 +24,7 @@ _EXACT = """Abs ArgMax ArgMin BitCast Cast CastLike Ceil CenterCropPad Clip Comp
 DepthToSpace Dropout Equal Expand Flatten Floor Gather GatherElements GatherND GlobalMaxPool Greater GreaterOrEqual
 Hardmax Identity IsInf IsNaN Less LessOrEqual Max MaxPool MaxUnpool Min Neg OneHot Pad ReduceMax ReduceMin Relu Reshape
 ReverseSequence Round Scatter SequenceAt Sign Slice SpaceToDepth Split Squeeze TensorScatter Tile TopK Transpose Trilu
-Range Unsqueeze Where"""
+NonZero Range Unique Unsqueeze Where"""
 EXACT = set(_EXACT.split())
 
 

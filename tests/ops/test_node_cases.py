@@ -14,7 +14,7 @@ from support.node_cases import check_case, is_plain, node_cases
 DRAWS = re.compile(r"test_bernoulli|test_training_dropout(_default)?(_mask)?$")
 # The expected values of these hold more rounding error than their tolerance allows. See the tests below.
 INEXACT = {"test_dft_inverse", "test_dft_inverse_opset19", "test_attention_4d_causal_fp16_expanded"}
-REFUSED = re.compile(r"test_(nonzero|unique|compress|nonmaxsuppression|image_decoder)")
+REFUSED = re.compile(r"test_image_decoder")
 # These repeat other cases, each as a hundred nodes, so all but a quarter are left to --thorough.
 SLOW = re.compile(r"test_.*attention.*_expanded")
 PARTS = 4

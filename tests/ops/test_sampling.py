@@ -165,7 +165,6 @@ def test_empty_outputs(node, shape):
         (one_node("GridSample", IMAGE, normal(1, 2, 2, 3)), "does not suit"),
         (one_node("RoiAlign", IMAGE, BOX, np.array([-1])), "batch index.*-1"),
         (one_node("RoiAlign", IMAGE, BOX, np.array([0]), mode="max"), "sampling_ratio must be above 0"),
-        (one_node("NonMaxSuppression", BOX[None], normal(1, 1, 1)), "NonMaxSuppression.*depends on its data"),
     ],
 )
 def test_refusals_say_why(node, message):

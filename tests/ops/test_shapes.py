@@ -78,10 +78,7 @@ def test_matches_onnxruntime(case):
         (one_node("Tile", X, Constant([2])), "a count for each axis"),
         (one_node("DepthToSpace", X, blocksize=3), "4 channels"),
         (one_node("SpaceToDepth", X, blocksize=4), "2 by 6"),
-        (one_node("NonZero", X), "NonZero's output depends on the values"),
-        (one_node("Unique", X), "Unique's output depends on the values"),
-        (one_node("Compress", X, np.array([True])), "values of its condition"),
-        (one_node("Compress", X, Constant([True] * 3), axis=0), "axis of size 2"),
+        (one_node("Compress", X, Constant([True] * 3), axis=0), "a position at which the condition holds"),
     ],
 )
 def test_bad_nodes_are_named(case, message):

@@ -40,7 +40,7 @@ def test_a_run_does_not_depend_on_the_runs_before_it():
     for seed in (0, 1, 2, 0):
         fresh = ipusim.Session(speech(), **SMALL)
         assert_same_bits(session.run(rows(seed)), fresh.run(rows(seed)))
-        assert session.profile.to_json() == fresh.profile.to_json()
+        assert session.profile.summary() == fresh.profile.summary()
 
 
 def test_a_size_that_was_seen_is_not_compiled_again():
@@ -179,7 +179,7 @@ def test_state_is_updated_once_by_a_run_that_meets_a_new_size():
             y = NonZero(new)
         }"""
     )
-    session, total = ipusim.Session(model, state={"sum": "new"}, **SMALL), np.zeros(40, np.float32)
+    session, total = ipusim.Session(model, state={"new": "sum"}, **SMALL), np.zeros(40, np.float32)
     for seed in range(5):
         total += (x := np.random.default_rng(seed).integers(-1, 2, 40).astype(np.float32))
         assert session.run({"x": x})["y"][0].tolist() == np.flatnonzero(total).tolist()
@@ -209,7 +209,9 @@ def test_gradients_flow_through_what_is_kept():
 
 @pytest.mark.parametrize("options", [SMALL, {"ipus": 2, **SMALL}, {"recompute": True, **SMALL}], ids=str)
 def test_training_takes_one_step_whatever_the_sizes(options):
-    session = ipusim.TrainingSession(masked(), ipusim.SGD(0.1, momentum=0.5), loss="mse", trainable=["w", "v"], **options)
+    session = ipusim.TrainingSession(
+        masked(), ipusim.SGD(0.1, momentum=0.5), loss="mse", trainable=["w", "v"], **options
+    )
     w, v, speeds = weights(8, 8).astype(float), weights(8, 4).astype(float), [0, 0]
     for seed in range(5):
         x = rows(seed)["x"]
@@ -247,7 +249,7 @@ def test_running_statistics_before_a_cut_move_once_in_a_step():
 
 @pytest.mark.parametrize("option", ["micro_batches", "replicas"])
 def test_parts_of_a_batch_cannot_have_sizes_of_their_own(option):
-    with pytest.raises(ipusim.Error, match="Compress node kept.*with micro-batches or replicas"):
+    with pytest.raises(ipusim.Error, match="Compress node kept mixes the samples"):
         ipusim.Session(masked(), **{option: 2}).run(rows(0))
 
 

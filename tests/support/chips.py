@@ -62,7 +62,7 @@ def check_rules(session, feeds, outputs=None):
 
     Without `outputs` to compare with, `feeds` are those of the program itself, as for a training step.
     """
-    compiled = session._runner.compile({name: value for name, value in feeds.items() if name in session.inputs})
+    compiled = session._sizer.compile({name: value for name, value in feeds.items() if name in session.inputs})
     schedule, profile = compiled.schedule, compiled.profile
     backend = WeighingBackend(schedule.target.tiles)
     engine = Engine(schedule, compiled.loaders({}), backend)

@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import onnx
@@ -94,7 +93,7 @@ class OnnxModel:
         lowered = Lowered(self._lower(builder, shapes, feeds, progress, differentiated, part_shapes), builder)
         # An opaque op may have looked at the target.
         is_opaque = any(isinstance(op.primitive, Opaque) for op in all_ops(lowered.graph.ops))
-        if not is_opaque and not lowered.graph.failure:
+        if not is_opaque and not lowered.graph.is_probe:
             self._lowered.append((key, lowered))
         return lowered
 
@@ -118,31 +117,23 @@ class OnnxModel:
             if name in read and name not in shapes:
                 values[name] = lowering.constant(proto, name, is_variable=name in differentiated)
 
-        waiting, failure = dict(enumerate(self.nodes)), None
-        try:
+        with reader.lowering():
             # Nodes that read no input come first. The numbers that a seed gives each random node follow this order.
-            for number, node in enumerate(self.nodes):
+            later = []
+            for node in self.nodes:
                 if all(name in values and name not in differentiated for name in node_inputs(node)):
-                    _lower_node(lowering, waiting.pop(number), {})
+                    lowering.node(node, lowering.main)
+                else:
+                    later.append(node)
             for name, spec in self.inputs.items():
                 if name in shapes:
                     values[name] = graph.input(name, shapes[name], spec.dtype)
-            for number in track(list(waiting), "Lowering operators", progress):
-                _lower_node(lowering, waiting[number], part_shapes)
-                del waiting[number]
-        except Error as error:
-            if not reader.guessed:
-                raise
-            failure = error
-        graph.feeds, graph.names = {}, {name: x.view for name, x in values.items() if isinstance(x, Tensor)}
-        graph.reader, lowered = None, replace(graph.finished(), sizes=tuple(reader.sizes.values()), failure=failure)
-        if not failure:
+            for node in track(later, "Lowering operators", progress):
+                _lower_node(lowering, node, part_shapes)
+            graph.names = {name: x.view for name, x in values.items() if isinstance(x, Tensor)}
             self._check_outputs(graph.names)
-            return replace(lowered, notes=tuple(reader.notes()))
-        # What the rest would read is kept, so that the passes fuse and round as they will in the whole program.
-        wanted = (*self.outputs, *(name for node in waiting.values() for name in node_inputs(node)))
-        outputs = {name: graph.names[name] for name in wanted if name in graph.names}
-        return replace(lowered, ops=reader.without_given(lowered.ops), outputs=outputs)
+        graph.feeds, graph.reader = {}, None
+        return reader.with_sizes(graph.finished())
 
     def _check_outputs(self, values: Mapping[str, View]) -> None:
         if others := [name for name in self.outputs if name not in values]:
