@@ -145,8 +145,9 @@ def _compress(g, op, x):
 
 @recipe("NonZero Unique")
 def _selection(g, op, x):
-    """A computed float may round otherwise than in the oracle, and then all later shapes would differ."""
-    require(x.ndim and x.name in g.feeds | g.constants and (x.size or op == "NonZero"))  # Else onnxruntime aborts.
+    """Not of floats that are computed, or moved to check a gradient: all later shapes might differ."""
+    require(x.ndim and x.name in g.feeds | g.constants and len(g.floats) > 1)
+    require(x.size or op == "NonZero")  # onnxruntime would abort.
     g.add(op, x, axis=g.maybe(g.axis(x.ndim)), sorted=g.flag(), outputs=g.between(1, 4) if op == "Unique" else 1)
 
 

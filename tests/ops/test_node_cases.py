@@ -8,7 +8,7 @@ import pytest
 import ipusim
 import ipusim.backend
 from support import effort
-from support.node_cases import check_case, is_plain, node_cases
+from support.node_cases import check_case, is_plain, node_cases, with_computed_inputs
 
 # These expect the very numbers that NumPy's generator drew.
 DRAWS = re.compile(r"test_bernoulli|test_training_dropout(_default)?(_mask)?$")
@@ -32,6 +32,18 @@ def test_no_case_gives_a_wrong_answer(part, turn):
             check_case(case, spread=(part + turn) % 2 == 0)
         except (ipusim.Error, AssertionError) as error:
             if isinstance(error, AssertionError) or (is_plain(case) and not REFUSED.match(name)):
+                faults.append(f"{name}: {error}")
+    assert not faults
+
+
+@pytest.mark.parametrize("part", [0, *(pytest.param(part, marks=pytest.mark.thorough) for part in range(1, 16))])
+def test_any_input_may_be_one_that_the_tiles_compute(part):
+    faults = []
+    for name, case in list(node_cases().items())[part::16]:
+        if is_plain(case) and not (DRAWS.match(name) or name in INEXACT or REFUSED.match(name) or SLOW.match(name)):
+            try:
+                check_case(with_computed_inputs(case))
+            except (ipusim.Error, AssertionError) as error:
                 faults.append(f"{name}: {error}")
     assert not faults
 

@@ -3,6 +3,7 @@
 `python tests/support/node_cases.py [PATTERN] [--spread]` lists those that do not pass.
 """
 
+import dataclasses
 import functools
 import re
 import sys
@@ -10,7 +11,7 @@ import warnings
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import ipusim.backend
@@ -52,6 +53,22 @@ def check_case(case, **options):
                 # As in ONNX's runner, bfloat16 is allowed two units in the last place.
                 rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
                 np.testing.assert_allclose(output.astype(float), wanted.astype(float), rtol=rtol, atol=case.atol)
+
+
+def with_computed_inputs(case):
+    """Each small input is the last row of a large one, so only the tiles know its value."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    inputs, expected = case.data_sets[0]
+    inputs = [np.asarray(_array(value)) for value in inputs]
+    model.graph.initializer.append(numpy_helper.from_array(np.array(1024), "last row"))
+    for number, (info, value) in enumerate(zip(model.graph.input, inputs, strict=True)):
+        if 0 < value.size <= 8:
+            inputs[number] = np.stack([np.zeros_like(value)] * 1024 + [value])
+            model.graph.node.insert(0, helper.make_node("Gather", [f"rows of {info.name}", "last row"], [info.name]))
+            element = info.type.tensor_type.elem_type
+            info.CopyFrom(helper.make_tensor_value_info(f"rows of {info.name}", element, inputs[number].shape))
+    return dataclasses.replace(case, model=model, data_sets=[(inputs, expected)])
 
 
 def _list_failures(pattern="", *flags):
