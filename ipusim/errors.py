@@ -29,6 +29,10 @@ class OtherSizeError(Error):
     """A run has met another size than its program was compiled for. Sessions act on its arguments: key and value."""
 
 
+class WindowError(NotStaticError):
+    """A Slice was compiled for one length, and the end of its axis cuts it short, or may do so unnoticed."""
+
+
 class AfterCutError(Error):
     """A node cannot be lowered, and a size that the tiles have not confirmed may be to blame."""
 

@@ -12,7 +12,7 @@ from ipusim.batching.numbers import PartNumbers
 from ipusim.batching.own_rows import check_own_rows
 from ipusim.deployment import Deployment
 from ipusim.dtypes import Array, Shape
-from ipusim.errors import Error, NotStaticError
+from ipusim.errors import Error, WindowError
 from ipusim.frontend.onnx.model import Lowered, OnnxModel
 from ipusim.ir.operators import OperatorGraph, Origin, all_ops
 from ipusim.layout.cuts import Cut
@@ -64,7 +64,7 @@ def _check_windows_are_read(graph: OperatorGraph, options: Options) -> None:
     checks = [op for op in window_checks(graph.ops) if op.writes[0] not in graph.conditions]
     live = set(window_checks(drop_dead_code(graph, options).ops)) if checks else set()
     for op in (op for op in checks if op not in live):
-        raise NotStaticError(
+        raise WindowError(
             f"{op.origin.type} node {op.origin.name}: its start is known only at run time and no output reads its "
             "elements, so nothing would check that ONNX gives it this shape"
         )

@@ -13,6 +13,8 @@ _MARK = "\0size "
 COMPLETE: Mapping[str, Array] = {_MARK: np.array(True)}
 #: In its place, this asks for a program that only finds the sizes.
 PROBE: Mapping[str, Array] = {_MARK: np.array(False)}
+#: Among the feeds, this has the host read where each window of a Slice starts, so that it can be cut short.
+CLAMPING = f"{_MARK}clamping"
 
 
 class Size(NamedTuple):

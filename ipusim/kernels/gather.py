@@ -77,11 +77,12 @@ class Check(NumpyKernel):
     what: str
     low: int
     high: int
+    error: type[Error] = Error
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], origin: Shape) -> None:
         (values,), (out,) = inputs, outputs
         if (outside := (values < self.low) | (values > self.high)).any():
-            raise Error(f"{self.what} is {values[outside][0]}, which is outside [{self.low}, {self.high}]")
+            raise self.error(f"{self.what} is {values[outside][0]}, which is outside [{self.low}, {self.high}]")
         out[...] = values
 
     def cycles(self, target: Target, work: Work) -> Cycles:

@@ -118,7 +118,7 @@ class TileGroup:
                 raise
             except Error as error:
                 origin = self._schedule.steps[step].origin
-                raise Error(f"{origin.type} node {origin.name}: {error}") from error
+                raise type(error)(f"{origin.type} node {origin.name}: {error}") from error
             if replaces and self._memory[replaces[0]].size:
                 self._drop_packed(replay, buffers)
         if self._schedule.rounding.is_stochastic:

@@ -1,13 +1,14 @@
 """Finds the program for sizes that depend on data: it is compiled for likely ones, and the tiles correct them."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import numpy as np
 
 from ipusim.dtypes import Array
-from ipusim.errors import AfterCutError, Error, OtherSizeError, RunError
-from ipusim.ir.sizes import COMPLETE, PROBE
+from ipusim.errors import AfterCutError, Error, OtherSizeError, RunError, WindowError
+from ipusim.ir.sizes import CLAMPING, COMPLETE, PROBE
 from ipusim.sessions.carrying import Carrier
 from ipusim.sessions.compiler import Compiled
 from ipusim.sessions.runner import Runner
@@ -15,6 +16,8 @@ from ipusim.sessions.sources import Source
 
 R = TypeVar("R")
 Sizes = dict[str, Array]
+
+_CLAMPED: Sizes = {CLAMPING: np.array(True)}
 
 
 class Sizer:
@@ -36,9 +39,15 @@ class Sizer:
         return {**shaped, **COMPLETE, **(self._last[1] if self._last and _are_same(self._last[0], feeds) else {})}
 
     def run(self, feeds: Mapping[str, Array], run: Callable[[Compiled], R]) -> R:
-        """Calls `run` with programs until one has the right sizes. Each is right up to a later cut than the last."""
-        shaped, read, tried = {**self._carrier.with_shapes(feeds), **COMPLETE}, Sizes(), set[tuple[bytes, ...]]()
-        is_confirmed = False
+        """Calls `run` with programs until one has the right sizes."""
+        shaped = {**self._carrier.with_shapes(feeds), **COMPLETE}
+        with contextlib.suppress(WindowError):
+            return self._run(feeds, shaped, run)
+        return self._run(feeds, shaped | _CLAMPED, run)
+
+    def _run(self, feeds: Mapping[str, Array], shaped: dict[str, Array], run: Callable[[Compiled], R]) -> R:
+        """Each program is right up to a later cut than the last."""
+        read, tried, is_confirmed = Sizes(), set[tuple[bytes, ...]](), False
         while True:
             compiled = None
             try:
@@ -58,15 +67,15 @@ class Sizer:
                 is_open = _sizes_of(compiled).keys() - read.keys() if compiled else isinstance(error, AfterCutError)
                 if is_confirmed or not is_open or isinstance(error, RunError):
                     raise
-                read, is_confirmed = self._probed(feeds, read), True
+                read, is_confirmed = self._probed(feeds, shaped, read), True
             else:
                 self._noted(compiled, feeds)
                 return result
 
-    def _probed(self, feeds: Mapping[str, Array], read: Sizes) -> Sizes:
+    def _probed(self, feeds: Mapping[str, Array], shaped: dict[str, Array], read: Sizes) -> Sizes:
         """All the sizes, from programs that compute nothing else."""
         while True:
-            probe = self._runner.compile({**self._carrier.with_shapes(feeds), **PROBE, **read})
+            probe = self._runner.compile({**shaped, **PROBE, **read})
             try:
                 self._runner.run(probe, self._carrier.as_inputs(probe, feeds))
             except OtherSizeError as error:
@@ -84,7 +93,8 @@ class Sizer:
 
     def _noted(self, compiled: Compiled, feeds: Mapping[str, Array]) -> Compiled:
         if sizes := _sizes_of(compiled):
-            self._last = {name: value.copy() for name, value in feeds.items()}, sizes
+            clamping = _CLAMPED if CLAMPING in compiled.graph.deciding else {}
+            self._last = {name: value.copy() for name, value in feeds.items()}, sizes | clamping
         return compiled
 
 

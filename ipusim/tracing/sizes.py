@@ -11,7 +11,7 @@ from ipusim.dtypes import BOOL, Array, is_float
 from ipusim.errors import AfterCutError, Error, MissingInputError
 from ipusim.ir.builder import Builder
 from ipusim.ir.operators import Op, OperatorGraph, Origin
-from ipusim.ir.sizes import Size, asks_for_probe, is_complete
+from ipusim.ir.sizes import CLAMPING, Size, asks_for_probe, is_complete
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import MAX_RANK, Variable, View
 from ipusim.ops.primitives.host_read import HostRead, host_read
@@ -35,6 +35,8 @@ class SizeReader:
         self._by_node: dict[str, list[Size]] = defaultdict(list)
         #: The keys of those that were not among the feeds.
         self._guessed: set[str] = set()
+        if CLAMPING in feeds:
+            graph.deciding[CLAMPING] = feeds[CLAMPING]
 
     def starts(self, view: View) -> list[Variable] | None:
         """The few integers that a value follows from by maps, if it does. All shapes that follow then need one cut."""
@@ -65,7 +67,7 @@ class SizeReader:
             finally:  # If the guess fails, the tiles may yet find the size.
                 self.sizes[view] = size
                 self._by_node[size.node].append(size)
-                with self._graph.attributed(origin.renamed(" (host read)", "HostRead")):
+                with self._graph.attributed(replace(origin.renamed(" (host read)", ""), type="HostRead")):
                     host_read(Tensor(self._graph, view), size.key, value)
         return self.sizes[view].value
 
@@ -104,9 +106,9 @@ class SizeReader:
                 raise Error(f"no size that depends on data matches the bound {pattern!r}; the model has: {names}")
         if sizes:
             yield (
-                f"Shapes depend on data, so the program is cut {len(sizes):,} time(s), for the host to read: "
-                f"{_listed(sizes)}. Each cut costs a round trip to the host, and compiling for a new size is not "
-                "counted. A real IPU needs padded shapes instead."
+                f"Shapes depend on data, so the program is cut where the host reads a size: {_listed(sizes)}. Each cut "
+                "costs a round trip to the host, and compiling for a new size is not counted. A real IPU needs padded "
+                "shapes instead."
             )
         if any(size.is_bound for size in sizes):
             yield "Those sizes are bounds, as in a padded program. For others give all inputs, or --bound NODE=N."

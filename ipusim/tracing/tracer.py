@@ -14,6 +14,7 @@ from ipusim.eager.graph import Graph
 from ipusim.errors import Error, MissingInputError, NotStaticError
 from ipusim.ir.builder import SMALL_ELEMENTS, Builder, is_small
 from ipusim.ir.operators import Op, OperatorGraph
+from ipusim.ir.sizes import CLAMPING
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import Variable, View
 from ipusim.options import Options
@@ -102,7 +103,7 @@ class Tracer(Builder):
         """
         for each in self.ancestors(check.view.variables):
             if each.primitive.why_not_static if isinstance(each, Op) else not self._can_read(each):
-                return True
+                return not (self.reader and CLAMPING in self.deciding)
         # The builder goes on to the passes, and numbers taken from it would change the draws of random nodes.
         snapshot = copy.copy(self)
         snapshot._numbers = itertools.count(self.next_number())

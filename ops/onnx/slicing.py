@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from ipusim.dtypes import INT64, Array
-from ipusim.errors import Error
+from ipusim.errors import Error, WindowError
 from ipusim.ir.operators import Op, all_ops
 from ipusim.ir.tensor import Tensor, normal_axes
 from ipusim.kernels import expr
@@ -91,7 +91,7 @@ def _window(node: Node, start: int | Tensor, end: int | Tensor, step: int, size:
         return expr.where(end - start == length, first, -1)  # A narrow integer may have overflowed.
 
     with node.graph.body() as work:
-        first = checked(map(from_the_front, start, end), _START, 0, size - 1 - offsets[-1])
+        first = checked(map(from_the_front, start, end), _START, 0, size - 1 - offsets[-1], WindowError)
     if not node.graph.expect(first):
         return None
     node.graph.extend(work)
@@ -100,7 +100,7 @@ def _window(node: Node, start: int | Tensor, end: int | Tensor, step: int, size:
 
 def window_checks(ops: Iterable[Op]) -> list[Op]:
     """The ops that check the starts of windows, also inside bodies."""
-    return [op for op in all_ops(ops) if isinstance(op.primitive, Check) and op.primitive.what == _START]
+    return [op for op in all_ops(ops) if isinstance(op.primitive, Check) and op.primitive.error is WindowError]
 
 
 def _constant(node: Node, total: _Sum) -> int | None:

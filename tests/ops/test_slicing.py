@@ -127,7 +127,7 @@ def test_a_window_that_follows_the_batch_is_refused_in_parts(rest):
 
 
 @pytest.mark.parametrize("options", DEPLOYMENTS, ids=str)
-def test_a_start_may_be_state_and_must_then_stay_inside(options):
+def test_a_start_may_be_state_and_in_parts_must_then_stay_inside(options):
     model = model_of(WINDOW, outputs="float[] y, int64 q")
     session = ipusim.Session(model, state={"q": "pos"}, **options)
     for position in (0, 3, 6):
@@ -135,29 +135,31 @@ def test_a_start_may_be_state_and_must_then_stay_inside(options):
         np.testing.assert_array_equal(outputs["y"], onnxruntime_outputs(model, at(position))["y"], strict=True)
         if not position:
             check_rules(session, {"x": X}, outputs)
-    with pytest.raises(ipusim.Error, match=r"inside its axis, but its start is 9, which is outside \[0, 7\]"):
-        session.run({"x": X})
-    for position in (8, -1, -3, -11):
-        with pytest.raises(ipusim.Error, match=f"its start is {position},"):
-            session.run(at(position))
+    for position, feeds in [(9, {"x": X}), *((position, at(position)) for position in (8, -1, -3, -11))]:
+        if "replicas" in options:
+            with pytest.raises(ipusim.Error, match=rf"its start is {position}, which is outside \[0, 7\]"):
+                session.run(feeds)
+        else:
+            assert_same_bits(session.run(feeds), {"y": onnxruntime_outputs(model, at(position))["y"]})
     np.testing.assert_array_equal(session.run(at(-4))["y"], X[:, -4:-1])
 
 
-def test_a_shape_alone_cannot_follow_a_window_that_nothing_checks():
+def test_the_host_reads_the_start_of_a_window_of_which_only_the_shape_is_used():
     model = model_of(f"{WINDOW} z = Shape(y)", outputs="int64[3] z, int64 q")
     programs_for(model, [0, 9])
-    with pytest.raises(ipusim.Error, match="Slice node y: its start is known only at run time"):
-        ipusim.Session(model, state={"q": "pos"}).run({"x": X})
+    session = ipusim.Session(model, state={"q": "pos"})
+    assert [session.run({"x": X})["z"][1] for _ in range(5)] == [3, 3, 3, 1, 0]
 
 
 def test_a_start_may_be_computed_from_data():
     model = model_of("s = ArgMax(x) e = Add(s, three) y = Slice(x, s, e)", x="float[2000]")
     session, x = ipusim.Session(model, tiles=4), np.cos(np.arange(2000, dtype=np.float32) / 700)
-    for peak in (0, 777, 1997):
+    for peak in (0, 777, 1997, 1998, 1999, 5):
         feeds = at(0, np.roll(x, peak))
         assert_same_bits(session.run(feeds), onnxruntime_outputs(model, feeds))
-    with pytest.raises(ipusim.Error, match="its start is 1998"):
-        session.run(at(0, np.roll(x, 1998)))
+        ran = session.profile
+        assert any(row.type == "HostRead" for row in ran.operators) == (peak > 1997)
+        assert session.estimate(feeds).cycles == ran.cycles
 
 
 def loop(trips, condition="", again="Identity(c)"):
@@ -176,7 +178,8 @@ def test_a_loop_that_can_be_unrolled_may_clamp_its_last_windows():
 
 def test_a_loop_that_ends_on_its_data_may_move_a_window():
     model, x = loop(50, "t", "Less(top, far)"), np.random.default_rng(0).random((4, 60, 6), np.float32)
-    assert_same_bits(ipusim.Session(model, tiles=3).run(at(2, x)), onnxruntime_outputs(model, at(2, x)))
+    for feeds in (at(2, x), at(2, x[:, :11] / 100 + np.float32(0.9))):  # The last windows of the second are cut short.
+        assert_same_bits(ipusim.Session(model, tiles=3).run(feeds), onnxruntime_outputs(model, feeds))
 
 
 @pytest.mark.parametrize("spelling", ["unsqueeze", "two axes", "steps"])

@@ -153,7 +153,7 @@ BRANCHES = """branches (float[n, 8] x) => (float[m, k] y) {
 }"""
 SHRINKING = """shrinking (float[n, 8] x) => (float[m] y) {
     flat = Reshape(x, all)
-    y = Loop(, true, flat) <body = b (int64 i, bool c, float[a] v) => (bool goes_on, float[b] rest) {
+    y = Loop("", yes, flat) <body = b (int64 i, bool c, float[a] v) => (bool goes_on, float[b] rest) {
         mean = ReduceMean<keepdims=0>(v)
         above = Greater(v, mean)
         rest = Compress(v, above)
@@ -161,7 +161,7 @@ SHRINKING = """shrinking (float[n, 8] x) => (float[m] y) {
         low = ReduceMin<keepdims=0>(rest)
         goes_on = Less(low, top)
     }>
-}""".replace("Loop(,", 'Loop("",').replace("true", "yes")
+}"""
 
 
 @pytest.mark.parametrize("text", [BRANCHES, SHRINKING], ids=["If", "Loop"])
@@ -205,6 +205,45 @@ def test_gradients_flow_through_what_is_kept():
     mask, bent = (x @ w)[:, 0] > 0, np.tanh(x @ w)
     outputs = ipusim.Session(masked(), gradients=["x"], **SMALL).run({"x": x})
     np.testing.assert_allclose(outputs["x.grad"], (mask[:, None] * (1 - bent**2) * v.sum(1)) @ w.T, atol=1e-5)
+
+
+def test_gradients_flow_through_a_loop_that_ends_on_its_data():
+    model = parsed(
+        """doubling (float[40] x) => (float[40] y) {
+            y = Loop("", yes, x) <body = b (int64 i, bool c, float[40] v) => (bool goes_on, float[40] w) {
+                w = Add(v, v)
+                top = ReduceMax<keepdims=0>(w)
+                goes_on = Less(top, far)
+            }>
+        }""",
+        yes=True,
+        far=np.float32(100),
+    )
+    session = ipusim.Session(model, gradients=["x"], **SMALL)
+    assert [session.run({"x": np.full(40, x, np.float32)})["x.grad"][0] for x in (1, 30)] == [128, 4]
+
+
+def test_gradients_reach_the_scores_of_the_boxes_that_suppression_keeps():
+    model = parsed(
+        """best (float[1, 3, 4] boxes, float[1, 1, 3] scores) => (float[m] y) {
+            kept = NonMaxSuppression(boxes, scores, most)
+            y = GatherND(scores, kept)
+        }""",
+        most=[3],
+    )
+    feeds = {"boxes": np.float32([[[0, 0, 2, 2], [1, 1, 3, 3], [5, 5, 6, 6]]]), "scores": np.float32([[[1, 2, 3]]])}
+    assert ipusim.Session(model, gradients=["scores"], **SMALL).run(feeds)["scores.grad"].tolist() == [[[0, 1, 1]]]
+
+
+def test_a_users_lowering_may_read_a_size(register):
+    @register("Head", domain="mine")
+    def head(node, x, count):
+        return x[: int(node.value(count))]
+
+    model = parsed("g (float[40] x) => (float[m] y) { at = ArgMax<keepdims=0>(x)  y = mine.Head(x, at) }")
+    model.opset_import.add(domain="mine", version=1)
+    session = ipusim.Session(model, **SMALL)
+    assert [len(session.run({"x": np.eye(40, dtype=np.float32)[at]})["y"]) for at in (3, 0, 7)] == [3, 0, 7]
 
 
 @pytest.mark.parametrize("options", [SMALL, {"ipus": 2, **SMALL}, {"recompute": True, **SMALL}], ids=str)
@@ -253,7 +292,7 @@ def test_parts_of_a_batch_cannot_have_sizes_of_their_own(option):
         ipusim.Session(masked(), **{option: 2}).run(rows(0))
 
 
-def test_a_sweep_takes_sizes_from_its_inputs_or_varies_over_bounds():
+def test_a_sweep_takes_sizes_from_its_inputs():
     (row,) = ipusim.sweep(speech(), {"tiles": [5]}, inputs=rows(0))
     assert row["cycles"] == ipusim.estimate(speech(), rows(0), tiles=5).cycles.total
 
