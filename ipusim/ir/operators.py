@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ipusim.dtypes import Array, DType, Shape
-from ipusim.ir.sizes import CLAMPING, Size, asks_for_probe
+from ipusim.ir.sizes import CLAMPING, PROBE, Size
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.cuts import Cut
 from ipusim.layout.views import Variable, View
@@ -287,7 +287,7 @@ class OperatorGraph:
         """Whether the inputs that a shape depends on have the same values, and pass the conditions."""
         is_same = all(name in feeds and np.array_equal(feeds[name], value) for name, value in self.deciding.items())
         tests = (*self.conditions.values(), *(size.suits for size in self.sizes))
-        is_same &= not asks_for_probe(feeds) and (CLAMPING in feeds) == (CLAMPING in self.deciding)
+        is_same &= PROBE not in feeds and (CLAMPING in feeds) == (CLAMPING in self.deciding)
         return is_same and all(passes(feeds) for passes in tests)
 
     def with_variables(self, change: Callable[[Variable], Variable]) -> OperatorGraph:

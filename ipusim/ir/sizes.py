@@ -9,10 +9,8 @@ from ipusim.dtypes import Array
 
 # No name in a model starts so.
 _MARK = "\0size "
-#: Among the feeds, this says that all inputs are there. A size that is not is then guessed, and otherwise bounded.
-COMPLETE: Mapping[str, Array] = {_MARK: np.array(True)}
-#: In its place, this asks for a program that only finds the sizes.
-PROBE: Mapping[str, Array] = {_MARK: np.array(False)}
+#: Among the feeds, this asks for a program that only finds the sizes.
+PROBE = f"{_MARK}probe"
 #: Among the feeds, this has the host read where each window of a Slice starts, so that it can be cut short.
 CLAMPING = f"{_MARK}clamping"
 
@@ -22,7 +20,8 @@ class Size(NamedTuple):
     #: How many sizes of that name come before it, as in the trips of a loop.
     number: int
     value: Array = np.zeros(0)
-    is_bound: bool = False
+    #: If the value is only a bound: an input that it follows from, and that was not given.
+    missing: str | None = None
 
     @property
     def key(self) -> str:
@@ -31,15 +30,7 @@ class Size(NamedTuple):
 
     def suits(self, feeds: Mapping[str, Array]) -> bool:
         """A bound is only for feeds that leave the size open. Other values are compared as deciding inputs are."""
-        return not self.is_bound or not (self.key in feeds or is_complete(feeds))
-
-
-def is_complete(feeds: Mapping[str, Array]) -> bool:
-    return _MARK in feeds
-
-
-def asks_for_probe(feeds: Mapping[str, Array]) -> bool:
-    return _MARK in feeds and not feeds[_MARK]
+        return not self.missing or not (self.key in feeds or self.missing in feeds)
 
 
 def without_sizes(feeds: Mapping[str, Array]) -> dict[str, Array]:

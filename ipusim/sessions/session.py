@@ -36,7 +36,7 @@ class BaseSession:
     def __init__(self, source: Source, runner: Runner) -> None:
         self._source, self._runner = source, runner
         self._turns, self._carrier = runner.turns, Carrier(source, runner)
-        self._sizer = Sizer(source, runner, self._carrier)
+        self._sizer = Sizer(runner, self._carrier)
 
     @property
     def inputs(self) -> Mapping[str, Input]:
@@ -179,7 +179,7 @@ def with_zero_states(session: BaseSession, feeds: Mapping[str, Array]) -> dict[s
 
 def takes_bounds(session: BaseSession) -> bool:
     """Whether an estimate without inputs rests on bounds of sizes that depend on data."""
-    return any(size.is_bound for size in session._compiled(None).sizes)
+    return any(size.missing for size in session._compiled(None).sizes)
 
 
 def output_cuts(session: BaseSession, inputs: Mapping[str, ArrayLike]) -> Mapping[str, Cut]:
@@ -202,6 +202,6 @@ def estimate(
 ) -> Profile:
     """The cycles and memory that a run would have, without computing anything or reading the weights.
 
-    Only where a shape depends on data, and all inputs are given, is the model worked out as far as that shape.
+    Only where a shape depends on data, and its inputs are given, is the model worked out as far as that shape.
     """
     return Session(model, dims=dims, gradients=gradients, progress=progress, **options).estimate(inputs)

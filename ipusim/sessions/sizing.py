@@ -8,11 +8,10 @@ import numpy as np
 
 from ipusim.dtypes import Array
 from ipusim.errors import AfterCutError, Error, OtherSizeError, RunError, WindowError
-from ipusim.ir.sizes import CLAMPING, COMPLETE, PROBE
+from ipusim.ir.sizes import CLAMPING, PROBE
 from ipusim.sessions.carrying import Carrier
 from ipusim.sessions.compiler import Compiled
 from ipusim.sessions.runner import Runner
-from ipusim.sessions.sources import Source
 
 R = TypeVar("R")
 Sizes = dict[str, Array]
@@ -23,24 +22,22 @@ _CLAMPED: Sizes = {CLAMPING: np.array(True)}
 class Sizer:
     """A run that meets another size than it was compiled for stops there, and leaves the tiles as it found them."""
 
-    def __init__(self, source: Source, runner: Runner, carrier: Carrier) -> None:
-        self._source, self._runner, self._carrier = source, runner, carrier
+    def __init__(self, runner: Runner, carrier: Carrier) -> None:
+        self._runner, self._carrier = runner, carrier
         #: The feeds of the last program with sizes, and those.
         self._last: tuple[Mapping[str, Array], Sizes] | None = None
 
     def compile(self, feeds: Mapping[str, Array]) -> Compiled:
-        """The program for the sizes that these feeds give or, unless they are all there, for their bounds."""
+        """The program for the sizes that these feeds give or, where an input is missing, for their bounds."""
         return self._noted(self._runner.compile(self.with_sizes(feeds)), feeds)
 
     def with_sizes(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        shaped = self._carrier.with_shapes(feeds)
-        if not all(spec.optional or name in feeds for name, spec in self._source.inputs.items()):
-            return shaped
-        return {**shaped, **COMPLETE, **(self._last[1] if self._last and _are_same(self._last[0], feeds) else {})}
+        known = self._last[1] if self._last and _are_same(self._last[0], feeds) else {}
+        return self._carrier.with_shapes(feeds) | known
 
     def run(self, feeds: Mapping[str, Array], run: Callable[[Compiled], R]) -> R:
         """Calls `run` with programs until one has the right sizes."""
-        shaped = {**self._carrier.with_shapes(feeds), **COMPLETE}
+        shaped = self._carrier.with_shapes(feeds)
         with contextlib.suppress(WindowError):
             return self._run(feeds, shaped, run)
         return self._run(feeds, shaped | _CLAMPED, run)
@@ -75,7 +72,7 @@ class Sizer:
     def _probed(self, feeds: Mapping[str, Array], shaped: dict[str, Array], read: Sizes) -> Sizes:
         """All the sizes, from programs that compute nothing else."""
         while True:
-            probe = self._runner.compile({**shaped, **PROBE, **read})
+            probe = self._runner.compile({**shaped, PROBE: np.array(True), **read})
             try:
                 self._runner.run(probe, self._carrier.as_inputs(probe, feeds))
             except OtherSizeError as error:
@@ -99,7 +96,7 @@ class Sizer:
 
 
 def _sizes_of(compiled: Compiled) -> Sizes:
-    return {size.key: size.value.reshape(-1) for size in compiled.sizes if not size.is_bound}
+    return {size.key: size.value.reshape(-1) for size in compiled.sizes if not size.missing}
 
 
 def _corrected(compiled: Compiled, key: str, value: Array) -> Sizes:

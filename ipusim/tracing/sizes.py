@@ -11,7 +11,7 @@ from ipusim.dtypes import BOOL, Array, is_float
 from ipusim.errors import AfterCutError, Error, MissingInputError
 from ipusim.ir.builder import Builder
 from ipusim.ir.operators import Op, OperatorGraph, Origin
-from ipusim.ir.sizes import CLAMPING, Size, asks_for_probe, is_complete
+from ipusim.ir.sizes import CLAMPING, PROBE, Size
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import MAX_RANK, Variable, View
 from ipusim.ops.primitives.host_read import HostRead, host_read
@@ -81,10 +81,12 @@ class SizeReader:
         """Surrounds the lowering of a model. A probe needs only as much of that as can be done."""
         try:
             yield
+        except MissingInputError:
+            raise
         except Error as error:
-            if not self.sizes or not is_complete(self._feeds):
+            if not self.sizes or any(size.missing for size in self.sizes.values()):
                 raise
-            if not asks_for_probe(self._feeds):
+            if PROBE not in self._feeds:
                 raise AfterCutError(str(error)) from error
 
     def with_sizes(self, graph: OperatorGraph) -> OperatorGraph:
@@ -94,13 +96,14 @@ class SizeReader:
             return isinstance(op.primitive, HostRead) and op.primitive.kernel.key not in self._guessed
 
         graph = replace(graph, sizes=tuple(self.sizes.values()))
-        if asks_for_probe(self._feeds):
+        if PROBE in self._feeds:
             return replace(graph, ops=tuple(op for op in graph.ops if not is_given(op)), is_probe=True)
         return replace(graph, notes=(*graph.notes, *self._notes()))
 
     def _notes(self) -> Iterator[str]:
         sizes = list(self.sizes.values())
-        for pattern in () if is_complete(self._feeds) else self._graph.options["bounds"]:
+        has_bounds = any(size.missing for size in sizes)
+        for pattern in self._graph.options["bounds"] if has_bounds or not sizes else ():
             if not any(matches(size.node, pattern) for size in sizes):
                 names = ", ".join([*dict.fromkeys(size.node for size in sizes)][:_SHOWN]) or "none"
                 raise Error(f"no size that depends on data matches the bound {pattern!r}; the model has: {names}")
@@ -110,24 +113,24 @@ class SizeReader:
                 "costs a round trip to the host, and compiling for a new size is not counted. A real IPU needs padded "
                 "shapes instead."
             )
-        if any(size.is_bound for size in sizes):
-            yield "Those sizes are bounds, as in a padded program. For others give all inputs, or --bound NODE=N."
+        if has_bounds:
+            yield "Those sizes are bounds, as in a padded program. For others give inputs, or --bound NODE=N."
 
     def _found(self, size: Size, view: View, most: int | None) -> Size:
         given = self._feeds.get(size.key)
         if given is not None and (given.size, given.dtype) == (view.size, view.dtype):
             value = given.reshape(view.shape)
             self._guesser.settle(view, value)
-        elif is_complete(self._feeds):
+        elif not (missing := self._guesser.missing_input(view)):
             self._guessed.add(size.key)
             value = self._guesser.guess(view)
         elif (bound := self._bound(size.node, most)) is not None:
             value = np.full(view.shape, size.number < bound if view.dtype == BOOL else bound).astype(view.dtype)
-            return size._replace(value=value, is_bound=True)
+            return size._replace(value=value, missing=missing)
         else:
             what = "for how many trips it holds" if view.dtype == BOOL else "its size"
             raise MissingInputError(
-                f"a shape depends on a value that {size.node} gives; give all inputs, or say {what} "
+                f"a shape depends on a value that {size.node} gives; give the input {missing}, or say {what} "
                 f"with --bound {size.node}=N (in Python, bounds=)"
             )
         self._graph.deciding[size.key] = value.reshape(-1)

@@ -81,9 +81,10 @@ class Tracer(Builder):
             takes_floats = op.primitive.is_elementwise or not any(is_float(v.dtype) for v in varying)
             return not op.primitive.why_not_static and takes_floats and all(map(is_small, varying))
 
+        found = self.ancestors([variable], self._read, lambda op: op.primitive.sources(op) if is_arithmetic(op) else ())
         return all(
             is_arithmetic(each) if isinstance(each, Op) else each in self._read or self._can_read(each)
-            for each in self.ancestors([variable], self._read)
+            for each in found
         )
 
     def fed(self, variable: Variable) -> Array:

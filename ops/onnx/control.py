@@ -18,6 +18,8 @@ MAX_UNROLLED_TRIPS = 10_000
 # So few trips are unrolled in any case, which lets their maps fuse and saves the copies between trips.
 _FEW_TRIPS = 4
 
+_Way = Callable[[], list[Value]]
+
 
 def _scalar(x: Value) -> Tensor:
     if not isinstance(x, Tensor) or x.size != 1:
@@ -25,8 +27,11 @@ def _scalar(x: Value) -> Tensor:
     return x.reshape(())
 
 
-def _either(first: Callable[[], list[Value]], second: Callable[[], list[Value]], node: Node) -> list[Value]:
-    """Lowers one way or, if that fails, the other. Only the work of the way that succeeds is kept."""
+def _either(first: _Way, second: _Way, node: Node, *, may_cut: bool = False) -> list[Value]:
+    """Lowers one way or, if that fails, the other. Only the work of the way that succeeds is kept.
+
+    The host can read no size during the first attempt. With `may_cut`, that way gets a last one in which it can.
+    """
     try:
         with node.expansion.attempt(), node.graph.body() as work:
             results = first()
@@ -38,6 +43,8 @@ def _either(first: Callable[[], list[Value]], second: Callable[[], list[Value]],
         except LimitError:
             raise
         except Error as other:
+            if may_cut and isinstance(error, NotStaticError):
+                return first()
             raise _more_telling(error, other) from None
     node.graph.extend(work)
     return results
@@ -85,8 +92,7 @@ def _loop(node: Node, limit: Tensor | None = None, condition: Tensor | None = No
     )
     if not is_short and not node.is_differentiated:
         return _either(rolled, unrolled, node)
-    # Only the way that is tried last can have the host read sizes.
-    return _either(unrolled, lambda: _either(rolled, unrolled, node), node)
+    return _either(unrolled, rolled, node, may_cut=True)
 
 
 def _rolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, initial: list[Value]) -> list[Value]:

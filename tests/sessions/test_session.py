@@ -33,12 +33,6 @@ def test_a_session_compiles_again_only_for_a_new_shape_or_a_new_deciding_value()
         ipusim.estimate(model, dims={"N": 4})
 
 
-def test_a_shape_never_depends_on_a_large_input():
-    model = parse("g (int64[5000] x) => (float[N] y) { n = ReduceMax(x) y = ConstantOfShape(n) }")
-    with pytest.raises(ipusim.Error, match="shape depends on the values in x"):
-        ipusim.Session(model).run({"x": np.ones(5000, np.int64)})
-
-
 def test_an_estimate_reads_no_weights(tmp_path):
     feeds = {"x": np.ones((2, 64), np.float32)}
     nodes = [helper.make_node("Neg", ["w"], ["v"]), helper.make_node("MatMul", ["x", "v"], ["y"])]

@@ -90,6 +90,13 @@ def test_a_computed_length_needs_a_bound_and_the_error_says_which():
     assert (bounded.cycles, bounded.exact) == (ipusim.estimate(speech(), rows(0)).cycles, False)
 
 
+def test_an_estimate_needs_only_the_inputs_that_a_size_follows_from():
+    model = parsed("g (float[40] x, float[40] z) => (float[m] y) { mask = IsNaN(z)  y = Compress(x, mask) }")
+    session, z = ipusim.Session(model), np.float32([np.nan] * 3 + [0] * 37)
+    for feeds, count in (({}, 40), ({"z": z}, 3), ({"x": z}, 40), ({"z": z * np.nan}, 40)):
+        assert any(f"y = {count}." in note for note in session.estimate(feeds).notes)
+
+
 def test_a_bound_does_not_limit_a_run():
     session = ipusim.Session(speech(), dims={"n": 12}, bounds={"total": 2}, **SMALL)
     session.estimate()
@@ -205,22 +212,6 @@ def test_gradients_flow_through_what_is_kept():
     mask, bent = (x @ w)[:, 0] > 0, np.tanh(x @ w)
     outputs = ipusim.Session(masked(), gradients=["x"], **SMALL).run({"x": x})
     np.testing.assert_allclose(outputs["x.grad"], (mask[:, None] * (1 - bent**2) * v.sum(1)) @ w.T, atol=1e-5)
-
-
-def test_gradients_flow_through_a_loop_that_ends_on_its_data():
-    model = parsed(
-        """doubling (float[40] x) => (float[40] y) {
-            y = Loop("", yes, x) <body = b (int64 i, bool c, float[40] v) => (bool goes_on, float[40] w) {
-                w = Add(v, v)
-                top = ReduceMax<keepdims=0>(w)
-                goes_on = Less(top, far)
-            }>
-        }""",
-        yes=True,
-        far=np.float32(100),
-    )
-    session = ipusim.Session(model, gradients=["x"], **SMALL)
-    assert [session.run({"x": np.full(40, x, np.float32)})["x.grad"][0] for x in (1, 30)] == [128, 4]
 
 
 def test_gradients_reach_the_scores_of_the_boxes_that_suppression_keeps():

@@ -137,10 +137,12 @@ def test_a_state_that_cannot_be_is_a_clear_error(state, message):
         ipusim.estimate(RECURRENT, dims={"batch": 4}, state=state)
 
 
-def test_a_shape_cannot_follow_a_state():
-    model = text_model("g (float[6] x, int64[2] s) => (float[] y, int64[2] t) { y = Reshape(x, s) t = Neg(s) }")
-    with pytest.raises(ipusim.Error, match="a shape depends on the values in s"):
-        ipusim.Session(model, state={"t": "s"}).run({"x": normal(6), "s": [2, 3]})
+def test_a_shape_may_follow_a_state():
+    model = text_model(
+        "g (float[6] x, int64[2] s) => (float[] y, int64[2] t) { y = Reshape(x, s) t = Shape(z) z = Transpose(y) }"
+    )
+    session, x = ipusim.Session(model, state={"t": "s"}), normal(6)
+    assert [session.run({"x": x, **more})["y"].shape for more in ({"s": [2, 3]}, {}, {})] == [(2, 3), (3, 2), (2, 3)]
 
 
 def test_the_flag_works_with_the_check_and_the_numerics(tmp_path, capsys):
