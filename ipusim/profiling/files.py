@@ -66,10 +66,12 @@ def _decoded(kind: Any, value: Any, tiles: int) -> Any:
         return kind(
             **{name: _decoded(hint, value[name], tiles) for name, hint in _hints(kind).items() if name in value}
         )
+    if isinstance(kind, types.UnionType) and value is not None and typing.get_origin(arguments[0]) is tuple:
+        return _decoded(arguments[0], value, tiles)
     if typing.get_origin(kind) is tuple:
         kinds = arguments[:1] * len(value) if arguments[-1] is ... else arguments
         return tuple(_decoded(each, item, tiles) for each, item in zip(kinds, value, strict=True))
-    if not isinstance(value, arguments if isinstance(kind, types.UnionType) else kind):
+    if not (type(None) in arguments if value is None else isinstance(value, kind)):
         raise ValueError(f"{value!r} is not {kind}")
     return value
 
@@ -113,6 +115,7 @@ def _check(profile: Profile) -> None:
         and 0 <= memory.fullest_tile < len(memory.peak_bytes)
         and (memory.fullest_step is None or memory.fullest_step in steps)
         and all(map(is_sound, profile.steps))
+        and all(isinstance(each.options, dict) and 0 <= each.speedup < np.inf for each in profile.suggestions or ())
         and min(dataclasses.astuple(profile.repetition)) >= 0
         and profile.repetition.times < profile.micro_batches
         and all(0 <= span.first_step <= span.stop_step <= len(steps) for span in profile.spans)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -232,6 +233,33 @@ class Memory:
         return self.max_tile_bytes <= self.capacity_bytes
 
 
+@dataclass(frozen=True)
+class Suggestion:
+    """A change with which the program was estimated again, and fits. The figures are those of that estimate."""
+
+    #: The keywords of a session that change, as JSON, and the same as flags of the command line.
+    keywords: str
+    flags: str
+    cycles: int
+    #: 0 if the inputs share no first axis.
+    samples: int
+    latency_cycles: int
+    max_tile_bytes: int
+    total_ipus: int
+    #: Its throughput over that of the profile which holds it.
+    speedup: float
+    #: Whether it computes otherwise, as another precision does.
+    changes_results: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        options: dict[str, Any] = json.loads(self.keywords)
+        return options
+
+    def summary(self) -> dict[str, Any]:
+        return {"options": self.options} | {name: value for name, value in vars(self).items() if name != "keywords"}
+
+
 @dataclass(frozen=True, eq=False)
 class Profile:
     chip: Chip
@@ -253,6 +281,8 @@ class Profile:
     wires: tuple[WireLoad, ...] = ()
     #: With I/O tiles, those of the host's cycles for which compute still stops. Without, it stops for all.
     host_wait_cycles: int | None = None
+    #: The best first. None if nobody asked for a search.
+    suggestions: tuple[Suggestion, ...] | None = None
 
     def __repr__(self) -> str:
         verdict = "fits" if self.memory.fits else "does not fit"
@@ -374,7 +404,7 @@ class Profile:
                 for operator, phases in zip(self.operators, self.operator_cycles(), strict=True)
             ],
             "notes": list(self.notes),
-        }
+        } | ({} if self.suggestions is None else {"suggestions": [each.summary() for each in self.suggestions]})
 
 
 def check_profile(profile: object) -> None:
