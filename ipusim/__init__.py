@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ipusim.targets import Target, load_target
     from ipusim.training.optimizers import LAMB, LARS, SGD, Adam, AdamW
     from ipusim.training.session import StepResult, TrainingSession
+    from ipusim.tuning.api import Tuned, tune
 
 __all__ = [
     "LAMB",
@@ -52,6 +53,7 @@ __all__ = [
     "Target",
     "Tensor",
     "TrainingSession",
+    "Tuned",
     "Vertex",
     "backend",
     "estimate",
@@ -65,6 +67,7 @@ __all__ = [
     "save_report",
     "save_trace",
     "sweep",
+    "tune",
 ]
 
 # Names are imported when first used, so that `ipusim --help` and Ray's actors do not wait for onnx.
@@ -83,6 +86,7 @@ _HOMES = {
     **dict.fromkeys(("Session", "estimate"), "sessions.session"),
     "Plan": "planning.plans",
     "plans": "sessions.plans",
+    **dict.fromkeys(("Tuned", "tune"), "tuning.api"),
     "sweep": "sweeps.running",
     **dict.fromkeys(("Target", "load_target"), "targets"),
     **dict.fromkeys(("SGD", "Adam", "AdamW", "LAMB", "LARS"), "training.optimizers"),

@@ -165,6 +165,12 @@ OPTIONS: dict[str, Option] = {
 }
 
 
+def flag_of(name: str) -> str:
+    option = OPTIONS[name]
+    is_negative = option.kind is SWITCH and option.default is not False
+    return f"--{'no-' * is_negative}{option.singular or name}".replace("_", "-")
+
+
 def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Checks each keyword. None stands for the default, and is left out."""
     if unknown := options.keys() - OPTIONS.keys():

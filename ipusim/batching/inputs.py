@@ -93,6 +93,18 @@ class Batch:
         _, *place = min(found, key=lambda each: (not _names_batch(each[0]), each[2]))
         return {symbol: size for symbol, size, axis in found if [size, axis] == place}
 
+    def symbols(self) -> list[str]:
+        """The symbolic dimensions that hold the samples. An input's first may have no name but its own."""
+        if self.is_fixed or not isinstance(self._dimension, str):
+            return []
+        found = (
+            symbol
+            for name in self._required
+            for axis, symbol in enumerate(self._inputs[name].shape or ())
+            if symbol == self._dimension or _names_batch(symbol) or (axis == self.axis and symbol == f"{name}:{axis}")
+        )
+        return list(dict.fromkeys(map(str, found)))
+
     def axes(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
         """The inputs that say that they hold the batch, each with its axis."""
         if not self.leader or not shapes[self.leader]:

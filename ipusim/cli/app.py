@@ -13,10 +13,11 @@ from ipusim.cli.report import report
 from ipusim.cli.run import run
 from ipusim.cli.sweep import sweep
 from ipusim.cli.train import train
+from ipusim.cli.tune import tune
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
-for _function in (run, estimate, train, generate, plans, report, sweep, ops, targets, examples):
+for _function in (run, estimate, train, generate, plans, report, sweep, tune, ops, targets, examples):
     app.command()(as_command(_function))
 
 

@@ -6,20 +6,15 @@ from typing import Annotated, Any
 
 import typer
 
-from ipusim.options import OPTIONS, Option
+from ipusim.options import OPTIONS, Option, flag_of
 from ipusim.support.kinds import SWITCH, pairs
-
-
-def _flag(name: str, option: Option) -> str:
-    is_negative = option.kind is SWITCH and option.default is not False
-    return f"--{'no-' * is_negative}{option.singular or name}".replace("_", "-")
 
 
 def option_parameters(defaults: Mapping[str, Any] | None = None) -> Iterator[inspect.Parameter]:
     """What typer makes the flags of. A command may have some defaults of its own."""
     for name, option in OPTIONS.items():
         if option.help:
-            kind, flag = option.kind, _flag(name, option)
+            kind, flag = option.kind, flag_of(name)
             shown = typer.Option(flag, metavar=kind.metavar, help=option.help, rich_help_panel=option.panel)
             default = False if kind is SWITCH else None if kind.flag_type == list[str] else option.default
             default = (defaults or {}).get(name, default)
@@ -37,5 +32,5 @@ def _value(name: str, option: Option, given: Any) -> Any:
     if kind is SWITCH:
         return option.default is False if given else option.default
     if kind.entry:
-        return {node: kind.entry.parse(text) for node, text in pairs(_flag(name, option), kind.metavar, given).items()}
+        return {node: kind.entry.parse(text) for node, text in pairs(flag_of(name), kind.metavar, given).items()}
     return given if given is None else kind.parse(given)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ipusim.cli.options import BackendOptions, DecoderOptions, DecoderSizes, ModelOptions
-from ipusim.cli.show_options import ShowNumerics, ShowOps, ShowOptions
+from ipusim.cli.show_options import Advice, ShowNumerics, ShowOps, ShowOptions
 from ipusim.cli.streams import say
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.support.progress import Progress
@@ -47,11 +47,13 @@ def generate(
     estimate: Annotated[bool, _text("--estimate", help="Only size and time the model. It needs no weights.")] = False,
     show_ops: ShowOps = False,
     numerics: ShowNumerics = False,
+    advice: Advice = None,
 ) -> None:
     """Generate text with a language model on simulated tiles, and print its speed and memory.
 
     The files of --report, --profile, --trace and --csv are of decoding. Prefill's have .prefill before the extension.
     """
+    from ipusim.cli.advising import if_wanted
     from ipusim.cli.generated import Streamer, for_prefill, print_texts, show_estimate
     from ipusim.cli.numerics import show_numerics
     from ipusim.cli.opening import opening
@@ -81,11 +83,9 @@ def generate(
             found = session.estimate(prompt_tokens)
             ops = session.operator_graph() if show_ops else []
             fuller = max(found.prefill, found.decode, key=lambda profile: profile.memory.max_tile_bytes)
-            refusal, findings = "", session.numerics(prompts, chat=text.chat) if numerics else None
-            if not fuller.memory.fits and (estimate or not backend.allow_oom):
-                needed = min(prompt_tokens + text.max_new_tokens, context)
-                refusal = why_not(fuller, session.remedies(needed))
-            elif not estimate:
+            findings = session.numerics(prompts, chat=text.chat) if numerics else None
+            is_refused = not fuller.memory.fits and (estimate or not backend.allow_oom)
+            if not estimate and not is_refused:
                 counter = _counter(progress, len(prompts) * text.max_new_tokens)
                 try:
                     results = session.generate(prompts, **vars(text), on_token=streamer or counter)
@@ -97,11 +97,13 @@ def generate(
         streamer.finish(results[0])
     elif not showing.json:
         print_texts(results)
-    show_estimate(found, prompt_tokens, showing, ops, results, findings)
-    if refusal and not estimate:
-        raise DoesNotFitError(refusal)
-    if refusal:
-        say(f"Note: {refusal}")
+    needed = min(prompt_tokens + text.max_new_tokens, context)
+    advise = if_wanted(lambda: session.advice(needed), advice, machine.options, fits=not is_refused)
+    suggestions = show_estimate(found, prompt_tokens, showing, ops, results, findings, advise)
+    if is_refused and not estimate:
+        raise DoesNotFitError(why_not(fuller, suggestions))
+    if is_refused:
+        say(f"Note: {why_not(fuller, suggestions)}")
 
 
 def _lengths(model: str, prompts: Sequence[str], text: TextOptions, sizes: DecoderSizes) -> tuple[int, int]:

@@ -8,14 +8,17 @@ from dataclasses import replace
 from typing import Any
 
 import typer
+from rich.console import Console
 
+from ipusim.cli.advising import Advise, advised, show_advice
 from ipusim.cli.numerics import show_numerics
 from ipusim.cli.show_options import ShowOptions
-from ipusim.cli.showing import save_files, show, show_lines, show_schedule
+from ipusim.cli.showing import save_files, show_lines, show_schedule
 from ipusim.generation.estimate import GenerationEstimate
 from ipusim.generation.session import Generation
 from ipusim.numerics.findings import Numerics
-from ipusim.profiling.advice import setting
+from ipusim.profiling import terminal
+from ipusim.profiling.profile import Suggestion
 from ipusim.profiling.words import counted, metric, printable, size
 
 # What a terminal would obey. Tabs and line ends are part of the text, as are the joiners of many scripts.
@@ -65,37 +68,43 @@ def show_estimate(
     ops: Sequence[str],
     results: Sequence[Generation],
     findings: Numerics | None,
-) -> None:
-    """After generated text there are only the main figures, so that the text stays on the screen."""
-    show_lines(ops, showing)
-    programs = (
-        ("One chunk of prefill", estimate.prefill, for_prefill(showing)),
-        ("One step of decoding", estimate.decode, showing),
-    )
-    for heading, profile, options in programs:
+    advise: Advise | None,
+) -> tuple[Suggestion, ...] | None:
+    """After generated text there are only the main figures, so that the text stays on the screen.
+
+    Returns what `advise` found, which the profile of decoding keeps.
+    """
+    try:
+        show_lines(ops, showing)
         is_summarised = not results and not showing.json
-        if is_summarised or showing.show_schedule:
-            show_lines([heading, "=" * len(heading)], showing)
-        if is_summarised:
-            show(profile, options)
-            typer.echo()
-        else:
-            save_files(profile, options)
-            show_schedule(profile, options)
+        for heading, profile in (("One chunk of prefill", estimate.prefill), ("One step of decoding", estimate.decode)):
+            if is_summarised or showing.show_schedule:
+                show_lines([heading, "=" * len(heading)], showing)
+            show_schedule(profile, showing)
+            if is_summarised:
+                Console().print(terminal.summary(profile), "")
+        if not showing.json:
+            typer.echo("\n".join(_main_figures(estimate, prompt_tokens)))
+            if findings:
+                show_numerics(findings)
+        estimate = replace(estimate, decode=advised(estimate.decode, advise)) if advise else estimate
+    finally:
+        save_files(estimate.prefill, for_prefill(showing))
+        save_files(estimate.decode, showing)
+    summary = estimate.summary()
     if showing.json:
         generated = [{"tokens": each.tokens, "text": each.text} for each in results]
         extras = {"results": generated, "numerics": findings and findings.summary()}
-        typer.echo(json.dumps(estimate.summary() | {key: each for key, each in extras.items() if each}, indent=2))
-    else:
-        typer.echo("\n".join(_main_figures(estimate, prompt_tokens)))
-        if findings:
-            show_numerics(findings)
+        typer.echo(json.dumps(summary | {key: each for key, each in extras.items() if each}, indent=2))
+    elif summary["fits"]:
+        show_advice(estimate.decode)
+    return estimate.decode.suggestions
 
 
 def _main_figures(estimate: GenerationEstimate, prompt_tokens: int) -> list[str]:
     summary, decode = estimate.summary(), estimate.decode
     first, further = (metric(summary[f"time_{name}_token_seconds"], "s") for name in ("to_first", "per"))
-    context, chunks = int(setting(decode, "context")), counted(estimate.chunks, "chunk")
+    context, chunks = int(dict(decode.settings)["context"]), counted(estimate.chunks, "chunk")
     fullest_bytes = max(estimate.prefill.memory.max_tile_bytes, decode.memory.max_tile_bytes)
     verdict = f"{'fits' if summary['fits'] else 'DOES NOT FIT'} on {counted(summary['total_ipus'], 'chip')}"
     return [

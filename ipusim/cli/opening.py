@@ -2,18 +2,17 @@
 
 import contextlib
 import dataclasses
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ipusim.cli.options import BackendOptions, ModelOptions
-from ipusim.cli.progress_bar import progress_bar
+from ipusim.cli.progress_bar import working
 from ipusim.dtypes import Array
-from ipusim.errors import DoesNotFitError, Error
+from ipusim.errors import Error
 from ipusim.frontend.tensor_files import read_array, read_arrays
-from ipusim.profiling.fit import why_not
-from ipusim.sessions.session import Session, takes_bounds
+from ipusim.profiling.profile import Profile
+from ipusim.sessions.session import Session, has_cuts
 from ipusim.support.kinds import number_or_text, pairs
 from ipusim.support.progress import Progress
 from ipusim.support.user_code import users_file
@@ -29,15 +28,12 @@ def model_keywords(model: ModelOptions) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def opening(options: ModelOptions, backend: BackendOptions | None = None) -> Iterator[tuple[dict[str, Any], Progress]]:
-    """Gives the keywords that every kind of session takes.
-
-    Inside the block a progress bar shows, and what the user's own Python prints goes to standard error.
-    """
+    """Gives the keywords that every kind of session takes, for a block of `working`."""
     keywords = model_keywords(options) | (dataclasses.asdict(backend) if backend else {})
     keywords["target"] = load_target(
         keywords["target"], tiles=keywords.pop("tiles"), overrides=keywords.pop("overrides")
     )
-    with progress_bar() as progress, contextlib.redirect_stdout(sys.stderr):
+    with working() as progress:
         progress("Reading the model", 0, 0)
         load_plugins(options.plugin)
         yield keywords | {"progress": progress}, progress
@@ -60,14 +56,13 @@ def load_plugins(paths: list[str] | None) -> None:
             pass
 
 
-def check_fit(session: Session) -> None:
-    """Refuses a model before its inputs are made: those of one that is far too large would not fit the host either."""
+def misfit(session: Session, inputs: Mapping[str, Array] | None) -> Profile | None:
+    """The profile of a model that is sure not to fit. Random inputs for one far too large would not fit the host."""
     try:
-        profile = session.estimate()
+        profile = session.estimate(inputs)
     except Error:  # A shape may depend on an input's value. Any other fault shows again in the run.
-        return
-    if not profile.memory.fits and not takes_bounds(session):
-        raise DoesNotFitError(why_not(profile, session.remedies()))
+        return None
+    return None if profile.memory.fits or has_cuts(session, inputs) else profile
 
 
 def given_inputs(options: ModelOptions) -> dict[str, Array] | None:

@@ -20,6 +20,9 @@ Gradients = Annotated[
 Plugins = Annotated[
     list[str] | None, _model(metavar="F.py", help="Run this file first, so that it can add operators. Repeatable.")
 ]
+Address = Annotated[
+    str | None, _backend(metavar="HOST:PORT", help="Join this Ray cluster instead of starting a private one.")
+]
 Settings = Annotated[
     list[str] | None, _machine(metavar="KEY=VALUE", help="Change one value of the target. Repeatable.")
 ]
@@ -83,10 +86,19 @@ class BackendOptions:
     actors: Annotated[
         int | None, _backend(metavar="N", help="How many Ray actors.", show_default="2, or one a node")
     ] = None
-    address: Annotated[
-        str | None, _backend(metavar="HOST:PORT", help="Join this Ray cluster instead of starting a private one.")
-    ] = None
+    address: Address = None
     threads: Annotated[
         int | None, _backend(metavar="N", help="Threads of the local backend.", show_default="cores, up to 16")
     ] = None
     allow_oom: Annotated[bool, _backend("--allow-oom", help="Run although a tile is over its memory.")] = False
+
+
+@dataclass(frozen=True)
+class PoolOptions:
+    """For commands that make many estimates."""
+
+    backend: Annotated[str, _backend(metavar="local|ray", help="Estimate here, or in parallel.")] = "local"
+    actors: Annotated[
+        int | None, _backend(metavar="N", help="How many Ray actors.", show_default="one a core, at most 8")
+    ] = None
+    address: Address = None

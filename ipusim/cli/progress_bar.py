@@ -13,6 +13,9 @@ from ipusim.support.progress import Progress, silent
 # Work that ends sooner would only make the bar flicker.
 _DELAY_SECONDS = 0.5
 
+# A session outlives the bar that it was opened with, and may go on working under a later one.
+_bars: list[rich.progress.Progress] = []
+
 
 class _DelayedBar(rich.progress.Progress):
     def __init__(self, console: Console) -> None:
@@ -33,12 +36,24 @@ def progress_bar() -> Iterator[Progress]:
         yield silent
         return
     with _DelayedBar(console) as bar:
+        _bars.append(bar)
+        try:
+            yield _report
+        finally:
+            _bars.remove(bar)
 
-        def report(task: str, done: int, total: int) -> None:
-            if [(shown.description, shown.total or 0) for shown in bar.tasks] != [(task, total)]:
-                for finished in bar.task_ids:
-                    bar.remove_task(finished)
-                bar.add_task(task, total=total or None)
-            bar.update(bar.task_ids[0], completed=done)
 
-        yield report
+@contextlib.contextmanager
+def working() -> Iterator[Progress]:
+    """Inside the block a progress bar shows, and what the user's own Python prints goes to standard error."""
+    with progress_bar() as progress, contextlib.redirect_stdout(sys.stderr):
+        yield progress
+
+
+def _report(task: str, done: int, total: int) -> None:
+    for bar in _bars[-1:]:
+        if [(shown.description, shown.total or 0) for shown in bar.tasks] != [(task, total)]:
+            for finished in bar.task_ids:
+                bar.remove_task(finished)
+            bar.add_task(task, total=total or None)
+        bar.update(bar.task_ids[0], completed=done)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ipusim.cli.options import BackendOptions, Gradients, ModelOptions, result_option
-from ipusim.cli.show_options import ShowNumerics, ShowOps, ShowOptions
+from ipusim.cli.show_options import Advice, ShowNumerics, ShowOps, ShowOptions
 from ipusim.cli.streams import say
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.support.files import check_writable
@@ -24,6 +24,7 @@ def run(
     outputs: Annotated[str | None, result_option(metavar="F.npz", help="Save the outputs.")] = None,
     tensor: Annotated[list[str] | None, result_option(metavar="NAME", help=_TENSOR_HELP)] = None,
     numerics: ShowNumerics = False,
+    advice: Advice = None,
     check: Annotated[bool, result_option("--check", help="Compare the outputs with onnxruntime's.")] = False,
     rtol: Annotated[float | None, result_option(metavar="X", help=_RTOL_HELP, show_default="by precision")] = None,
     atol: Annotated[float | None, result_option(metavar="X", help=_ATOL_HELP, show_default="by precision")] = None,
@@ -32,12 +33,14 @@ def run(
 
     With no inputs given, it runs on seeded random ones.
     """
+    from ipusim.cli.advising import if_wanted
     from ipusim.cli.check import Tolerance, check_outputs
     from ipusim.cli.numerics import show_numerics
-    from ipusim.cli.opening import check_fit, given_inputs, opening
+    from ipusim.cli.opening import given_inputs, misfit, opening
     from ipusim.cli.showing import show
     from ipusim.cli.sparing import check_spared
     from ipusim.frontend.tensor_files import write_arrays
+    from ipusim.profiling.fit import why_not
     from ipusim.sessions.session import Session, output_cuts, with_zero_states
 
     tolerance = Tolerance(str(model.options["precision"]), rtol, atol)
@@ -46,14 +49,15 @@ def run(
     if outputs is not None:
         check_writable(outputs)
     check_spared({"--outputs": outputs, **showing.files()}, model)
-    given, ops = given_inputs(model), []
+    given, ops, refused = given_inputs(model), [], None
     try:
         with (
             opening(model, backend) as (keywords, progress),
             Session(model.model, gradients=grad or (), tensors=tensor or (), **keywords) as session,
         ):
-            if given is None and not backend.allow_oom and not tensor:
-                check_fit(session)
+            if not backend.allow_oom and not tensor and (refused := misfit(session, given)):
+                ops = session.operator_graph(given) if show_ops else []
+                raise DoesNotFitError
             inputs = session.random_inputs() if given is None else given
             if inputs and given is None:
                 say(f"No inputs were given, so they are random (seed {model.options['seed']}).")
@@ -77,9 +81,13 @@ def run(
                     output_cuts(session, inputs),
                 )
     except DoesNotFitError:
-        show(session.profile, showing, ops=ops)
+        advise = if_wanted(lambda: session.advice(given), advice, model.options, fits=False) if refused else None
+        profile = show(session.profile, showing, ops=ops, advise=advise)
+        if refused:
+            raise DoesNotFitError(why_not(profile, profile.suggestions)) from None
         raise
-    show(session.profile, showing, results, {"numerics": findings.summary()} if findings else None, ops)
+    advise = if_wanted(lambda: session.advice(inputs), advice, model.options, fits=True)
+    show(session.profile, showing, results, {"numerics": findings.summary()} if findings else None, ops, advise)
     if findings and not showing.json:
         show_numerics(findings)
     if verdict:

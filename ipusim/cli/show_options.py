@@ -9,6 +9,11 @@ from ipusim.support.files import check_writable
 #: For the commands that compile. A saved profile holds no ops.
 _NUMERICS_HELP = "Find the first node that overflows or makes a NaN, and rank nodes by their error against float32."
 ShowNumerics = Annotated[bool, result_option("--numerics", help=_NUMERICS_HELP)]
+_ADVICE_HELP = "After the summary, try changes with which the model fits or is faster."
+Advice = Annotated[
+    bool | None,
+    result_option("--advice/--no-advice", help=_ADVICE_HELP, show_default="if it does not fit, or saves memory"),
+]
 ShowOps = Annotated[bool, result_option("--show-ops", help="Print the operator graph after the passes.")]
 
 

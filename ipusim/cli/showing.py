@@ -7,6 +7,7 @@ import numpy as np
 import typer
 from rich.console import Console, RenderableType
 
+from ipusim.cli.advising import Advise, advised, show_advice
 from ipusim.cli.show_options import ShowOptions
 from ipusim.dtypes import Array, is_float
 from ipusim.profiling import terminal
@@ -28,15 +29,25 @@ def show(
     outputs: Mapping[str, Array] | None = None,
     extras: Mapping[str, object] | None = None,
     ops: Sequence[str] = (),
-) -> None:
-    """`extras` are further keys of the JSON, and `ops` are the lines of the operator graph."""
-    save_files(profile, options)
-    show_lines(ops, options)
-    show_schedule(profile, options)
+    advise: Advise | None = None,
+) -> Profile:
+    """`extras` are further keys of the JSON, and `ops` are the lines of the operator graph.
+
+    Returns the profile with what `advise` found.
+    """
+    try:
+        show_lines(ops, options)
+        show_schedule(profile, options)
+        if not options.json:
+            Console().print(terminal.summary(profile, None if outputs is None else _outputs_table(outputs)))
+        profile = advised(profile, advise) if advise else profile
+    finally:  # Neither a closed pipe nor Ctrl-C in the search loses the files.
+        save_files(profile, options)
     if options.json:
         typer.echo(json.dumps({**profile.summary(), **(extras or {})}, indent=2))
-    else:
-        Console().print(terminal.summary(profile, None if outputs is None else _outputs_table(outputs)))
+    elif advise and profile.memory.fits:
+        show_advice(profile)
+    return profile
 
 
 def show_lines(lines: Sequence[str], options: ShowOptions) -> None:

@@ -1,6 +1,5 @@
 """`ipusim sweep`."""
 
-import contextlib
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 
 import typer
 
-from ipusim.cli.options import DecoderSizes, Gradients, ModelOptions, result_option
+from ipusim.cli.options import DecoderSizes, Gradients, ModelOptions, PoolOptions, result_option
 from ipusim.errors import Error
 from ipusim.support.files import check_apart, check_writable
 from ipusim.support.kinds import pairs
@@ -45,19 +44,14 @@ class SweepOptions:
     generate: Annotated[bool, _sweep("--generate", help="Estimate generation, with a MODEL that `generate` takes.")] = (
         False
     )
-    backend: Annotated[str, _sweep(metavar="local|ray", help="Estimate the points here, or in parallel.")] = "local"
-    actors: Annotated[
-        int | None, _sweep(metavar="N", help="How many Ray actors.", show_default="one a core, at most 8")
-    ] = None
-    address: Annotated[
-        str | None, _sweep(metavar="HOST:PORT", help="Join this Ray cluster instead of starting a private one.")
-    ] = None
     json: Annotated[bool, result_option("--json", help="Print the rows as JSON, alone on standard output.")] = False
     csv: Annotated[str | None, result_option(metavar="F.csv", help="Save the rows.")] = None
     report: Annotated[str | None, result_option(metavar="F.html", help="Write a page with charts.")] = None
 
 
-def sweep(model: SweptModel, options: SweepOptions, sizes: DecoderSizes, grad: Gradients = None) -> None:
+def sweep(
+    model: SweptModel, options: SweepOptions, sizes: DecoderSizes, pool: PoolOptions, grad: Gradients = None
+) -> None:
     """Estimate a model over a grid of options, dimensions or values of the target.
 
     For example: ipusim sweep example:mlp --vary batch=1:256:x4 --vary precision=float32,float16
@@ -79,7 +73,7 @@ def sweep(model: SweptModel, options: SweepOptions, sizes: DecoderSizes, grad: G
     for path in written.values():
         if path is not None:
             check_writable(path)
-    rows = _rows(model, grid, options, sizes, grad or [])
+    rows = _rows(model, grid, options, sizes, pool, grad or [])
     if options.csv is not None:
         save_table(list(rows[0]), [list(row.values()) for row in rows], options.csv)
     if options.report is not None:
@@ -97,10 +91,11 @@ def _rows(
     grid: dict[str, list[object]],
     options: SweepOptions,
     sizes: DecoderSizes,
+    pool: PoolOptions,
     gradients: Sequence[str],
 ) -> list[dict[str, Any]]:
     from ipusim.cli.opening import given_inputs, load_plugins, model_keywords
-    from ipusim.cli.progress_bar import progress_bar
+    from ipusim.cli.progress_bar import working
     from ipusim.sweeps import running
     from ipusim.training.optimizers import optimizer_named
 
@@ -109,12 +104,10 @@ def _rows(
         "optimizer": None if options.optimizer is None else optimizer_named(options.optimizer)(),
         "loss": options.loss,
         "generate": asdict(sizes) if options.generate else None,
-        "backend": options.backend,
-        "actors": options.actors,
-        "address": options.address,
+        **asdict(pool),
     }
     inputs = given_inputs(model)
-    with progress_bar() as progress, contextlib.redirect_stdout(sys.stderr):
+    with working() as progress:
         progress("Reading the model", 0, 0)
         load_plugins(model.plugin)
         return running.sweep(model.model, grid, inputs, gradients=gradients, progress=progress, **keywords)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ipusim.cli.options import BackendOptions, ModelOptions, result_option
-from ipusim.cli.show_options import ShowOps, ShowOptions
+from ipusim.cli.show_options import Advice, ShowOps, ShowOptions
 
 _data = partial(typer.Option, rich_help_panel="Data set")
 _method = partial(typer.Option, rich_help_panel="Training")
@@ -74,6 +74,7 @@ def train(
         bool, result_option("--estimate", help="Only print a step's cycles and memory. Needs no data.")
     ] = False,
     show_ops: ShowOps = False,
+    advice: Advice = None,
 ) -> None:
     """Train an ONNX model on simulated tiles, and print the loss and a step's cycles and memory.
 
@@ -81,4 +82,6 @@ def train(
     """
     from ipusim.cli.training_loop import run_training
 
-    run_training(model, data, method, backend, showing, saving, only_estimate=estimate, show_ops=show_ops)
+    run_training(
+        model, data, method, backend, showing, saving, only_estimate=estimate, show_ops=show_ops, advice=advice
+    )

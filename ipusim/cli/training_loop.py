@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ipusim.cli.advising import if_wanted
 from ipusim.cli.batches import Batches
 from ipusim.cli.opening import given_inputs, opening
 from ipusim.cli.options import BackendOptions, ModelOptions
@@ -22,7 +23,8 @@ from ipusim.dtypes import Array
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.tensor_files import read_arrays
 from ipusim.profiling.fit import why_not
-from ipusim.profiling.profile import Profile
+from ipusim.profiling.profile import Profile, Suggestion
+from ipusim.search.flags import flags_of
 from ipusim.support.files import check_apart, check_writable
 from ipusim.support.progress import Progress
 from ipusim.training.optimizers import Optimizer, optimizer_named
@@ -43,6 +45,7 @@ def run_training(
     *,
     only_estimate: bool,
     show_ops: bool,
+    advice: bool | None,
 ) -> None:
     _check_options(model, data, showing, saving, only_estimate=only_estimate)
     save, checkpoint = saving.save, saving.checkpoint
@@ -50,7 +53,7 @@ def run_training(
     arrays = None if data.data is None else read_arrays(data.data)
     labels = None if method.loss == "output" else data.labels
     results: list[StepResult] = []
-    misfit, ops, stop = None, [], Stop()
+    ops, stop = [], Stop()
     try:
         with opening(model, backend) as (shared, progress):
             shared["progress"] = partial(_within_step, stop, results, progress)
@@ -65,11 +68,8 @@ def run_training(
                     sample_dims = {size for size in leading if isinstance(size, str) and size not in shared["dims"]}
                 profile = session.estimate(first)
                 ops = session.operator_graph(first) if show_ops else []
-                if not profile.memory.fits and (only_estimate or not backend.allow_oom):
-                    misfit = why_not(profile, session.remedies(first), sample_dims)
-                if not only_estimate:
-                    if misfit:
-                        raise DoesNotFitError(misfit)
+                is_refused = not profile.memory.fits and (only_estimate or not backend.allow_oom)
+                if not only_estimate and not is_refused:
                     steps, checkpoints = data.steps or (data.epochs or 1) * batches.per_epoch, None
                     if checkpoint is not None:
                         checkpoints = Checkpoints(
@@ -89,9 +89,28 @@ def run_training(
     except DoesNotFitError:
         show(session.profile, showing, ops=ops)
         raise
-    show(profile, showing, extras={} if only_estimate else {"training": _record(results)}, ops=ops)
-    if misfit:
-        say(f"Note: {misfit}")
+    advise = if_wanted(
+        lambda: _for_data(session.advice(first), sample_dims), advice, model.options, fits=not is_refused
+    )
+    extras = {} if only_estimate or is_refused else {"training": _record(results)}
+    profile = show(profile, showing, extras=extras, ops=ops, advise=advise)
+    if is_refused and not only_estimate:
+        raise DoesNotFitError(why_not(profile, profile.suggestions))
+    if is_refused:
+        say(f"Note: {why_not(profile, profile.suggestions)}")
+
+
+def _for_data(suggestions: Iterable[Suggestion], sample_dims: Collection[str]) -> tuple[Suggestion, ...]:
+    """With a data set, `--batch-size` sets the dimensions that count its samples."""
+
+    def reworded(each: Suggestion) -> Suggestion:
+        dims = each.options.get("dims", {})
+        if not dims or not dims.keys() <= {*sample_dims}:
+            return each
+        flags = each.flags.replace(flags_of({"dims": dims}), flags_of({"batch_size": max(dims.values())}))
+        return dataclasses.replace(each, flags=flags)
+
+    return tuple(map(reworded, suggestions))
 
 
 def _check_options(

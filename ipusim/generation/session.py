@@ -1,7 +1,7 @@
 """The session that generates text."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, Unpack
 
@@ -14,7 +14,6 @@ from ipusim.frontend.language import TOKENS
 from ipusim.generation.estimate import GenerationEstimate, stored_bytes
 from ipusim.generation.opening import open_language_model
 from ipusim.generation.programs import Programs, padded, step_feeds
-from ipusim.generation.remedies import decoder_remedies
 from ipusim.generation.sampling import Sampling
 from ipusim.generation.text import Text
 from ipusim.ir.printer import graph_lines
@@ -23,11 +22,14 @@ from ipusim.layout.memo import compiling
 from ipusim.numerics.diagnosis import diagnose
 from ipusim.numerics.findings import Numerics
 from ipusim.options import Options, all_options, check_not_for_training, chip_of, given_options
-from ipusim.profiling.fit import Remedy, why_not
-from ipusim.profiling.profile import Profile
+from ipusim.profiling.fit import why_not
+from ipusim.profiling.profile import Profile, Suggestion
 from ipusim.profiling.words import printable
 from ipusim.runtime.home import Home
-from ipusim.sessions.compiler import Compiled
+from ipusim.search.advice import Subject, suggestions
+from ipusim.search.space import BATCH, Point
+from ipusim.search.trial import Trial, attempt
+from ipusim.sessions.compiler import Compiled, trial_of
 from ipusim.sessions.turns import in_turn
 from ipusim.support.arguments import check_types
 from ipusim.support.kinds import is_whole, whole
@@ -84,6 +86,7 @@ class GenerationSession:
             raise Error(f"a batch of {batch_size} cannot be cut into {parts} parts, for the micro-batches and replicas")
         self._path, self._context, self._batch = model, int(context), int(batch_size)
         self._model = open_language_model(model, self._context)
+        self._given_chunk = chunk_tokens
         if chunk_tokens is None:
             is_large = self._model.parameters * FLOAT16.itemsize > chip_of(self._options).memory_bytes / 2
             chunk_tokens = _SHORT_CHUNK if is_large and "weights" not in self._options["offload"] else _CHUNK
@@ -103,19 +106,26 @@ class GenerationSession:
         return GenerationEstimate(*profiles, chunks, model.parameters, *sizes_bytes)
 
     @in_turn
-    def remedies(self, prompt_tokens: int = 1) -> tuple[Remedy, ...]:
-        """If the model does not fit: changes of keywords with which it was estimated again, and does."""
+    def advice(self, prompt_tokens: int = 1) -> tuple[Suggestion, ...]:
+        """Changes with which both programs fit or, if they do, decoding is faster. The figures are decoding's."""
         whole(1, self._context).check("prompt_tokens, which must fit the context,", prompt_tokens)
-        if (misfit := self._programs.fuller).profile.memory.fits:
-            return ()
-        own = {**self._options, "ipus": misfit.graph.deployment.chips}
-        own |= {"context": self._context, "batch_size": self._batch, "chunk_tokens": self._chunk}
+        first = decoder_trial(self)
 
-        def estimate(changes: Mapping[str, Any]) -> Compiled:
-            keywords: dict[str, Any] = {**own, **changes}
-            return GenerationSession(self._path, progress=self._progress, **keywords)._programs.fuller
+        def estimate(point: Point) -> Trial:
+            keywords = {"batch_size" if name == BATCH else name: value for name, value in point.items()}
+            return attempt(
+                point, lambda: decoder_trial(GenerationSession(self._path, progress=self._progress, **keywords)).figures
+            )
 
-        return decoder_remedies(estimate, misfit, self._batch, self._context, prompt_tokens)
+        settled = {"ipus": first.point["ipus"]} if self._options["ipus"] == "auto" else {}
+        with compiling():
+            return suggestions(
+                Subject(first, estimate, lambda size: {"batch_size": size}, True, settled, prompt_tokens)
+            )
+
+    def remedies(self, prompt_tokens: int = 1) -> tuple[Suggestion, ...]:
+        """The `advice` for a model that does not fit, and otherwise nothing."""
+        return () if self.estimate(prompt_tokens).summary()["fits"] else self.advice(prompt_tokens)
 
     @in_turn
     def operator_graph(self) -> list[str]:
@@ -243,3 +253,12 @@ class GenerationSession:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def decoder_trial(session: GenerationSession) -> Trial:
+    """Its point has the session's keywords."""
+    programs = session._programs
+    fuller = programs.fuller
+    trial = trial_of(programs.decode, session._batch, fuller)
+    sizes = {"context": session._context, "chunk_tokens": session._given_chunk, BATCH: session._batch}
+    return replace(trial, point={**session._options, "ipus": trial.point["ipus"], **sizes})

@@ -12,6 +12,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _clears: list[Callable[[], None]] = []
+# An item for each block that is open, in any thread. Lists change atomically.
+_open: list[None] = []
 
 
 def memo(function: Callable[P, R], size: int = 2048) -> Callable[P, R]:
@@ -22,10 +24,12 @@ def memo(function: Callable[P, R], size: int = 2048) -> Callable[P, R]:
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    """Frees every cached table when the block ends."""
+    """Frees every cached table when the outermost such block ends. So the estimates of a search share their plans."""
+    _open.append(None)
     try:
         with seldom_collecting(), host_memory():
             yield
     finally:
-        for clear in _clears:
+        _open.pop()
+        for clear in () if _open else _clears:
             clear()

@@ -1,4 +1,4 @@
-"""What costs a profile most, and what to change. docs/reports.md defines what each finding has at stake."""
+"""What costs a profile most. docs/reports.md defines what each finding has at stake."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.profiling.advice import batch, half, has_gradients, is_decoder, setting, suggest
 from ipusim.profiling.chips import chip_loads, name_tile
 from ipusim.profiling.fit import peak_moment
 from ipusim.profiling.profile import Profile, Step
@@ -18,7 +17,6 @@ _MIN_ARITHMETIC_SHARE = 0.25
 _MIN_HOST_SHARE = 0.5
 _MIN_SLOW_SHARE = 0.15
 _MAX_SLOW_RATE = 0.1  # Of the peak.
-_MAX_FIXED_SHARE = 0.8  # Of exchange cycles. Beyond it, fewer bytes hardly help.
 _MIN_IMBALANCE = 1.25  # The slowest tile's cycles over the mean.
 _OPERATORS_NAMED = 4
 _TENSORS_NAMED = 3
@@ -31,7 +29,6 @@ class Finding:
     kind: str
     title: str
     evidence: str
-    advice: str
     cycles: int = 0
     size_bytes: int = 0
     #: Positions in `Profile.operators`, worst first.
@@ -72,12 +69,8 @@ def _exchange_bound(profile: Profile) -> Iterator[Finding]:
         fixed = bound.total() - sum(moving[row] for row in bound)
     if fixed > 0:
         evidence += f" Of that time, {share(fixed, bound.total())} is the fixed cost of starting exchanges."
-    advice = suggest(
-        f"{batch(profile, 'larger')}, which does more work for each exchange",
-        half(profile, "which halves the bytes") * (fixed < _MAX_FIXED_SHARE * bound.total()),
-    )
     title = f"Exchange takes longer than compute in {counted(len(bound), 'operator')}"
-    yield _blaming(bound, "exchange-bound", title, evidence, advice)
+    yield _blaming(bound, "exchange-bound", title, evidence)
 
 
 def _is_on_chip(step: Step) -> bool:
@@ -100,10 +93,6 @@ def _idle_tiles(profile: Profile) -> Iterator[Finding]:
         "idle-tiles",
         f"Most tiles are idle during {counted(len(losses), 'operator')}",
         f"They have steps that give work to fewer than half of the {profile.chip.tiles:,} tiles.",
-        suggest(
-            f"{batch(profile, 'larger')}, which gives the idle tiles work",
-            "--tiles N, to see whether a smaller part of the chip does as well",
-        ),
     )
 
 
@@ -113,14 +102,12 @@ def _unbalanced_tiles(profile: Profile) -> Iterator[Finding]:
         return slowest - mean if slowest > _MIN_IMBALANCE * mean else 0
 
     losses = _by_operator(profile, lost)
-    flags = "--batch-size N, --context N" if is_decoder(profile) else "--dim NAME=N"
     yield _blaming(
         losses,
         "unbalanced-tiles",
         f"Work is spread unevenly in {counted(len(losses), 'operator')}",
         f"They have steps in which one tile computes over {_MIN_IMBALANCE} times as long as the average busy tile, "
         "and all the others wait for it.",
-        suggest(f"sizes that divide evenly among the tiles ({flags})", "another tile count (--tiles N)"),
     )
 
 
@@ -130,7 +117,6 @@ def _sync(profile: Profile) -> Iterator[Finding]:
         "sync",
         f"Tiles stop to synchronise {counted(sum(step.trips - step.hidden_trips for step in syncs), 'time')}",
         "All tiles meet before each exchange, which takes the same time however small the step is.",
-        suggest(f"{batch(profile, 'larger')}, which shares that time among more samples"),
         sum(step.cycles.sync for step in syncs),
     )
 
@@ -140,18 +126,11 @@ def _arithmetic(profile: Profile) -> Iterator[Finding]:
         return
     least = _by_operator(profile, lambda step: min(step.flops / peak, step.trip_cycles.compute))
     if least.total() >= _MIN_ARITHMETIC_SHARE * profile.cycles.total:
-        faster = half(profile, "in which the matrix units are faster")
-        half_partials = setting(profile, "partials") == "float16"
-        check = "the text stays as good" if is_decoder(profile) else "--check still passes"
         yield _blaming(
             least,
             "arithmetic",
             "The arithmetic itself is a large part of the time",
             "It would take this long even at the chip's peak rate, so no better layout can remove it.",
-            suggest(
-                faster or ("" if half_partials else f"--partials float16, if {check}"),
-                "more chips (--replicas N)",
-            ),
         )
 
 
@@ -171,10 +150,6 @@ def _slow_type(profile: Profile) -> Iterator[Finding]:
                 "slow-type",
                 f"{name} computes for long, at under {_MAX_SLOW_RATE:.0%} of the peak rate",
                 "Only large products fill a tile's matrix unit. Other work goes a few numbers at a time.",
-                suggest(
-                    f"{batch(profile, 'larger')}, if that work does not grow with it",
-                    half(profile, "in which most functions are faster"),
-                ),
             )
 
 
@@ -184,17 +159,8 @@ def _host(profile: Profile) -> Iterator[Finding]:
             "host",
             "Moving inputs and outputs to and from the host takes long",
             "The host's transfers are not in the total. They add this much, unless they overlap another run.",
-            suggest(
-                "smaller or fewer inputs and outputs" * (not is_decoder(profile)),
-                _io_tiles(profile),
-                "--set host.bytes_per_second=X, if your host is faster",
-            ),
             cycles,
         )
-
-
-def _io_tiles(profile: Profile) -> str:
-    return "" if profile.chip.io_tiles else "--io-tiles N, which lets transfers overlap compute"
 
 
 def _offchip(profile: Profile) -> Iterator[Finding]:
@@ -203,30 +169,15 @@ def _offchip(profile: Profile) -> Iterator[Finding]:
         "offchip-bound",
         "The run waits for off-chip memory",
         "It is much slower than the tiles' own memory, and no other work hides these transfers.",
-        suggest(
-            f"{batch(profile, 'larger')}, which does more work for each transfer",
-            _io_tiles(profile),
-            half(profile, "which halves the bytes"),
-            "more chips, each with a channel of its own (--tensor-parallel N)",
-        ),
     )
 
 
 def _links(profile: Profile) -> Iterator[Finding]:
-    between_replicas = any(
-        step.link_bytes and len(step.chips) == 1 and step.group != "tensor_parallel" for step in profile.steps
-    )
     yield _blaming(
         _by_operator(profile, lambda step: step.trip_cycles.total if step.link_bytes else 0),
         "link-bound",
         "The run waits for the links between chips",
         "Links are much slower than the exchange within a chip, and no other work hides these copies.",
-        suggest(
-            "cutting the model where its tensors are small (--pin NODE=CHIP)" * (profile.chip.shown_ipus > 1),
-            f"{batch(profile, 'larger')}, as replicas share their gradients once for each update" * between_replicas,
-            "a smaller --tensor-parallel N, with more --ipus" * (profile.chip.tensor_parallel > 1),
-            half(profile, "which halves the bytes"),
-        ),
     )
 
 
@@ -241,7 +192,6 @@ def _chips(profile: Profile) -> Iterator[Finding]:
             f"Chip {busy.index(most)} has more than its share of the work",
             f"It is busy for {most:,} cycles and chip {busy.index(least)} for {least:,}. "
             "A pipeline goes at the pace of its slowest chip.",
-            suggest("moving layers to a neighbour (--pin NODE=CHIP)", "another number of chips (--ipus N)"),
             most - sum(busy) // len(busy),
         )
     yield Finding(
@@ -249,7 +199,6 @@ def _chips(profile: Profile) -> Iterator[Finding]:
         "Chips wait for each other",
         f"The batch passes through in {counted(profile.micro_batches, 'part')}. "
         "Even the busiest chip stands idle while the pipeline fills and drains.",
-        suggest("more micro-batches (--micro-batches N), with a batch that is as many times larger"),
         profile.cycles.total - most,
     )
 
@@ -260,26 +209,11 @@ def _memory(profile: Profile) -> Finding:
     largest = ", ".join(f"{item.name} ({size(item.size_bytes)})" for item in memory.fullest_tensors[:_TENSORS_NAMED])
     evidence = f"It peaks {peak_moment(profile)}." + f" The largest things on it then are {largest}." * bool(largest)
     operators = () if memory.fullest_step is None else (profile.steps[memory.fullest_step].operator,)
-    held = Counter[str]()
-    for item in memory.fullest_tensors:
-        held[item.kind] += item.size_bytes
     if memory.fits:
         title = f"The fullest tile, {tile}, needs {size(needed)} of its {size(capacity)}"
-        advice = f"Nothing needs to change: it has {size(capacity - needed)} to spare."
-        return Finding("memory", title, evidence, advice, size_bytes=needed, operators=operators)
-    excess, can_offload = needed - capacity, profile.chip.offchip_bytes > 0 and not any(memory.offchip_bytes)
-    advice = suggest(
-        batch(profile, "smaller")
-        * (held["temporary"] + held["input"] + held["exchange"] > excess and profile.samples != 1),
-        "a shorter context (--context N)" * is_decoder(profile),
-        half(profile, "which halves the tensors"),
-        "a lower --memory-proportion, which shrinks the buffers of products" * (held["exchange"] > excess),
-        "--recompute" * (has_gradients(profile) and held["temporary"] > excess and not setting(profile, "recompute")),
-        "--offload weights" * (can_offload and held["resident"] > excess),
-        "more chips (--ipus auto)",
-    )
+        return Finding("memory", title, evidence, size_bytes=needed, operators=operators)
     title = f"The model does not fit: {tile} needs {size(needed)} and has {size(capacity)}"
-    return Finding("does-not-fit", title, evidence, advice, size_bytes=excess, operators=operators)
+    return Finding("does-not-fit", title, evidence, size_bytes=needed - capacity, operators=operators)
 
 
 def _by_operator(profile: Profile, trip_cycles: Callable[[Step], float]) -> Counter[int]:
@@ -293,6 +227,6 @@ def _by_operator(profile: Profile, trip_cycles: Callable[[Step], float]) -> Coun
     return sums
 
 
-def _blaming(losses: Counter[int], kind: str, title: str, evidence: str, advice: str) -> Finding:
+def _blaming(losses: Counter[int], kind: str, title: str, evidence: str) -> Finding:
     worst = tuple(row for row, _ in losses.most_common(_OPERATORS_NAMED))
-    return Finding(kind, title, evidence, advice, losses.total(), operators=worst)
+    return Finding(kind, title, evidence, losses.total(), operators=worst)

@@ -251,6 +251,9 @@ class Suggestion:
     #: Whether it computes otherwise, as another precision does.
     changes_results: bool = False
 
+    def __str__(self) -> str:
+        return f"{self.flags} (fullest tile {self.max_tile_bytes:,} bytes, {self.cycles:,} cycles)"
+
     @property
     def options(self) -> dict[str, Any]:
         options: dict[str, Any] = json.loads(self.keywords)

@@ -59,6 +59,7 @@ def summary(profile: Profile, outputs: RenderableType | None = None) -> Renderab
         *_operators(profile),
         *_memory(profile),
         *_findings(profile),
+        *advice(profile),
         Group(*(Text(printable(note), "dim") for note in (*profile.notes, _CAVEAT))),
     ]
     return _spaced(sections)
@@ -193,8 +194,28 @@ def _findings(profile: Profile) -> Iterator[RenderableType]:
     for rank, finding in enumerate(ranked, 1):
         title = _shortened(printable(finding.title))
         stake = f"up to {finding.cycles:,} cycles, {share(finding.cycles, profile.cycles.total)}"
-        grid.add_row(f"{rank}.", Text.assemble(f"{title} ({stake}).\n", (printable(finding.advice), "dim")))
-    yield Group(_headed("What to change", "the most cycles at stake; --report F.html says more"), grid)
+        grid.add_row(f"{rank}.", Text.assemble(f"{title} ({stake}).\n", (printable(finding.evidence), "dim")))
+    yield Group(_headed("Where to look", "the most cycles at stake; --advice tries changes"), grid)
+
+
+def advice(profile: Profile) -> Iterator[RenderableType]:
+    """Nothing, if there was no search."""
+    if profile.suggestions:
+        rows = [
+            [
+                each.flags + " (changes the results)" * each.changes_results,
+                f"{each.speedup - 1:+.0%}",
+                f"{each.cycles:,}",
+                f"{each.total_ipus:,}",
+                share(each.max_tile_bytes, profile.memory.capacity_bytes),
+            ]
+            for each in profile.suggestions
+        ]
+        heading = _headed("What to change", "each was estimated, and fits; `ipusim tune` searches further")
+        yield Group(heading, table(["Change", "Throughput", "Cycles", "Chips", "Fullest tile"], rows))
+    elif profile.suggestions is not None:
+        outcome = "is faster" if profile.memory.fits else "fits"
+        yield _headed("What to change", f"no change that was tried {outcome}; `ipusim tune` searches further")
 
 
 def compared(before: Profile, after: Profile) -> RenderableType:

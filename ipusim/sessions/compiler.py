@@ -5,7 +5,6 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import zip_longest
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from ipusim.deployment import FEW_CHIPS
 from ipusim.dtypes import Array, Shape
 from ipusim.eager.emission import emitted
 from ipusim.eager.graph import Graph
-from ipusim.errors import Error
+from ipusim.errors import Error, OffchipFullError
 from ipusim.frontend.inputs import bound_shapes, checked_dims, random_feeds
 from ipusim.ir.operators import Loader, OperatorGraph, Origin, Residence
 from ipusim.ir.sizes import Size, without_sizes
@@ -23,15 +22,18 @@ from ipusim.layout.shares import Share, cut
 from ipusim.layout.views import Variable
 from ipusim.options import changed_options
 from ipusim.planning.search import check_products
-from ipusim.profiling.fit import Remedy
-from ipusim.profiling.profile import Profile
+from ipusim.profiling.profile import Profile, Suggestion
 from ipusim.scheduler.build import build_schedule
 from ipusim.scheduler.chips.unroll import Unrolled
 from ipusim.scheduler.costs.pricing import price
 from ipusim.scheduler.costs.timeline import timed
 from ipusim.scheduler.schedule import Schedule
+from ipusim.search.advice import Subject, suggestions
+from ipusim.search.chips import fewest_chips
+from ipusim.search.figures import figures_of
+from ipusim.search.space import BATCH, Point
+from ipusim.search.trial import Trial, attempt
 from ipusim.sessions.crowding import real_rooms
-from ipusim.sessions.remedies import fewest_chips, find_remedies
 from ipusim.sessions.sources import Source
 from ipusim.support.host_memory import host_memory
 from ipusim.support.progress import Progress
@@ -142,6 +144,14 @@ def _own_share(variable: Variable, load: Loader) -> Array:
     return cut(load(), variable.shares).reshape(variable.shape) if variable.shares else load()
 
 
+def trial_of(compiled: Compiled, batch: int = 0, beside: Compiled | None = None) -> Trial:
+    """`beside` is a program that shares the chips, and needs more of them. A batch of 0 is one sample in each part."""
+    graph, deployment = compiled.graph, compiled.graph.deployment
+    cache_bytes = deployment.micro_batches * sum(each.variable.chip_bytes for each in graph.carried.values())
+    figures = figures_of(compiled.profile, (beside or compiled).profile, cache_bytes * deployment.tensor_parallel)
+    return Trial({**graph.options, "ipus": deployment.chips, BATCH: batch or deployment.parts}, figures)
+
+
 class Compiler:
     """Compiles a model for given input shapes, and keeps the last results. Feeds have passed `checked_feeds`."""
 
@@ -172,31 +182,60 @@ class Compiler:
         """For when the source's options have changed."""
         self.programs = []
 
-    def remedies(self, compiled: Compiled) -> tuple[Remedy, ...]:
-        if compiled.profile.memory.fits:
-            return ()
-        symbols = {name: self._source.inputs[name].shape or () for name in compiled.shapes}
+    def advice(self, compiled: Compiled) -> tuple[Suggestion, ...]:
+        """Changes with which a program fits or, if it does, is faster."""
+        batch, shapes = Batch(self._source.inputs), compiled.shapes
+        # Other shapes would give other sizes, and no input that decides a shape would suit them.
+        is_tied = any(not size.missing for size in compiled.sizes)
+        samples = dict.fromkeys(batch.symbols(), compiled.profile.samples) if compiled.profile.samples else {}
+        dims = {} if is_tied else samples if compiled.profile.memory.fits else batch.dims(shapes)
+        first = trial_of(compiled, max(dims.values(), default=0))
 
-        def estimate(options: Mapping[str, Any]) -> Compiled:
-            changes = {"ipus": compiled.graph.deployment.chips, **options}
-            dims = changes.pop("dims", {})
-            shapes = {
-                name: tuple(dims.get(symbol, size) for symbol, size in zip_longest(symbols[name], shape))
-                for name, shape in compiled.shapes.items()
+        def estimate(point: Point) -> Trial:
+            sizes: dict[int | str, int] = dict.fromkeys(dims, point[BATCH])
+            symbols = {name: self._source.inputs[name].shape or () for name in shapes}
+            other = {
+                name: tuple(sizes.get(symbol, size) for symbol, size in zip_longest(symbols[name], shape))
+                for name, shape in shapes.items()
             }
-            return self._variant(shapes, compiled.graph.deciding, **changes)
+            changes = {name: value for name, value in point.items() if name != BATCH and value != first.point[name]}
+            changes["ipus"] = point["ipus"]
+            return attempt(point, lambda: trial_of(self._variant(other, compiled.graph.deciding, changes)).figures)
 
+        subject = Subject(
+            first,
+            estimate,
+            (lambda size: {"dims": dict.fromkeys(dims, size)}) if dims else None,
+            has_samples=bool(dims) and dims.keys() <= samples.keys(),
+            settled={"ipus": first.point["ipus"]} if self._source.options["ipus"] == "auto" else {},
+        )
         with compiling():
-            return find_remedies(estimate, compiled, Batch(self._source.inputs).dims(compiled.shapes))
+            return suggestions(subject)
 
     def _new(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]) -> Compiled:
-        first = self._variant(shapes, feeds)
-        if self._source.options["ipus"] != "auto" or first.is_probe:
+        is_auto = self._source.options["ipus"] == "auto"
+        first = self._variant(shapes, feeds, {}, is_searching=is_auto)
+        if not is_auto or first.is_probe:
             return first
-        guess, deciding = first.graph.deployment.chips, first.graph.deciding
-        return fewest_chips(lambda n: first if n == guess else self._variant(shapes, deciding, ipus=n), first, guess)
+        # Only the programs that may be the answer are kept, since each of a large model takes much memory.
+        deciding, deployment, kept = first.graph.deciding, first.graph.deployment, [(trial_of(first), first)]
 
-    def _variant(self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], **changes: Any) -> Compiled:
+        def estimate(point: Point) -> Trial:
+            try:
+                compiled = self._variant(shapes, deciding, {"ipus": point["ipus"]}, is_searching=True)
+            except OffchipFullError as error:
+                return Trial(point, None, error)
+            trial = replace(trial_of(compiled), point=point)
+            kept[:] = [*(pair for pair in kept if not trial.fits), (trial, compiled)]
+            return trial
+
+        del first
+        best = fewest_chips(estimate, kept[0][0], deployment)
+        return next(compiled for trial, compiled in kept if trial is best)
+
+    def _variant(
+        self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], changes: Point, *, is_searching: bool = False
+    ) -> Compiled:
         """Plans again, with less memory for the products that overflow a tile, if only products do."""
         graph = self._source.graph(shapes, feeds, self._progress, **changes)
         if graph.emitted and graph.emitted.is_probe:
@@ -205,8 +244,7 @@ class Compiler:
         first = last = self._scheduled(shapes, graph)
         rooms: dict[Origin, int] = {}
         # Among many chips, a few more are quicker to find than tighter plans.
-        is_searching = self._source.options["ipus"] == "auto" and graph.deployment.chips > FEW_CHIPS
-        for _ in range(0 if is_searching else _REPLANS):
+        for _ in range(0 if is_searching and graph.deployment.chips > FEW_CHIPS else _REPLANS):
             if last.profile.memory.fits or not graph.emitted:
                 break
             if not (rooms := real_rooms(last.priced, last.profile, rooms)):

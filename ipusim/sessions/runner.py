@@ -71,7 +71,7 @@ class Runner:
     def load(self, compiled: Compiled) -> None:
         if self._loaded is not compiled or self._starts_afresh:
             if not compiled.profile.memory.fits and not self._allow_oom and not compiled.is_probe:
-                raise DoesNotFitError(why_not(compiled.profile, self.compiler.remedies(compiled)))
+                raise DoesNotFitError(why_not(compiled.profile, self.compiler.advice(compiled)))
             with compiling():
                 check_footprint(compiled.schedule, "the run", holds_tiles=self._home.is_here)
                 self._bring_state_home()

@@ -1,6 +1,7 @@
 """Sessions and estimates: the path from a model to outputs and a profile."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -16,12 +17,13 @@ from ipusim.layout.memo import compiling
 from ipusim.numerics.diagnosis import diagnose
 from ipusim.numerics.findings import Numerics
 from ipusim.options import Options, check_not_for_training, given_options
-from ipusim.profiling.fit import Remedy, why_not
-from ipusim.profiling.profile import Profile
+from ipusim.profiling.fit import why_not
+from ipusim.profiling.profile import Profile, Suggestion
 from ipusim.profiling.words import printable
 from ipusim.runtime.home import Home
+from ipusim.search.trial import Trial
 from ipusim.sessions.carrying import Carrier
-from ipusim.sessions.compiler import Compiled, Compiler
+from ipusim.sessions.compiler import Compiled, Compiler, trial_of
 from ipusim.sessions.runner import Runner
 from ipusim.sessions.sizing import Sizer
 from ipusim.sessions.sources import ModelLike, OnnxSource, Source, open_source
@@ -56,9 +58,15 @@ class BaseSession:
         return self._compiled(inputs).profile
 
     @in_turn
-    def remedies(self, inputs: Mapping[str, ArrayLike] | None = None) -> tuple[Remedy, ...]:
-        """If the model does not fit: changes of options with which it was estimated again, and does."""
-        return self._runner.compiler.remedies(self._compiled(inputs))
+    def advice(self, inputs: Mapping[str, ArrayLike] | None = None) -> tuple[Suggestion, ...]:
+        """Changes with which the model fits or, if it does already, is faster. It was estimated again with each."""
+        return self._runner.compiler.advice(self._compiled(inputs))
+
+    @in_turn
+    def remedies(self, inputs: Mapping[str, ArrayLike] | None = None) -> tuple[Suggestion, ...]:
+        """The `advice` for a model that does not fit, and otherwise nothing."""
+        compiled = self._compiled(inputs)
+        return () if compiled.profile.memory.fits else self._runner.compiler.advice(compiled)
 
     @in_turn
     def operator_graph(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[str]:
@@ -166,7 +174,7 @@ class Session(BaseSession):
         if self._plain and not compiled.profile.memory.fits:
             plain = self._plain.compile(self._carrier.with_shapes(feeds) | compiled.graph.deciding)
             if not plain.profile.memory.fits:
-                raise DoesNotFitError(why_not(plain.profile, self._plain.remedies(plain)))
+                raise DoesNotFitError(why_not(plain.profile, self._plain.advice(plain)))
         return compiled
 
 
@@ -177,9 +185,13 @@ def with_zero_states(session: BaseSession, feeds: Mapping[str, Array]) -> dict[s
     return {**feeds, **{name: np.zeros(shapes[name], session.inputs[name].dtype) for name in states}}
 
 
-def takes_bounds(session: BaseSession) -> bool:
-    """Whether an estimate without inputs rests on bounds of sizes that depend on data."""
-    return any(size.missing for size in session._compiled(None).sizes)
+def has_cuts(session: BaseSession, inputs: Mapping[str, ArrayLike] | None) -> bool:
+    """Whether an estimate rests on sizes that depend on data."""
+    return bool(session._compiled(inputs).sizes)
+
+
+def session_trial(session: BaseSession, inputs: Mapping[str, ArrayLike]) -> Trial:
+    return trial_of(session._compiled(inputs))
 
 
 def output_cuts(session: BaseSession, inputs: Mapping[str, ArrayLike]) -> Mapping[str, Cut]:
@@ -197,11 +209,16 @@ def estimate(
     *,
     dims: Mapping[str, int] | None = None,
     gradients: Iterable[str] = (),
+    advice: bool = False,
     progress: Progress = silent,
     **options: Unpack[Options],
 ) -> Profile:
     """The cycles and memory that a run would have, without computing anything or reading the weights.
 
     Only where a shape depends on data, and its inputs are given, is the model worked out as far as that shape.
+    With `advice`, the profile has the `suggestions` of `Session.advice`.
     """
-    return Session(model, dims=dims, gradients=gradients, progress=progress, **options).estimate(inputs)
+    check_types(advice=advice)
+    session = Session(model, dims=dims, gradients=gradients, progress=progress, **options)
+    profile = session.estimate(inputs)
+    return replace(profile, suggestions=session.advice(inputs)) if advice else profile

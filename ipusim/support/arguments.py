@@ -19,11 +19,11 @@ def _is_table(value: object) -> bool:
 
 
 _KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
-    "text": (lambda value: isinstance(value, str), "backend address loss output"),
-    SWITCH.words: (SWITCH.accepts, "allow_oom ignore_eos chat"),
+    "text": (lambda value: isinstance(value, str), "backend address goal loss output"),
+    SWITCH.words: (SWITCH.accepts, "advice allow_oom ignore_eos chat"),
     'a number or "dynamic"': (lambda value: isinstance(value, numbers.Real | str), "loss_scale"),
-    "a name or a list of names": (_is_names, "gradients tensors trainable frozen"),
-    "a mapping whose keys are names": (_is_table, "dims overrides inputs grid generate"),
+    "a name or a list of names": (_is_names, "allow gradients tensors trainable frozen"),
+    "a mapping whose keys are names": (_is_table, "dims overrides inputs grid space generate"),
     "a function": (callable, "progress on_token"),
 }
 _KEYWORDS = {name: (test, kind) for kind, (test, names) in _KINDS.items() for name in names.split()}

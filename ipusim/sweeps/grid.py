@@ -37,7 +37,14 @@ Point = tuple[Setting, ...]
 def grid_points(
     grid: Mapping[str, Iterable[object]], dimensions: Collection[str], sizes: Collection[str] = ()
 ) -> list[Point]:
-    """Every combination, with the last key changing fastest.
+    """Every combination, with the last key changing fastest."""
+    return list(itertools.product(*grid_axes(grid, dimensions, sizes, MAX_POINTS)))
+
+
+def grid_axes(
+    grid: Mapping[str, Iterable[object]], dimensions: Collection[str], sizes: Collection[str], most: int
+) -> list[list[Setting]]:
+    """The values of each key.
 
     `dimensions` are the model's symbolic ones, and `sizes` are what a decoder has instead.
     """
@@ -49,13 +56,13 @@ def grid_points(
             raise Error(f"{meaning[1]} is varied twice")
         if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
             raise Error(f"the values of {key} must be a list, not {values!r}")
-        given = list(itertools.islice(values, MAX_POINTS + 1))
+        given = list(itertools.islice(values, most + 1))
         if not given:
             raise Error(f"{key} has no values")
-        if len(given) * math.prod(map(len, axes.values())) > MAX_POINTS:
-            raise Error(f"with {key}, the grid goes past the limit of {MAX_POINTS:,} points; give fewer values")
+        if len(given) * math.prod(map(len, axes.values())) > most:
+            raise Error(f"with {key}, the grid goes past the limit of {most:,} points; give fewer values")
         axes[meaning] = [_setting(*meaning, value) for value in given]
-    return list(itertools.product(*axes.values()))
+    return list(axes.values())
 
 
 def _meaning(key: str, dimensions: Collection[str], sizes: Collection[str]) -> tuple[_Meaning, str]:

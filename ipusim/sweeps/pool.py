@@ -1,4 +1,4 @@
-"""Estimates the points of a sweep on Ray actors, each of which takes the next point when it is free."""
+"""Estimates the points of a sweep or a search on Ray actors, each of which takes the next point when it is free."""
 
 import contextlib
 import os
@@ -7,15 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ipusim.errors import Error, RunError
 from ipusim.ops.registry import OPERATORS, Operator
 from ipusim.runtime.ray.connection import connect
 from ipusim.runtime.ray.nodes import START_SECONDS, actor_class, check_code, unreserved
 from ipusim.support.progress import Progress
-from ipusim.sweeps.grid import Point
-from ipusim.sweeps.study import FAILED, Row, Study, without_figures
 
 # Each holds a copy of the model, so a machine with many cores could run out of memory.
 _MAX_DEFAULT_ACTORS = 8
@@ -24,8 +22,15 @@ _POLL_SECONDS = 0.25
 _RESERVING = {"num_cpus": 1, "scheduling_strategy": "SPREAD"}
 
 
+class Work(Protocol):
+    def outcome(self, point: Any, /) -> Any: ...
+
+    def failure(self, message: str, /) -> Any:
+        """The outcome of a point whose actor died."""
+
+
 class _Parcel(NamedTuple):
-    study: Study
+    study: Work
     operators: Mapping[tuple[str, str], Operator]
     folder: Path
 
@@ -41,29 +46,29 @@ class SweepActor:
             os.chdir(parcel.folder)
         self._study = parcel.study
 
-    def outcome(self, point: Point) -> Row:
+    def outcome(self, point: object) -> object:
         return self._study.outcome(point)
 
 
-def outcomes_on_ray(
-    study: Study, points: Sequence[Point], actors: int | None, address: str | None, progress: Progress
-) -> list[Row]:
+@contextlib.contextmanager
+def ray_pool(study: Work, actors: int | None, address: str | None, most: int, progress: Progress) -> Iterator["Pool"]:
     """An actor that dies fails its point and is replaced. One that cannot start is a `RunError`."""
     progress("Starting Ray", 0, 0)
-    with connect(address), contextlib.closing(_Pool(study, address)) as pool:
-        for _ in range(min(actors or pool.default_size(), len(points))):
-            pool.add_actor()
-        return pool.run(points, progress)
+    with connect(address), contextlib.closing(Pool(study, address)) as pool:
+        pool.size = min(actors or pool.default_size(), most)
+        yield pool
 
 
-class _Pool:
-    def __init__(self, study: Study, address: str | None) -> None:
+class Pool:
+    def __init__(self, study: Work, address: str | None) -> None:
         import ray  # only now: Ray reads its settings when it is imported
 
         self._ray = ray
         self._class = actor_class(SweepActor, address)
         self._address = address
+        self._study, self.size = study, 0
         self._actors: list[Any] = []
+        self._idle: list[Any] = []
         #: Each unfinished call's actor, and for one that works the number of its point.
         self._arriving: dict[Any, Any] = {}
         self._starting: dict[Any, Any] = {}
@@ -79,17 +84,22 @@ class _Pool:
         cores = self._ray.cluster_resources().get("CPU", 1)
         return max(1, min(int(cores), _MAX_DEFAULT_ACTORS))
 
-    def add_actor(self) -> None:
+    def _add_actor(self) -> None:
         places = unreserved(self._address) or [_RESERVING]
         actor = self._class.options(**places[len(self._actors) % len(places)]).remote()
         self._actors.append(actor)
         self._arriving[actor.arrive.remote()] = actor
 
-    def run(self, points: Sequence[Point], progress: Progress) -> list[Row]:
-        waiting, rows = deque(enumerate(points)), dict[int, Row]()
+    def run(self, points: Sequence[object], progress: Progress) -> list[Any]:
+        waiting, rows = deque(enumerate(points)), dict[int, Any]()
         last_busy = time.monotonic()
         while len(rows) < len(points):
             progress("Estimating", len(rows), len(points))
+            while waiting and self._idle:
+                (number, point), actor = waiting.popleft(), self._idle.pop()
+                self._working[actor.outcome.remote(point)] = actor, number
+            while waiting and len(self._arriving) + len(self._starting) + len(self._working) < self.size:
+                self._add_actor()
             ready, _ = self._ray.wait([*self._arriving, *self._starting, *self._working], timeout=_POLL_SECONDS)
             if ready or self._working:
                 last_busy = time.monotonic()
@@ -100,11 +110,7 @@ class _Pool:
                     self._start(self._arriving.pop(call))
                     continue
                 actor = self._started(call) if call in self._starting else self._finished(call, rows)
-                if waiting and actor is None:
-                    self.add_actor()
-                elif waiting:
-                    number, point = waiting.popleft()
-                    self._working[actor.outcome.remote(point)] = actor, number
+                self._idle += [] if actor is None else [actor]
         progress("Estimating", len(rows), len(points))
         return [rows[number] for number in range(len(points))]
 
@@ -130,13 +136,13 @@ class _Pool:
         except self._ray.exceptions.RayError as error:
             raise RunError(f"a Ray actor failed to start: {self._cause(error)}") from error
 
-    def _finished(self, call: Any, rows: dict[int, Row]) -> Any:
+    def _finished(self, call: Any, rows: dict[int, Any]) -> Any:
         """Records a point's row. Gives the actor, unless it is lost."""
         actor, number = self._working.pop(call)
         try:
             rows[number] = self._ray.get(call)
         except self._ray.exceptions.RayError as error:
-            rows[number] = without_figures(FAILED, f"its Ray actor failed: {self._cause(error)}")
+            rows[number] = self._study.failure(f"its Ray actor failed: {self._cause(error)}")
             self._ray.kill(actor)
             return None
         return actor

@@ -125,7 +125,7 @@ function showFindings({ findings, operators, summary }) {
     const [amount, meaning] = stake(finding);
     const className = finding.kind === "does-not-fit" ? "bad" : "";
     const links = finding.operators.map((row) => operatorLink(operators[row]));
-    const advice = finding.advice.split(OPTION).map((part, index) => (index % 2 ? element("code", {}, part) : part));
+    const advice = "".split(OPTION).map((part, index) => (index % 2 ? element("code", {}, part) : part));
     return element(
       "li",
       {},

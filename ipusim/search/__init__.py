@@ -1,0 +1,1 @@
+"""The one search over options, which serves `tune`, the advice and `ipus="auto"`."""

@@ -1,0 +1,102 @@
+"""What a search keeps of an estimate."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ipusim.profiling.profile import Profile, Step
+
+
+@dataclass(frozen=True)
+class Times:
+    """In seconds. `run` is the whole, and the others add up the steps of one micro-batch on all chips of a replica."""
+
+    run: float
+    latency: float
+    #: Without the copies from chip to chip.
+    part: float
+    #: Of that: what no smaller batch shortens, what every further sample adds to, and the collectives.
+    fixed: float
+    arithmetic: float
+    collectives: float
+    #: The busiest chip's steps, with its copies.
+    slowest_chip: float
+    #: What follows the last micro-batch of a training step, and of that the sums over the replicas.
+    update: float
+    all_reduce: float
+
+
+@dataclass(frozen=True)
+class Figures:
+    """A fill is a share of the fullest tile."""
+
+    times: Times
+    cycles: int
+    latency_cycles: int
+    samples: int
+    max_tile_bytes: int
+    total_ipus: int
+    fill: float
+    code_fill: float
+    weights_fill: float
+    #: Of the state that each sample has, such as a decoder's cache.
+    cache_fill: float
+    #: How many chips a replica's weights and cache would fill.
+    resident_chips: float
+    is_training: bool
+
+
+def figures_of(profile: Profile, fullest: Profile, cache_bytes: int) -> Figures:
+    """`fullest` is the same, or a program that shares the chips and needs more. `cache_bytes` are a replica's."""
+    memory, chip = fullest.memory, profile.chip
+    resident_bytes = chip.tensor_parallel * int(memory.resident_bytes.sum())
+    resident_fill = int(memory.resident_bytes[memory.fullest_tile]) / memory.capacity_bytes
+    cache_fill = resident_fill * min(1, cache_bytes / max(resident_bytes, 1))
+    backward = [n for n, step in enumerate(profile.steps) if "Grad" in profile.operators[step.operator].type]
+    return Figures(
+        _times(profile, backward[-1] + 1 if backward else len(profile.steps)),
+        profile.cycles.total,
+        profile.latency_cycles,
+        profile.samples,
+        memory.max_tile_bytes,
+        chip.ipus,
+        memory.max_tile_bytes / memory.capacity_bytes,
+        int(memory.code_bytes[memory.fullest_tile]) / memory.capacity_bytes,
+        resident_fill - cache_fill,
+        cache_fill,
+        resident_bytes / (chip.tiles * memory.capacity_bytes),
+        bool(backward),
+    )
+
+
+def _times(profile: Profile, update_start: int) -> Times:
+    chip, parts = profile.chip, profile.micro_batches
+    steps, update = profile.steps[:update_start], profile.steps[update_start:]
+    peak_rate = chip.peak_flops_per_second / chip.clock_hz or np.inf
+    tile_rate = chip.exchange_bytes_per_second / chip.clock_hz / chip.tiles or np.inf
+
+    def part(trip_cycles: Callable[[Step], float]) -> float:
+        own = (step for step in steps if len(step.chips) == 1 and not step.is_background)
+        return sum(step.trips * trip_cycles(step) for step in own) / parts / chip.clock_hz
+
+    def fixed(step: Step) -> float:
+        if step.link_bytes or step.offchip_bytes:
+            return step.sync_cycles
+        moving = max(int(step.sent_bytes.max()), int(step.received_bytes.max())) / tile_rate
+        return step.sync_cycles + max(step.trip_cycles.exchange - moving, 0)
+
+    busy = np.zeros(chip.shown_ipus)
+    for step in (step for step in steps if not step.is_background):
+        busy[list(step.chips)] += step.trips * step.trip_cycles.total
+    return Times(
+        profile.cycles.total / chip.clock_hz,
+        profile.latency_cycles / chip.clock_hz,
+        part(lambda step: step.trip_cycles.total),
+        part(fixed),
+        part(lambda step: min(step.flops / peak_rate, step.trip_cycles.compute)),
+        part(lambda step: step.trip_cycles.total * bool(step.link_bytes)),
+        float(busy.max()) / parts / chip.clock_hz,
+        sum(step.cycles.total for step in update if step.trips < parts or parts == 1) / chip.clock_hz,
+        sum(step.cycles.total for step in update if step.group == "replicas") / chip.clock_hz,
+    )

@@ -1,0 +1,1 @@
+"""`ipusim.tune`: the search for the best configuration of a model."""
