@@ -1,9 +1,9 @@
 """Estimates the most promising configuration, again and again, until no other could be better."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -131,11 +131,13 @@ class Search:
     def _refused_like(self, failed: Trial) -> Array:
         """Those that have all the features of a failed trial which no other has been seen to work with."""
         keys = (key for key in self.space.other_keys if key in self.space.varied)
-        values = (partial(Space.holds, name=key, test=partial(operator.eq, failed.point.get(key))) for key in keys)
+        values = (
+            functools.partial(Space.holds, name=key, test=functools.partial(operator.eq, failed.point.get(key)))
+            for key in keys
+        )
+        features: list[Callable[[Space], Array | bool]] = [*_FEATURES, *values]
         own, working = Space(failed.point), [Space(trial.point) for trial in self._seen if trial.figures]
         found = [
-            has(self.space)
-            for has in (*_FEATURES, *values)
-            if np.any(has(own)) and not any(np.any(has(other)) for other in working)
+            has(self.space) for has in features if np.any(has(own)) and not any(np.any(has(other)) for other in working)
         ]
-        return np.array(np.all(found, axis=0) if found else False)
+        return np.array(functools.reduce(operator.and_, found) if found else False)

@@ -192,7 +192,7 @@ class Compiler:
         first = trial_of(compiled, max(dims.values(), default=0))
 
         def estimate(point: Point) -> Trial:
-            sizes: dict[int | str, int] = dict.fromkeys(dims, point[BATCH])
+            sizes: dict[int | str, int] = dict.fromkeys(dims, int(point[BATCH]))
             symbols = {name: self._source.inputs[name].shape or () for name in shapes}
             other = {
                 name: tuple(sizes.get(symbol, size) for symbol, size in zip_longest(symbols[name], shape))

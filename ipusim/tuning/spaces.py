@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ipusim.batching.inputs import Batch
 from ipusim.errors import Error
 from ipusim.frontend.onnx.model import OnnxModel
@@ -16,7 +18,7 @@ from ipusim.sweeps.grid import Setting, grid_axes
 from ipusim.sweeps.study import Study
 
 MAX_POINTS = 1_000_000
-_MOST_PART_BATCH, _MOST_MICRO_BATCHES, _MOST_RANKS = 1 << 14, 256, 64
+_MOST_PART_BATCH, _MOST_MICRO_BATCHES, _MOST_RANKS = 1 << 16, 256, 64
 _CHIPS = ("ipus", "tensor_parallel", "replicas")
 
 
@@ -27,13 +29,13 @@ class Variables:
         self._study, self._given = study, study.options
         self._symbols = Batch(study.model.inputs).symbols() if isinstance(study.model, OnnxModel) else []
         self._is_decoder, self._is_training = study.generate is not None, study.method is not None
-        self._options = all_options({"precision": "float16"} | self._given if self._is_decoder else self._given)
+        self._options = all_options({"precision": "float16", **self._given} if self._is_decoder else self._given)
         self._batch, self._varied = self._given_batch(), list[str]()
         self._is_free = self._batch is None and (self._is_decoder or bool(self._symbols))
 
     def space(self, values: Mapping[str, Iterable[object]] | None, allow: Collection[str], most: int | None) -> Space:
         """`most` is the number of chips. Without `values`, it is those that the given options take."""
-        base = {**self._options, **({PART_BATCH: 1} if self._batch is None else {BATCH: self._batch})}
+        base: dict[str, Any] = {**self._options, **({PART_BATCH: 1} if self._batch is None else {BATCH: self._batch})}
         if values is None:
             most = most or int(base["ipus"] * base["tensor_parallel"] * base["replicas"])
             axes = [self._chips(most), *self._usual_axes()]
@@ -52,8 +54,8 @@ class Variables:
             base.pop(PART_BATCH, None)
         if not all(axes) or not len(space := Space(base, *axes, most_chips=most or MAX_CHIPS)):
             raise Error(
-                f"there is nothing to try: no configuration has at most {most or MAX_CHIPS:,} chip(s), and a batch that "
-                "its micro-batches and replicas divide"
+                f"there is nothing to try: no configuration has at most {most or MAX_CHIPS:,} chip(s), and a "
+                "batch that its micro-batches and replicas divide"
             )
         self._varied = [name for name in space.varied if name not in self._given]
         if not self._is_training:
@@ -89,7 +91,9 @@ class Variables:
             return study.generate.get("batch_size")
         inputs = study.model.inputs if isinstance(study.model, OnnxModel) else {}
         shapes = (
-            zip(inputs[name].shape or (), x.shape, strict=False) for name, x in study.inputs.items() if name in inputs
+            zip(inputs[name].shape or (), np.shape(x), strict=False)
+            for name, x in study.inputs.items()
+            if name in inputs
         )
         sizes = {symbol: size for pairs in shapes for symbol, size in pairs} | dict(study.dims)
         return next((sizes[symbol] for symbol in self._symbols if symbol in sizes), None)
