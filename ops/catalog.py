@@ -30,7 +30,7 @@ def catalog() -> list[Entry]:
 
 def _standard(name: str, versions: list[Any]) -> Entry:
     operator, newest = OPERATORS.get(("", name)), versions[-1]
-    first = max(versions[0].since_version, operator.since if operator else OLDEST_OPSET)
+    first = max(versions[0].since_version, operator.since if operator and operator.since > OLDEST_OPSET else 1)
     opsets = f"{first} on"
     if operator:
         return Entry(name, opsets, operator.note or "lowered")

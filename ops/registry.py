@@ -11,6 +11,7 @@ from ipusim.errors import Error
 from ipusim.ir.builder import Builder
 from ipusim.ir.tensor import Tensor
 from ipusim.ops.expansion import Expansion
+from ipusim.ops.notes import Notes
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Subgraph(Protocol):
 Lowering = Callable[..., Value | Sequence[Value | None]]
 F = TypeVar("F", bound=Lowering)
 
+#: Older nodes reach a lowering through the adapters in `ops/onnx/legacy.py`.
 OLDEST_OPSET = 7
 #: Why some of ONNX's operators have no lowering.
 REFUSALS = {
@@ -99,6 +101,8 @@ class Node:
     expansion: Expansion = field(default_factory=Expansion)
     #: Gives the values that decide shapes, if the graph cannot.
     read: Callable[[Tensor], Array] | None = None
+    #: Shared by all the nodes of a model.
+    notes: Notes = field(default_factory=Notes)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.attributes:
@@ -108,9 +112,16 @@ class Node:
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)
 
-    def choice(self, name: str, *allowed: str) -> str:
-        """A string attribute that must be one of these. The first is the default."""
+    def note(self, what: str) -> None:
+        """Tells the profile of something that the specification does not allow, but that has only one meaning."""
+        self.notes.add("Nodes outside the specification run by their plain meaning", f"{self.type} with {what}")
+
+    def choice(self, name: str, *allowed: str, synonyms: Mapping[str, str] | None = None) -> str:
+        """A string attribute that must be one of these, or another opset's word for one. The first is the default."""
         value: str = self.get(name, allowed[0])
+        if synonyms and value in synonyms:
+            self.note(f"the {name} {value}, taken as {synonyms[value]}")
+            value = synonyms[value]
         if value not in allowed:
             raise Error(f"{name} is {value!r}, but must be one of {', '.join(allowed)}")
         return value

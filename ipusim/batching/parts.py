@@ -52,7 +52,7 @@ class Job:
         )
         outputs = {name: graph.names[name] for name in self.outputs}
         notes = self.model.stale_shapes({**shapes, **{name: view.shape for name, view in outputs.items()}})
-        graph = replace(graph, outputs=outputs, notes=tuple(notes))
+        graph = replace(graph, outputs=outputs, notes=(*graph.notes, *notes))
         _check_windows_are_read(graph, self.options)
         return Lowered(graph, builder)
 

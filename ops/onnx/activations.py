@@ -7,7 +7,7 @@ from ipusim.errors import Error
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
-from ipusim.ops.composites.arithmetic import gelu
+from ipusim.ops.composites.arithmetic import aligned, gelu
 from ipusim.ops.primitives.map import map
 from ipusim.ops.registry import Node, operator
 
@@ -59,6 +59,9 @@ def _activation(node: Node, x: Tensor) -> Tensor:
 
 @operator("PRelu")
 def _prelu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
+    if x.ndim > 2 and slope.shape == x.shape[1:2] and slope.size not in (1, x.shape[-1]):
+        node.note("a list of slopes, one for each channel")
+        slope = aligned(x, slope, 1)[1]
     return map(lambda x, slope: expr.where(x < 0, slope * x, x), x, slope.broadcast_to(x.shape))
 
 

@@ -20,7 +20,7 @@ def _converted(node: Node, x: Tensor, dtype: DType) -> Tensor:
     if dtype == FLOAT32 and not is_float(x.dtype) and x.dtype.itemsize >= dtype.itemsize:
         # Half precision would overflow on the sums of a quantised product, and round positions past 2,048.
         return map(lambda x: expr.cast(x, dtype), x, wide=True)
-    if not (is_float(dtype) and dtype.itemsize == 1 and node.get("saturate")):
+    if not (is_float(dtype) and dtype.itemsize == 1 and node.get("saturate", 1)):
         return cast(x, dtype)
 
     def convert(x: Expr) -> Expr:

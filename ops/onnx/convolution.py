@@ -4,6 +4,7 @@ from ipusim.dtypes import Shape
 from ipusim.errors import Error
 from ipusim.ir.tensor import Tensor
 from ipusim.ops.composites.arithmetic import add
+from ipusim.ops.onnx.shapes import as_list
 from ipusim.ops.onnx.window_attributes import node_sliding, node_windows, transposed_frame
 from ipusim.ops.primitives.convolution import conv, in_groups, transposed
 from ipusim.ops.registry import Node, operator
@@ -30,7 +31,7 @@ def node_conv(node: Node, x: Tensor, w: Tensor) -> Tensor:
 
 @operator("Conv")
 def _conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-    return with_bias(node_conv(node, x, w), bias)
+    return with_bias(node_conv(node, x, w), bias and as_list(node, bias, x))
 
 
 @operator("ConvTranspose")
@@ -40,4 +41,4 @@ def _conv_transpose(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None
         raise Error(f"weights of shape {w.shape} in {groups} group(s) do not suit an input of shape {x.shape}")
     starts, field = transposed_frame(node, x.shape[2:], sliding)
     y = transposed(in_groups(x, 1, groups), in_groups(w, 0, groups), sliding, starts, field)
-    return with_bias(y.reshape(x.shape[0], groups * w.shape[1], *field), bias)
+    return with_bias(y.reshape(x.shape[0], groups * w.shape[1], *field), bias and as_list(node, bias, x))

@@ -4,31 +4,16 @@ import functools
 import math
 from collections.abc import Callable
 
-from ipusim.dtypes import FLOAT64, compute_type, is_float
+import numpy as np
+
+from ipusim.dtypes import FLOAT64, DType, compute_type, is_float
 from ipusim.errors import Error
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import ExprFunction
-from ipusim.ops.composites.arithmetic import aligned
 from ipusim.ops.primitives.map import map
 from ipusim.ops.registry import Node, operator
-
-_ARITHMETIC: dict[str, ExprFunction] = {
-    "Add": lambda a, b: a + b,
-    "Sub": lambda a, b: a - b,
-    "Mul": lambda a, b: a * b,
-    "Div": lambda a, b: a / b,
-}
-
-
-@operator(*_ARITHMETIC, since=1)
-def _arithmetic(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    if node.opset < 7:
-        if a.shape != b.shape and not node["broadcast"]:
-            raise Error(f"shapes {a.shape} and {b.shape} differ, and before opset 7 that needs broadcast=1")
-        b = aligned(a, b, node.get("axis"))[1].broadcast_to(a.shape)
-    return map(_ARITHMETIC[node.type], a, b)
 
 
 def _power(base: Expr, exponent: Expr) -> Expr:
@@ -47,6 +32,10 @@ def _chain(function: Callable[[Expr, Expr], Expr]) -> ExprFunction:
 
 
 _PLAIN: dict[str, ExprFunction] = {
+    "Add": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Mul": lambda a, b: a * b,
+    "Div": lambda a, b: a / b,
     "Abs": abs,
     "Neg": lambda x: -x,
     "Sign": expr.sign,
@@ -124,10 +113,22 @@ def single(x: Tensor, name: str) -> Tensor:
     return x.reshape(())
 
 
+def _bound(node: Node, name: str, dtype: DType) -> float:
+    """The attribute is a float, also for integers."""
+    bound: float = node[name]
+    if is_float(dtype):
+        return bound
+    bound = min(max(bound, np.iinfo(dtype).min), np.iinfo(dtype).max)
+    if bound % 1 != 0:
+        raise Error(f"{name} is {bound}, which is no {dtype}")
+    return int(bound)
+
+
 @operator("Clip")
 def _clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     if node.opset < 11:
-        return map(lambda x: expr.minimum(expr.maximum(x, node["min"]), node["max"]), x)
+        least, most = (_bound(node, name, x.dtype) for name in ("min", "max"))
+        return map(lambda x: expr.minimum(expr.maximum(x, least), most), x)
     if low and high:
         return map(lambda x, a, b: expr.minimum(expr.maximum(x, a), b), x, single(low, "min"), single(high, "max"))
     if low:

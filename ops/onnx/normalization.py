@@ -10,6 +10,7 @@ from ipusim.kernels.expr import Expr
 from ipusim.ops.composites.norms import batch_norm, moments, normalize, rms_normalize
 from ipusim.ops.composites.reductions import root
 from ipusim.ops.composites.softmax import softmax
+from ipusim.ops.onnx.shapes import as_list
 from ipusim.ops.primitives.map import cast, map
 from ipusim.ops.primitives.reduce import reduce
 from ipusim.ops.registry import Node, onnx_type, operator
@@ -60,8 +61,13 @@ def _group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> 
     groups = node.get("num_groups", channels)
     if groups < 1 or channels % groups:
         raise Error(f"{channels} channels do not divide into {groups} groups")
+    scale, bias = as_list(node, scale, x), as_list(node, bias, x)
     # Before opset 21 a group's channels share their scale and bias.
-    _check_parameters(x, (groups if node.opset < 21 else channels,), scale, bias)
+    size, other = (groups, channels) if node.opset < 21 else (channels, groups)
+    if size != other and scale.shape == (other,):
+        node.note(f"a scale for each {'channel, as from' if other == channels else 'group, as before'} opset 21")
+        size = other
+    _check_parameters(x, (size,), scale, bias)
     grouped = x.reshape(batch, groups, channels // groups, math.prod(x.shape[2:]))
     scale, bias = scale.reshape(groups, -1, 1), bias.reshape(groups, -1, 1)
     return _normalized(node, grouped, scale, bias, (2, 3))[0].reshape(x.shape)
@@ -69,12 +75,18 @@ def _group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> 
 
 @operator("BatchNormalization")
 def _batch_normalization(node: Node, x: Tensor, *parameters: Tensor) -> list[Tensor]:
-    shape = (x.shape[1:2] if node.get("spatial", 1) else x.shape[1:]) or (1,)
+    # Before opset 14, asking for the statistics is what selects training.
+    is_training, is_spatial = node.get("training_mode", node.outputs > 1), node.get("spatial", 1)
+    if not is_spatial and not is_training and x.ndim > 2 and parameters[0].ndim == 1:
+        node.note("spatial=0, but parameters for each channel")
+        is_spatial = True
+    if is_spatial:
+        parameters = tuple(as_list(node, each, x) for each in parameters)
+    shape = (x.shape[1:2] if is_spatial else x.shape[1:]) or (1,)
     _check_parameters(x, shape, *parameters)
     aligned = (shape + (1,) * x.ndim)[: max(x.ndim - 1, 0)]
     scale, bias, mean, variance = (parameter.reshape(aligned) for parameter in parameters)
-    # Before opset 14, asking for the statistics is what selects training.
-    if not node.get("training_mode", node.outputs > 1):
+    if not is_training:
         return [batch_norm(x, scale, bias, mean, variance, node["epsilon"])]
 
     def running(old: Expr, new: Expr) -> Expr:

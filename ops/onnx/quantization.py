@@ -73,7 +73,7 @@ def _quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) 
         if not is_float(dtype):
             return _quantized(steps, zero)
         steps = expr.where(zero == 0, steps, steps + zero)  # keeps the sign of -0
-        return saturated(steps, dtype) if node["saturate"] else expr.cast(steps, dtype)
+        return saturated(steps, dtype) if node.get("saturate", 1) else expr.cast(steps, dtype)
 
     return map(quantize, x, _granular(node, x, scale), _granular(node, x, zero or node.graph.full((), 0, dtype)))
 

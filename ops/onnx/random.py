@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT32, DType, compute_type, is_float
+from ipusim.dtypes import BOOL, FLOAT32, DType, compute_type, is_float
 from ipusim.errors import Error
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
 from ipusim.ops.onnx.elementwise import single
 from ipusim.ops.primitives.draw import draw
-from ipusim.ops.primitives.map import map
+from ipusim.ops.primitives.map import cast, map
 from ipusim.ops.primitives.reduce import reduce
 from ipusim.ops.primitives.tables import iota
 from ipusim.ops.registry import Node, onnx_type, operator
@@ -57,11 +57,12 @@ def _multinomial(node: Node, logits: Tensor) -> Tensor:
 def _dropout(node: Node, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> list[Tensor]:
     graph = node.graph
     ratio = single(ratio, "ratio") if ratio else graph.full((), 0.5)
-    known = graph.scalar(ratio)
+    known, mask_type = graph.scalar(ratio), BOOL if node.opset >= 10 else x.dtype
     if not training or not node.value(single(training, "training_mode")) or known == 0:
-        return [x, graph.full(x.shape, 1, bool if node.opset >= 10 else x.dtype)]
+        return [x, graph.full(x.shape, 1, mask_type)]
     if known is not None and not 0 <= known.item() < 1:
         raise Error(f"ratio is {known.item()}, but must be at least 0 and less than 1")
     mask = map(lambda noise, ratio: noise >= ratio, _draw(node, x), ratio)
     factor = map(lambda ratio: 1 / (1 - expr.cast(ratio, compute_type(x.dtype))), ratio, wide=True)
-    return [map(lambda x, kept, factor: expr.cast(expr.where(kept, x * factor, 0), x.dtype), x, mask, factor), mask]
+    y = map(lambda x, kept, factor: expr.cast(expr.where(kept, x * factor, 0), x.dtype), x, mask, factor)
+    return [y, cast(mask, mask_type)]

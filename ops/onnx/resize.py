@@ -136,7 +136,7 @@ def _blend(x: Tensor, axis: int, pixels: Ints, weights: Array, dtype: DType) -> 
 
 
 def _resize(node: Node, x: Tensor, axes: list[_Axis], transform: str, roi: list[float]) -> Tensor:
-    mode = node.choice("mode", "nearest", "linear", *["cubic"] * (node.opset >= 11))
+    mode = node.choice("mode", "nearest", "linear", *["cubic"] * (node.opset >= 11), synonyms={"bilinear": "linear"})
     sizes, dtype = dict(enumerate(x.shape)) | {axis.number: axis.outputs for axis in axes}, x.dtype
     outside = node.get("extrapolation_value", 0)
     extrapolated = x.graph.full(sizes.values(), outside, dtype)

@@ -135,9 +135,10 @@ def _grid_sample(node: Node, x: Tensor, grid: Tensor) -> Tensor:
     field, is_aligned = x.shape[2:], bool(node["align_corners"])
     if not field or grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], len(field)):
         raise Error(f"a grid of shape {grid.shape} does not suit an input of shape {x.shape}")
-    modes = ("linear", "nearest", "cubic") if node.opset >= 20 else ("bilinear", "nearest", "bicubic")
+    new, old = ("linear", "cubic"), ("bilinear", "bicubic")
+    modes, others = (new, old) if node.opset >= 20 else (old, new)
     mode, outside = (
-        node.choice("mode", *modes).removeprefix("bi"),
+        node.choice("mode", *modes, "nearest", synonyms=dict(zip(others, modes, strict=True))).removeprefix("bi"),
         node.choice("padding_mode", "zeros", "border", "reflection"),
     )
 

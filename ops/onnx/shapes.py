@@ -9,6 +9,15 @@ from ipusim.layout.mappings import ceil_div
 from ipusim.ops.registry import Node, operator
 
 
+def as_list(node: Node, parameter: Tensor, x: Tensor) -> Tensor:
+    """A number for each channel must be a list. Some tools shape it to broadcast along the channels of `x`."""
+    column = (parameter.size, *[1] * (x.ndim - 2))
+    if parameter.ndim < 2 or parameter.shape not in (column, (1, *column)):
+        return parameter
+    node.note("parameters that have further axes of size 1")
+    return parameter.flatten()
+
+
 @operator("Identity")
 def _identity(node: Node, x: Tensor) -> Tensor:
     return x

@@ -55,9 +55,16 @@ def _transform(x: Tensor, length: int, *, inverse: bool = False, onesided: bool 
     return matmul(x.reshape((*x.shape[:-2], math.prod(given))), matrix).reshape(x.shape[:-2] + result)
 
 
+def _as_real(node: Node, x: Tensor) -> Tensor:
+    node.note("a real signal that lacks its last axis of size 1")
+    return x[..., None]
+
+
 @operator("DFT")
 def _dft(node: Node, x: Tensor, length: Tensor | None = None, axis: Tensor | None = None) -> Tensor:
     along = normal_axis(int(node.value(single(axis, "axis"))) if axis else node.get("axis", -2), x.ndim)
+    if along == x.ndim - 1 and x.shape[-1] > 2:
+        x = _as_real(node, x)
     if along == x.ndim - 1:
         raise Error(f"axis {along} holds the real and imaginary parts, and cannot be transformed")
     inverse, onesided = bool(node["inverse"]), bool(node["onesided"])
@@ -68,6 +75,8 @@ def _dft(node: Node, x: Tensor, length: Tensor | None = None, axis: Tensor | Non
 
 @operator("STFT")
 def _stft(node: Node, x: Tensor, step: Tensor, window: Tensor | None = None, length: Tensor | None = None) -> Tensor:
+    if x.ndim == 2 and x.shape[1] > 2:  # A last axis of 1 or 2 may as well be the parts of a signal without a batch.
+        x = _as_real(node, x)
     if x.ndim != 3:
         raise Error(f"the signal must be (batch, samples, 1 or 2), not {x.shape}")
     (batch, samples, parts), hop = x.shape, _number(node, step, "frame_step")

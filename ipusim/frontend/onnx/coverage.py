@@ -7,8 +7,9 @@ import onnx
 
 from ipusim.errors import Error
 from ipusim.frontend.onnx.order import node_label
-from ipusim.frontend.onnx.schemas import find_schema, has_body
-from ipusim.ops.registry import OLDEST_OPSET, OPERATORS, REFUSALS
+from ipusim.frontend.onnx.schemas import has_body
+from ipusim.frontend.onnx.versions import is_understood, nearest_schema
+from ipusim.ops.registry import OPERATORS, REFUSALS
 
 #: A domain, a name and an overload.
 FunctionKey = tuple[str, str, str]
@@ -19,6 +20,9 @@ def domain_of(holder: onnx.NodeProto | onnx.OperatorSetIdProto | onnx.FunctionPr
 
 
 def opsets_of(holder: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    """Files from before IR version 3 declare none, and mean opset 1."""
+    if isinstance(holder, onnx.ModelProto) and holder.ir_version in (1, 2) and not holder.opset_import:
+        return {"": 1}
     return {domain_of(opset): opset.version for opset in holder.opset_import}
 
 
@@ -55,15 +59,14 @@ def _examples(labels: list[str]) -> str:
 def _refusal(node: onnx.NodeProto, opsets: Mapping[str, int]) -> str | None:
     domain = domain_of(node)
     operator, opset = OPERATORS.get((domain, node.op_type)), opsets.get(domain, 0)
-    schema = find_schema(domain, node.op_type, opset)
+    schema = nearest_schema(domain, node.op_type, opset)
     if operator is None:
         reason = None if domain else REFUSALS.get(node.op_type)
         return None if has_body(schema) else f" ({reason})" if reason else ""
     if domain:
         return None
-    oldest = find_schema(domain, node.op_type, max(opset, operator.since))
-    if oldest is None:  # a user's operator in ONNX's own domain, or one that a later opset adds
+    if schema is None:  # a user's operator in ONNX's own domain, or one that meant something else before its opset
         return f" (not in opset {opset})" if onnx.defs.has(node.op_type) else None
-    if schema is None or schema.since_version != oldest.since_version:
-        return f" (at opset {opset}; convert the model to opset {OLDEST_OPSET} or later)"
-    return None
+    return (
+        None if is_understood(schema) else f" (at opset {opset}; convert the model to opset {operator.since} or later)"
+    )

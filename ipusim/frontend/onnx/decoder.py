@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from ipusim.dtypes import BOOL, DType, Shape
 from ipusim.errors import Error
@@ -50,13 +51,14 @@ class OnnxDecoder:
             return new_cache(graph, name, (batch, *shape[1:]), dtype)
 
         feeds = Feeds(tokens, positions, self._mask(positions), self._context, past, step_input(graph, LAST, (batch,)))
+        lowering = StepLowering(export, graph, feeds)
         with graph.body() as ops:
-            logits, caches = export.lower(StepLowering(export, graph, feeds), feeds)
+            logits, caches = export.lower(lowering, feeds)
         if export.shares_buffers:
             for name in (name for name, (cache, present) in caches.items() if present.view != cache.view):
                 raise Error(f"{export.name} must pass {name} straight through {GROUPED} to its present")
         graph.extend(ops if export.shares_buffers else self._with_updates(graph, ops, caches, positions))
-        return finished_step(graph, logits)
+        return replace(finished_step(graph, logits), notes=lowering.notes.lines())
 
     def _mask(self, positions: Tensor) -> Tensor:
         """The new tokens are in their places in a shared buffer, and otherwise behind the whole context."""

@@ -11,6 +11,7 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from ipusim.errors import Error
+from ipusim.frontend.onnx.coverage import opsets_of
 from ipusim.frontend.onnx.external import ExternalData, external_tensors, location_of
 from ipusim.frontend.onnx.structure import check_structure
 from ipusim.support.files import decoded, open_input
@@ -127,7 +128,7 @@ def _check(proto: onnx.ModelProto, subject: str) -> None:
         raise Error(f"{subject} has no graph, so it is truncated or not an ONNX model; export it again")
     if not proto.graph.output:
         raise Error(f"{subject} has no graph outputs, so there is nothing to compute; declare at least one")
-    if not proto.opset_import:
+    if not opsets_of(proto):
         raise Error(f"{subject} declares no opset; add an opset_import or, if it is truncated, export it again")
     newest = onnx.defs.onnx_opset_version()
     for opset in proto.opset_import:

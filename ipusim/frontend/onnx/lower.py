@@ -14,18 +14,22 @@ import onnx
 from ipusim.dtypes import packed_type
 from ipusim.errors import Error
 from ipusim.frontend.onnx.coverage import domain_of, function_key, local_functions, opsets_of
+from ipusim.frontend.onnx.input_types import Inputs, typed_inputs
 from ipusim.frontend.onnx.load import Model
 from ipusim.frontend.onnx.order import node_label, sorted_nodes
-from ipusim.frontend.onnx.schemas import check_inputs, find_schema, function_body, has_body, with_defaults
+from ipusim.frontend.onnx.schemas import function_body, has_body
 from ipusim.frontend.onnx.structure import check_depth
 from ipusim.frontend.onnx.tensors import read_sparse_tensor, read_tensor
+from ipusim.frontend.onnx.versions import Form, nearest_schema, read_node
 from ipusim.ir.builder import is_small
 from ipusim.ir.operators import Origin
 from ipusim.ir.precision import is_packed
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import check_size
 from ipusim.ops.expansion import Expansion
-from ipusim.ops.registry import OPERATORS, Node, Value, onnx_type
+from ipusim.ops.notes import Notes
+from ipusim.ops.onnx.legacy import adapted
+from ipusim.ops.registry import OLDEST_OPSET, OPERATORS, Node, Value, onnx_type
 from ipusim.tracing.tracer import Tracer
 
 Initializer = onnx.TensorProto | onnx.SparseTensorProto
@@ -63,6 +67,7 @@ class Lowering:
     def __init__(self, model: Model, graph: Tracer, *, is_differentiated: bool) -> None:
         self.graph = graph
         self.main = Frame(ChainMap(), opsets_of(model.proto))
+        self.notes = Notes()
         self._files, self._functions = model.files, local_functions(model.proto)
         self._is_differentiated = is_differentiated
         self._expansion = Expansion()
@@ -116,31 +121,39 @@ class Lowering:
         with self.graph.attributed(None):
             return self._origins.setdefault((name, *node.output), self.graph.origin(name, node.op_type))
 
-    def _lower(self, node: onnx.NodeProto, inputs: list[Value | None], frame: Frame) -> Sequence[Value | None]:
+    def _lower(self, node: onnx.NodeProto, inputs: Inputs, frame: Frame) -> Sequence[Value | None]:
         check_depth(frame.depth)  # A subgraph that is passed to a function runs deeper than it is written.
         self._expansion.spend()
         domain = domain_of(node)
-        opset, given = frame.opsets.get(domain, 1), _resolved(node, frame)
+        opset, attributes = frame.opsets.get(domain, 1), _resolved(node, frame)
         inner = replace(frame, prefix=None if frame.prefix is None else f"{frame.prefix}{node_label(node)}/")
         if function := self._functions.get(function_key(node)):
-            return self._call(function, inputs, {each.name: each for each in function.attribute_proto} | given, inner)
-        schema, operator = find_schema(domain, node.op_type, opset), OPERATORS.get((domain, node.op_type))
-        attributes = with_defaults(given, schema)
+            defaults = {each.name: each for each in function.attribute_proto}
+            return self._call(function, inputs, {**defaults, **attributes}, inner)
         if node.op_type not in _READ_NIBBLES and any(isinstance(x, Tensor) and is_packed(x.view) for x in inputs):
             raise Error("tiles hold elements of 4 bits only as weights, which DequantizeLinear reads")
+        schema, operator = nearest_schema(domain, node.op_type, opset), OPERATORS.get((domain, node.op_type))
+        # Whatever ONNX's own bodies take from their caller has been noted there.
+        notes, outputs = Notes() if frame.prefix is None else self.notes, len(_trimmed(node.output))
+        if not domain and opset < OLDEST_OPSET:
+            notes.add("The model has an old opset, and runs as ONNX defined that", f"opset {opset}")
         if schema:
-            check_inputs(schema, inputs)
+            schema, opset, attributes = read_node(schema, opset, Form(attributes, inputs, outputs), notes)
+            inputs = typed_inputs(schema, inputs, notes)
         if operator:
             values = {name: self._attribute(attribute, inner) for name, attribute in attributes.items()}
-            outputs = len(_trimmed(node.output))
-            told = Node(self.graph, node.op_type, opset, values, outputs, self._is_differentiated, self._expansion)
-            arguments = told, *inputs
+            told = Node(
+                self.graph, node.op_type, opset, values, outputs, self._is_differentiated, self._expansion, notes=notes
+            )
+            arguments = inputs
             if not schema:
                 try:
-                    inspect.signature(operator.lower).bind(*arguments)
+                    inspect.signature(operator.lower).bind(told, *arguments)
                 except TypeError as error:
                     raise Error(f"it has the wrong number of inputs: {error}") from None
-            results = self.graph.call(operator.lower, *arguments)
+            elif not domain and opset < min(operator.since, OLDEST_OPSET):
+                told, arguments = adapted(told, inputs)
+            results = self.graph.call(operator.lower, told, *arguments)
             if results is not NotImplemented:
                 return [results] if isinstance(results, Value) else results
         if not schema or not has_body(schema):
@@ -152,7 +165,7 @@ class Lowering:
     def _call(
         self,
         function: onnx.FunctionProto,
-        inputs: list[Value | None],
+        inputs: Inputs,
         arguments: Mapping[str, onnx.AttributeProto],
         caller: Frame,
     ) -> list[Value | None]:
@@ -198,7 +211,7 @@ class _Subgraph:
         return [value for info in self._proto.output if (value := values[info.name]) is not None]
 
 
-def _resolved(node: onnx.NodeProto, frame: Frame) -> dict[str, onnx.AttributeProto]:
+def _resolved(node: onnx.NodeProto, frame: Frame) -> Mapping[str, onnx.AttributeProto]:
     """The node's attributes, with those that refer to the enclosing function's replaced by them."""
     attributes = {}
     for attribute in node.attribute:

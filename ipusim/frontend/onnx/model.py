@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import onnx
@@ -88,8 +89,8 @@ class OnnxModel:
             if earlier == key and lowered.graph.suits(feeds):
                 return lowered
         builder = lowering_tracer(options)
-        self._lower(builder, shapes, feeds, progress, differentiated, part_shapes)
-        lowered = Lowered(builder.finished(), builder)
+        notes = self._lower(builder, shapes, feeds, progress, differentiated, part_shapes)
+        lowered = Lowered(replace(builder.finished(), notes=notes), builder)
         # An opaque op may have looked at the target.
         if not any(isinstance(op.primitive, Opaque) for op in all_ops(lowered.graph.ops)):
             self._lowered.append((key, lowered))
@@ -103,7 +104,8 @@ class OnnxModel:
         progress: Progress,
         differentiated: Collection[str],
         part_shapes: Mapping[str, Shape],
-    ) -> None:
+    ) -> tuple[str, ...]:
+        """Returns the notes on what lies outside the specification."""
         graph.feeds = {name: feeds[name] for name in feeds.keys() - part_shapes.keys()}
         lowering = Lowering(self.model, graph, is_differentiated=bool(differentiated))
         values = lowering.main.values
@@ -126,6 +128,7 @@ class OnnxModel:
             _lower_node(lowering, node, part_shapes)
         graph.feeds, graph.names = {}, {name: x.view for name, x in values.items() if isinstance(x, Tensor)}
         self._check_outputs(graph.names)
+        return lowering.notes.lines()
 
     def _check_outputs(self, values: Mapping[str, View]) -> None:
         if others := [name for name in self.outputs if name not in values]:

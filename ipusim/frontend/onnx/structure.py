@@ -6,10 +6,10 @@ import onnx
 
 from ipusim.errors import Error
 from ipusim.frontend.onnx.coverage import FunctionKey, function_key, local_functions
+from ipusim.frontend.onnx.schemas import MAX_OPSET
 from ipusim.ops.expansion import check_nodes
 
 MAX_NESTING = 40
-_MAX_OPSET = 2**31 - 1
 
 
 def check_structure(model: onnx.ModelProto) -> None:
@@ -18,7 +18,7 @@ def check_structure(model: onnx.ModelProto) -> None:
     _check_text(name for each in model.functions for name in (each.name, each.domain, *each.input, *each.output))
     for opset in (*model.opset_import, *(opset for each in model.functions for opset in each.opset_import)):
         _check_text([opset.domain])
-        if not 0 <= opset.version <= _MAX_OPSET:
+        if not 0 <= opset.version <= MAX_OPSET:
             raise Error(f"{opset.version} is not the number of an opset, so the model is damaged; export it again")
 
 
