@@ -47,6 +47,11 @@ REFUSALS = {
     **dict.fromkeys(("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"), "tiles hold no strings"),
     **dict.fromkeys(("ImageDecoder", "NonMaxSuppression"), "the shape of its output depends on its data"),
 }
+#: Why whole domains have none.
+REFUSED_DOMAINS = dict.fromkeys(
+    ("com.microsoft.nchwc", "com.ms.internal.nhwc"),
+    "onnxruntime laid the model out for one processor; optimise the original with ORT_ENABLE_EXTENDED, not _ALL",
+)
 _MAX_LIST = 1 << 16
 
 

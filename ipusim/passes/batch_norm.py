@@ -11,6 +11,7 @@ from ipusim.kernels.expr import Expr
 from ipusim.layout.views import View
 from ipusim.ops.composites.arithmetic import add
 from ipusim.ops.composites.norms import batch_norm
+from ipusim.ops.composites.packed import dequantize
 from ipusim.ops.primitives.composite import Composite, is_call_of
 from ipusim.ops.primitives.convolution import Convolution
 from ipusim.ops.primitives.map import Map, map
@@ -31,6 +32,8 @@ def fold_batch_norms(graph: OperatorGraph, options: Options) -> OperatorGraph:
         conv = uses.only_for(last.inputs[0], last) if has_bias else last
         if not conv or not isinstance(conv.primitive, Convolution) or conv.origin != last.origin:
             return None
+        if (source := uses.source(conv.inputs[1])) and is_call_of(source, dequantize):
+            return None  # Folded weights would be floats on the tiles.
         return _folded(new, conv, norm, last.inputs[1:] if has_bias else ()) if conv.origin.type == "Conv" else None
 
     return rewritten(graph, options, rule)

@@ -31,7 +31,11 @@ _SCALES = " scales"
 # With fewer inputs than this, the scales would take most of what is saved.
 _LEAST_INPUTS = 16
 # Other nodes multiply by constants too, such as those of a Fourier transform, which are no weights.
-_WITH_WEIGHTS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "RNN", "GRU", "LSTM")
+_WITH_WEIGHTS = (
+    *("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "RNN", "GRU", "LSTM"),
+    *("Attention", "FusedConv", "FusedGemm", "FusedMatMul", "GemmFastGelu", "NhwcConv", "TransposeMatMul"),
+)
+_WITH_TABLES = ("Gather", "EmbedLayerNormalization")
 
 
 def pack_weights(graph: OperatorGraph, options: Options) -> OperatorGraph:
@@ -53,7 +57,7 @@ def weight_name(variable: Variable) -> str:
 class _Packer:
     def __init__(self, graph: OperatorGraph, options: Options) -> None:
         self._uses, self._options = Uses(graph), options
-        lookups = (op for op in all_ops(graph.ops) if type(op.primitive) is Lookup and op.origin.type == "Gather")
+        lookups = (op for op in all_ops(graph.ops) if type(op.primitive) is Lookup and op.origin.type in _WITH_TABLES)
         tables = (op.inputs[0] for op in lookups if all(v in graph.constants for v in op.inputs[0].variables))
         #: A language model's tokens. Smaller tables, such as those of positions, would lose more than they save.
         self._embedding = max(tables, key=lambda table: table.size, default=None)

@@ -1,21 +1,17 @@
-"""onnxruntime's attention operators, as exports of decoders use them."""
+"""onnxruntime's GroupQueryAttention, which attends over a decoder's cache."""
 
 import math
 
 from ipusim.dtypes import INT64
 from ipusim.errors import Error
-from ipusim.ir.tensor import Tensor, concatenate
+from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
-from ipusim.kernels.expr import Expr
-from ipusim.ops.composites.arithmetic import scale
 from ipusim.ops.composites.attention import Scoring, attend, rotated
-from ipusim.ops.composites.softmax import softmax
 from ipusim.ops.contrib.rotary import given_positions, turns_at
 from ipusim.ops.contrib.signatures import MICROSOFT, floats, in_heads, needed, refuse_inputs, settings, shaped
 from ipusim.ops.onnx.slicing import Expecting
 from ipusim.ops.primitives.check import checked
 from ipusim.ops.primitives.map import map
-from ipusim.ops.primitives.matmul import matmul
 from ipusim.ops.primitives.tables import iota
 from ipusim.ops.registry import Node, operator
 
@@ -111,40 +107,3 @@ def _own_ids(ids: Tensor, total: Tensor, rows: int, length: int) -> Tensor:
 
 def _lengthened(x: Tensor, axis: int, size: int) -> Tensor:
     return x.pad([(0, size - own if number == axis else 0) for number, own in enumerate(x.shape)])
-
-
-@operator("MultiHeadAttention", domain=MICROSOFT, since=1)
-def _multi_head_attention(node: Node, *inputs: Tensor | None) -> list[Tensor]:
-    query, key, value, shift, mask, bias, past_key, past_value = (*inputs, *[None] * 8)[:8]
-    refuse_inputs(("past_sequence_length", "cache_indirection"), inputs[8:])
-    given = settings(node, num_heads=0, scale=0.0, unidirectional=0, mask_filter_value=-10000.0)
-    floats(query=query, key=key, value=value, bias=shift, attention_bias=bias, past_key=past_key, past_value=past_value)
-    graph, query = node.graph, in_heads("query", query, node["num_heads"])
-    rows, length, heads, size = query.shape
-    key = shaped("key", key, rows, None, heads * size).reshape(rows, -1, heads, size)
-    three = [query, key, in_heads("value", value, heads, rows, key.shape[1])]
-    if shift:
-        shift = shaped("bias", shift, sum(heads * x.shape[3] for x in three))
-        shifts = (shift[n * heads * size :][: heads * x.shape[3]].reshape(heads, -1) for n, x in enumerate(three))
-        three = [map(lambda x, shift: x + shift, x, each) for x, each in zip(three, shifts, strict=True)]
-    query, key, value = (x.transpose(0, 2, 1, 3) for x in three)
-    if given["unidirectional"] and key.shape[2] != length:
-        raise Error(f"unidirectional needs as many new keys as queries, not {key.shape[2]} and {length}")
-    if past_key or past_value:
-        past_key = shaped("past_key", past_key, rows, heads, None, size)
-        past_value = shaped("past_value", past_value, *past_key.shape[:3], value.shape[3])
-        key, value = concatenate([past_key, key], 2), concatenate([past_value, value], 2)
-    count, filtered = key.shape[2], given["mask_filter_value"]
-    mask = shaped("key_padding_mask", mask, rows, *[length] * (mask.ndim == 3), count) if mask else graph.full((), 1)
-    bias = shaped("attention_bias", bias, None, None, length, count) if bias else graph.full((), 0, query.dtype)
-
-    def logit(score: Expr, bias: Expr, mask: Expr, key: Expr, query: Expr) -> Expr:
-        score = score if bias.constant == 0 else score + bias
-        score = score if mask.constant == 1 else expr.where(mask > 0, score, score + filtered)
-        return expr.where(key <= query + (count - length), score, -math.inf) if given["unidirectional"] else score
-
-    scores = matmul(scale(query, given["scale"] or 1 / math.sqrt(size)), key.transpose(0, 1, 3, 2))
-    mask = mask.reshape(rows, 1, -1, count) if mask.ndim else mask
-    numbers = iota(graph, (count,), 0), iota(graph, (length, 1), 0)
-    y = matmul(softmax(map(logit, scores, bias.broadcast_to(scores.shape), mask, *numbers)), value)
-    return [y.transpose(0, 2, 1, 3).reshape(rows, length, -1), key, value]

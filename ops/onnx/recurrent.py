@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ipusim.dtypes import Shape
 from ipusim.errors import Error
@@ -21,6 +22,7 @@ MAX_STEPS = 4096
 _NODES_PER_STEP = 8
 
 Activation = Callable[[Expr], Expr]
+Product = Callable[[Tensor, Tensor], Tensor]
 
 # Each function, with the defaults of the alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[ExprFunction, tuple[float, ...]]] = {
@@ -38,12 +40,22 @@ _ACTIVATIONS: dict[str, tuple[ExprFunction, tuple[float, ...]]] = {
 }
 
 
+class Products(NamedTuple):
+    """How to multiply by the weights, which come as (input, output)."""
+
+    #: For all directions at once.
+    of_inputs: Product = matmul
+    #: For each direction.
+    of_states: Sequence[Product] = (matmul, matmul)
+
+
 @dataclass(frozen=True)
 class _Cell:
     """One direction's weights and functions. A step takes the projected input and the states, and gives new states."""
 
     node: Node
     functions: Sequence[Activation]
+    multiply: Product
     #: (hidden, gates * hidden)
     recurrence: Tensor
     #: The bias that a GRU with `linear_before_reset` multiplies by its reset gate. The others are in the input.
@@ -55,21 +67,21 @@ class _Cell:
         return self.functions[number](x if limit is None else expr.minimum(expr.maximum(x, -limit), limit))
 
     def rnn(self, x: Tensor, h: Tensor) -> list[Tensor]:
-        return [map(lambda x, h: self.gate(0, x + h), x, matmul(h, self.recurrence))]
+        return [map(lambda x, h: self.gate(0, x + h), x, self.multiply(h, self.recurrence))]
 
     def gru(self, x: Tensor, h: Tensor) -> list[Tensor]:
         size = h.shape[1]
         is_linear = self.node.get("linear_before_reset")
-        product = matmul(h, self.recurrence if is_linear else self.recurrence[:, : 2 * size])
+        product = self.multiply(h, self.recurrence if is_linear else self.recurrence[:, : 2 * size])
         update, reset = _split(map(lambda x, h: self.gate(0, x + h), x[:, : 2 * size], product[:, : 2 * size]), 2)
         if is_linear:
             past = map(lambda reset, h, bias: reset * (h + bias), reset, product[:, 2 * size :], self.last_bias)
         else:
-            past = matmul(map(lambda reset, h: reset * h, reset, h), self.recurrence[:, 2 * size :])
+            past = self.multiply(map(lambda reset, h: reset * h, reset, h), self.recurrence[:, 2 * size :])
         return [map(lambda z, x, past, h: (1 - z) * self.gate(1, x + past) + z * h, update, x[:, 2 * size :], past, h)]
 
     def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        i, o, f, candidate = _split(add(x, matmul(h, self.recurrence)), 4)
+        i, o, f, candidate = _split(add(x, self.multiply(h, self.recurrence)), 4)
 
         def peeping(gate: Tensor, number: int, c: Tensor) -> Tensor:
             return (
@@ -136,6 +148,12 @@ def _unrolled(cell: _Cell, inputs: Tensor, states: list[Tensor], active: Tensor 
 
 @operator(*_KINDS)
 def _recurrent(node: Node, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor | None) -> list[Tensor]:
+    return recurrent(node, Products(), x, w, r, *optional)
+
+
+def recurrent(
+    node: Node, products: Products, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor | None
+) -> list[Tensor]:
     bias, lengths, h, c, peepholes = (*optional, *[None] * 5)[:5]
     graph, gates, layout = node.graph, _KINDS[node.type][1], node.get("layout", 0)
     direction = node.choice("direction", "forward", "reverse", "bidirectional")
@@ -164,16 +182,18 @@ def _recurrent(node: Node, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor | 
     if lengths:
         lengths = checked(lengths, "a sequence's length", 0, steps)
         active = map(lambda step, length: step < length, iota(graph, (steps, batch, 1), 0), lengths[:, None])
-    inputs = matmul(x, w.reshape(count * gates * size, features).transpose()).reshape(steps, batch, count, gates * size)
+    inputs = products.of_inputs(x, w.reshape(count * gates * size, features).transpose())
+    inputs = inputs.reshape(steps, batch, count, gates * size)
     last_bias = graph.full((count, size), 0, x.dtype)
     if bias:
-        own, recurrent = _split(bias, 2)
+        own, hidden = _split(bias, 2)
         if node.get("linear_before_reset"):
-            last_bias, recurrent = recurrent[:, 2 * size :], recurrent[:, : 2 * size].pad([(0, 0), (0, size)])
-        inputs = add(inputs, add(own, recurrent))
+            last_bias, hidden = hidden[:, 2 * size :], hidden[:, : 2 * size].pad([(0, 0), (0, size)])
+        inputs = add(inputs, add(own, hidden))
     results, functions = [], _activations(node, count)
     for n, order in enumerate(orders):
-        cell = _Cell(node, functions[n], r[n].transpose(), last_bias[n], peepholes[n] if peepholes else None)
+        weights = r[n].transpose(), last_bias[n], peepholes[n] if peepholes else None
+        cell = _Cell(node, functions[n], products.of_states[n], *weights)
         results.append(_unrolled(cell, inputs[:, :, n], [s.move_axis(layout, 0)[n] for s in initial], active, order))
     y, *last = (concatenate([each[None] for each in directions]) for directions in zip(*results, strict=True))
     return [y.transpose((2, 1, 0, 3) if layout else (1, 0, 2, 3)), *(state.move_axis(0, layout) for state in last)]

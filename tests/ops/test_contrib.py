@@ -4,24 +4,12 @@ import numpy as np
 import pytest
 
 import ipusim
+from support.contrib import contrib, normal
 from support.models import onnxruntime_outputs
 from support.nodes import Constant, assert_matches_onnxruntime, one_node, run_model
 
 TILES = pytest.mark.parametrize("tiles", [1, 3, 16])
 HEADS, GROUPS, SIZE = 4, 2, 16
-
-
-def normal(*shape, dtype=np.float32):
-    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
-
-
-def contrib(op_type, *inputs, without=(), **keywords):
-    """`without` are the outputs that the node leaves out."""
-    model, feeds = one_node(op_type, *inputs, domain="com.microsoft", **keywords)
-    for number in sorted(without, reverse=True):
-        model.graph.node[0].output[number] = ""
-        del model.graph.output[number]
-    return model, feeds
 
 
 def angles(rows, pairs):
@@ -170,7 +158,7 @@ def test_other_operators(case, tiles):
         (grouped(1, 4, [2], *angles(4, 16), do_rotary=1), "turns 32 elements"),
         (grouped(1, 4, [2], heads=3), "multiple of kv_num_heads"),
         (grouped(1, 4, [-1]), "seqlens_k is -1"),
-        (multi_head(None, np.array([3, 2], np.int32)), "key_padding_mask must have the shape"),
+        (multi_head(None, np.array([3, 2, 1], np.int32)), "key_padding_mask must have the shape"),
         (multi_head(*[None] * 5, np.int32(1)), "past_sequence_length is not supported"),
         (contrib("RotaryEmbedding", X, IDS, *angles(8, 4), is_packed_batching=1), "is_packed_batching"),
         (contrib("RotaryEmbedding", X, IDS, *angles(8, 8), num_heads=2, rotary_embedding_dim=8), "has 8 angles"),

@@ -122,12 +122,14 @@ def minilm_inputs(batch: int, tokens: int, seed: int = 0) -> dict[str, np.ndarra
 
 
 def onnxruntime_outputs(
-    model: onnx.ModelProto | str | os.PathLike[str], feeds: Mapping[str, np.ndarray]
+    model: onnx.ModelProto | str | os.PathLike[str], feeds: Mapping[str, np.ndarray], *, optimize: bool = True
 ) -> dict[str, np.ndarray]:
     """What onnxruntime computes on one thread, by name and in the graph's order."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4  # Fatal only: other failures arrive as exceptions.
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else os.fspath(model)
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]

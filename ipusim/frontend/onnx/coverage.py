@@ -8,7 +8,7 @@ import onnx
 from ipusim.errors import Error
 from ipusim.frontend.onnx.order import node_label
 from ipusim.frontend.onnx.schemas import find_schema, has_body
-from ipusim.ops.registry import OLDEST_OPSET, OPERATORS, REFUSALS
+from ipusim.ops.registry import OLDEST_OPSET, OPERATORS, REFUSALS, REFUSED_DOMAINS
 
 #: A domain, a name and an overload.
 FunctionKey = tuple[str, str, str]
@@ -57,7 +57,7 @@ def _refusal(node: onnx.NodeProto, opsets: Mapping[str, int]) -> str | None:
     operator, opset = OPERATORS.get((domain, node.op_type)), opsets.get(domain, 0)
     schema = find_schema(domain, node.op_type, opset)
     if operator is None:
-        reason = None if domain else REFUSALS.get(node.op_type)
+        reason = REFUSED_DOMAINS.get(domain) if domain else REFUSALS.get(node.op_type)
         return None if has_body(schema) else f" ({reason})" if reason else ""
     if domain:
         return None
