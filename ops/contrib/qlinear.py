@@ -108,7 +108,10 @@ def _softmax(
         raise Error(f"opset is {node['opset']}, but must be that of the Softmax which was quantised")
     real = map(_real, x, *per_tensor("X", x, x_scale, x_zero_point), wide=True)
     shares = standard(node, "Softmax", {"axis": axis}, real, opset=min(node["opset"], 13))
-    return map(lambda x, scale, zero: quantized(x / scale, zero), shares, *per_tensor("Y", x, y_scale, y_zero_point))
+    scale, zero = per_tensor("Y", x, y_scale, y_zero_point)
+    # onnxruntime rounds the number of steps down, so the usual scale of 1 / 255 gives 254 of them.
+    steps = map(lambda scale: expr.floor(1 / expr.cast(scale, FLOAT32)), scale, wide=True)
+    return map(lambda share, steps, zero: quantized(share * steps, zero), shares, steps, zero)
 
 
 def _rescaled(x: Tensor, scale: Tensor, zero: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:

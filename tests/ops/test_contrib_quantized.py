@@ -47,7 +47,7 @@ def qlinear(dtype):
         "sigmoid": contrib("QLinearSigmoid", a, *first, *shares),
         "leaky relu": contrib("QLinearLeakyRelu", a, *first, *second, alpha=0.2),
         "softmax": contrib("QLinearSoftmax", a, *first, *shares, axis=1),
-        "old softmax": contrib("QLinearSoftmax", a, *first, *shares, axis=1),
+        "old softmax": contrib("QLinearSoftmax", a, *first, *steps(1 / 255, low, dtype), axis=1),
         "concat": contrib("QLinearConcat", *y, a, *first, a[:, :2], *y, a, *second, axis=-2),
         "where": contrib("QLinearWhere", normal(2, 1, 9) > 0, a, *first, b, *y, *y),
         "pool": contrib("QLinearAveragePool", image, *first, *second, **pool),
