@@ -18,9 +18,9 @@ from ipusim.ops.composites.packed import Packed, dequantize, unpacking
 from ipusim.ops.primitives.composite import Composite, is_call_of
 from ipusim.ops.primitives.convolution import Convolution
 from ipusim.ops.primitives.lookup import Lookup, lookup
-from ipusim.ops.primitives.map import map, traced
+from ipusim.ops.primitives.map import Map, map
 from ipusim.ops.primitives.matmul import MatMul
-from ipusim.ops.primitives.packed import PackedMatMul, Unpack
+from ipusim.ops.primitives.packed import PackedMatMul, unpacked
 from ipusim.ops.primitives.pieces import is_too_large, label_of, piece_length, piece_scope
 from ipusim.options import Options
 from ipusim.tracing.rewriter import Rewriter, rewritten
@@ -66,6 +66,8 @@ class _Packer:
         self._rounded = functools.lru_cache(maxsize=1)(_rounded)
 
     def rule(self, new: Rewriter, op: Op) -> Tensor | None:
+        if type(op.primitive) is Map:
+            return self._mapped(new, op)
         if not isinstance(op.primitive, MatMul | Lookup | Convolution):
             return None
         a, b = (new.tensor(view) for view in op.inputs)
@@ -81,6 +83,15 @@ class _Packer:
                 return _in_pieces(partial(_multiplied, b.transpose(0, 2, 1)), packed).transpose(0, 2, 1)
         operands = [self._unpacked(op, x, side) for side, x in enumerate((a, b))]
         return new.apply(op.primitive, operands[0] or a, operands[1] or b)[0] if any(operands) else None
+
+    def _mapped(self, new: Rewriter, op: Op) -> Tensor | None:
+        """A map that runs on the tiles, such as the sum with a table of positions, unpacks what a file has packed."""
+        inputs = [new.tensor(view) for view in op.inputs]
+        found = [self._from_file(x) for x in inputs]
+        if not any(found) or all(new.is_constant(x) for x in inputs):
+            return None
+        operands = (_temporary(x, packed) if packed else x for x, packed in zip(inputs, found, strict=True))
+        return new.apply(op.primitive, *operands)[0]
 
     def _matrix(self, op: Op, weight: Tensor, inputs_axis: int) -> Packed | None:
         """The packed form of a matrix that an op can read as it is."""
@@ -98,18 +109,13 @@ class _Packer:
         """Any other view of a packed weight is of a temporary, which is filled just before its product."""
         if len(x.view.variables) != 1:
             return None
-        graph, whole = x.graph, Tensor(x.graph, View.of(x.view.variables[0]))
+        whole = Tensor(x.graph, View.of(x.view.variables[0]))
         if isinstance(op.primitive, Convolution):  # A filter's inputs are its channels and taps.
             filters = x.shape[0] * x.shape[1] if x.view.whole else whole.shape[0]
             packed = self._from_file(whole) or (self._by_option(op, whole.reshape(filters, -1), 1) if side else None)
         else:
             packed = self._from_file(whole) or self._by_option(op, whole, max(whole.ndim - 1 - side, 0))
-        if not packed:
-            return None
-        shape = packed.parts[0].shape
-        formula, parts = traced(unpacking(x.dtype), packed.stretched(), shape)
-        (weight,) = graph.apply(Unpack(formula, shape, wide=False), *parts)
-        return Tensor(graph, x.view.substitute(lambda variable: weight.view.reshape(variable.shape)))
+        return _temporary(x, packed) if packed else None
 
     def _from_file(self, x: Tensor) -> Packed | None:
         """The packed form of the variable that a tensor shows, if the model has one."""
@@ -155,6 +161,12 @@ def _rounded(load: Callable[[], Array], axis: int, kind: str) -> tuple[Array, Ar
     with np.errstate(all="ignore"):
         steps = np.where(np.isfinite(scales) & (scales != 0), groups / scales, 0).reshape(*outer, -1)[..., :size]
     return np.ascontiguousarray(np.moveaxis(steps, -1, axis)), np.moveaxis(scales[..., 0], -1, axis)
+
+
+def _temporary(x: Tensor, packed: Packed) -> Tensor:
+    """The same view as `x`, of a variable that the tiles unpack."""
+    weight = unpacked(unpacking(x.dtype), *packed.stretched())
+    return Tensor(x.graph, x.view.substitute(lambda variable: weight.view.reshape(variable.shape)))
 
 
 def _multiplied(a: Tensor, packed: Packed) -> Tensor:

@@ -36,6 +36,9 @@ def contrib(*types: str, domain: str = MICROSOFT) -> Callable[[F], F]:
     return register
 
 
+popart = functools.partial(contrib, domain="ai.graphcore")
+
+
 def check_attribute(name: str, value: object, example: object) -> None:
     if isinstance(example, list):
         if not isinstance(value, list) or not all(isinstance(each, type(example[0])) for each in value):

@@ -7,11 +7,12 @@ from ipusim.eager.graph import Graph
 from ipusim.ir.operators import Result
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels import packed
+from ipusim.kernels.formula import ExprFunction
 from ipusim.kernels.matrix import matmul_cycles
 from ipusim.kernels.vertices import Cycles
 from ipusim.layout.mappings import ceil_div
 from ipusim.ops.emitting.blocks import launch_blocks, rearranged
-from ipusim.ops.primitives.map import Map
+from ipusim.ops.primitives.map import Map, traced
 from ipusim.ops.primitives.matmul import matmul_axes
 from ipusim.ops.primitives.operation import Gradients
 from ipusim.planning.products import Axis, Multiplying
@@ -24,6 +25,11 @@ class Unpack(Map):
     """A map of constants that runs on the tiles, so that those stay small."""
 
     is_pure = False
+
+
+def unpacked(function: ExprFunction, codes: Tensor, *others: Tensor) -> Tensor:
+    formula, parts = traced(function, (codes, *others), codes.shape)
+    return codes.graph.apply(Unpack(formula, codes.shape, wide=False), *parts)[0]
 
 
 @dataclass(frozen=True)

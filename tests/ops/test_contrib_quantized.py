@@ -96,6 +96,12 @@ def attention(*optional, scale=(), **attributes):
     return contrib("QAttention", *inputs, *optional, num_heads=2, **attributes)
 
 
+def levels(kind, block, inner=24, columns=5):
+    """The blocks straddle the rows."""
+    parts = Constant(codes(inner * columns // 2)), scales(-(-inner * columns // block))
+    return contrib("MatMulBnb4", normal(2, inner), *parts, K=inner, N=columns, block_size=block, quant_type=kind)
+
+
 BIAS, X, A = np.arange(-900, 900, 200, np.int32), normal(2, 3, 16), codes(2, 3, 16)
 STATES = normal(2, 3, 5), normal(2, 3, 5)[::-1]
 CASES = {
@@ -116,6 +122,9 @@ CASES = {
     "embedding without segments": embed(has_segments=False),
     "lstm": lstm(1, dtype=np.uint8),
     "lstm both ways": lstm(2, 20, given=(None, *STATES, normal(2, 15)), direction="bidirectional"),
+    "fp4": levels(0, 16),
+    "nf4": levels(1, 32),
+    "16-bit matmul": contrib("MatMulInteger16", codes(3, 4, dtype=np.int16) // 9, weights(4, 2, dtype=np.int16)),
     "quantise to 16 bits": contrib("QuantizeLinear", X, *steps(1e-4, 30000, np.uint16), opset=13),
     "quantise by axis": contrib("QuantizeLinear", X, scales(3), weights(3), axis=1),
     "dequantise 16 bits": contrib("DequantizeLinear", codes(3, 4, dtype=np.int16), *steps(0.1, -7, np.int16), opset=13),
@@ -166,6 +175,8 @@ SMALL = {
     "conv of 16 bits": qdq("y = Conv(x, w)", [1, 32, 3, 3], (24, 32, 3, 3), np.int16),
     "gemm": qdq("y = Gemm <transB = 1> (x, w)", [2, 256], (24, 256)),
     "matmul of 16 bits": qdq("y = MatMul(x, w)", [2, 256], (256, 24), np.uint16, axis=1),
+    "a table that is added": qdq("y = Add(x, w)", [2, 24, 256], (24, 256)),
+    "nf4": levels(1, 64, 256, 24),
     "integer matmul": one_node("MatMulInteger", codes(2, 256), weights(256, 24), None, weights(24)),
     "integer conv": one_node("ConvInteger", codes(1, 32, 3, 3), weights(24, 32, 3, 3), None, weights()),
 }

@@ -7,7 +7,7 @@ import pytest
 
 import ipusim
 from support.contrib import normal
-from support.nodes import one_node, run_model
+from support.nodes import assert_gradients_match_differences, one_node, run_model
 
 X, Y = normal(2, 4, 3, 5), normal(5)
 A, B = np.array([7, -7, 12, -1], np.int32), np.array([3, 3, -5, -6], np.int32)
@@ -19,7 +19,39 @@ def popart(op_type, *inputs, **attributes):
     return one_node(op_type, *inputs, domain="ai.graphcore", **attributes)
 
 
+def written(value):
+    """X with this in the window of WINDOW at AT."""
+    result = X.copy()
+    result[:, 1:3, :, 2:5] = value
+    return result
+
+
+WINDOW, AT, PATCH = {"axes": [3, 1], "sizes": [3, 2], "noOverlap": 1}, np.uint32([2, 1]), normal(2, 2, 3, 3)
+EDGES = np.float32([-2, -0.0, 0, 1e-30, 3])
+SHARES, LABELS = np.float32([[0.1, 0.9], [0.7, 0.3], [0.5, 0.5]]), np.int32([1, 0, 1])
 CASES = [
+    (popart("Atan2", X, Y), np.arctan2(X, Y)),
+    (popart("Atan2", EDGES[:, None], EDGES), np.arctan2(EDGES[:, None], EDGES)),
+    (popart("Round", np.float32([0.5, 1.6, -2.5])), np.float32([0, 2, -2])),
+    (popart("AddLhsInplace", X, Y), X + Y),
+    (popart("AddBias", X, Y[:4]), X + Y[:4, None, None]),
+    (
+        popart("BatchNormalization", X[0, :, 0], Y, -Y, 2 * Y, Y * Y, epsilon=0.5, unbiased_variance=1),
+        (X[0, :, 0] - 2 * Y) / np.sqrt(Y * Y + np.float32(0.5)) * Y - Y,
+    ),
+    (popart("PrintTensor", X, title="x", print_gradient=1), X),
+    (popart("AutoLossScaleProxy", X), X),
+    (popart("ZerosLike", A), 0 * A),
+    (popart("Init", shape=[2, 3], data_type=6, init_type=1), np.zeros((2, 3), np.int32)),
+    (popart("Sort", X, axis=1, descending=1), -np.sort(-X, 1)),
+    (popart("DynamicSlice", X, AT, **WINDOW), X[:, 1:3, :, 2:5]),
+    (popart("DynamicUpdate", X, AT, PATCH, **WINDOW), written(PATCH)),
+    (popart("DynamicAdd", X, AT, PATCH, **WINDOW), written(PATCH + X[:, 1:3, :, 2:5])),
+    (popart("DynamicZero", X, AT, **WINDOW), written(0)),
+    (popart("IdentityLoss", X, reduction="Sum"), X.sum()),
+    (popart("L1", X, reduction="Mean", **{"lambda": 0.5}), abs(X).mean() / 2),
+    (popart("Nll", SHARES, LABELS, reduction="None"), -np.log(np.float32([0.9, 0.7, 0.5]))),
+    (popart("Nll", -SHARES, LABELS, ignoreIndex=0, inputIsLogProbability=1), np.float32(0.7)),
     (popart("Scale", X), X),
     (popart("Scale", X, scale=2.5), 2.5 * X),
     (popart("ScaledAdd", X, Y, scale1=-2.0), X - 2 * Y),
@@ -57,6 +89,22 @@ def test_values(case, expected):
     np.testing.assert_allclose(run_model(*case)["y"], expected, rtol=1e-5, atol=1e-6, strict=True)
 
 
+def test_a_sort_gives_the_positions_too():
+    positions = run_model(*popart("Sort", X, axis=2, outputs=2))["y1"]
+    np.testing.assert_array_equal(positions, np.argsort(X, 2).astype(np.int32), strict=True)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        popart("Atan2", np.array([1.0, 0, -2, 3, -1]), np.array([0.0, 2, -1, 4, -3])),
+        popart("DynamicUpdate", X.astype(float), AT, PATCH.astype(float), **WINDOW),
+    ],
+)
+def test_gradients(case):
+    assert_gradients_match_differences(*case)
+
+
 def test_no_gradient_passes_a_detach():
     model, feeds = popart("Detach", X)
     np.testing.assert_array_equal(run_model(model, feeds | {"y.grad": X}, gradients=["x0"])["x0.grad"], 0 * X)
@@ -66,6 +114,11 @@ def test_no_gradient_passes_a_detach():
     ("case", "message"),
     [
         (popart("Subsample", X, strides=[2]), "strides must be 4 numbers"),
+        (popart("DynamicSlice", X, AT + 1, **WINDOW), "an offset"),
+        (popart("DynamicSlice", X, AT[:1], **WINDOW), "needs a size and an integer offset"),
+        (popart("DynamicAdd", X, AT, X, **WINDOW), r"update must have the shape \[2, 2, 3, 3\]"),
+        (popart("L1", X), "the attribute lambda is missing"),
+        (popart("BatchNormalization", X[0, :, 0], Y, Y, Y, Y, outputs=5), "output 1 .* is not supported"),
         (popart("Reverse", X), "the attribute dimensions is missing"),
         (popart("BitwiseAnd", X, Y), "float32"),
         (popart("ScaledAdd", X, Y, Y, Y), "wrong number of inputs"),

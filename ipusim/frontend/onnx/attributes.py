@@ -43,7 +43,7 @@ _ARITHMETIC = _FUSIONS | _set(
 _LABELS = _set("name names id comment doc source")
 #: A name that ends so gives the width of a number on some other hardware, unless it is about a window or a group.
 _WIDTHS = _set("size bits bitwidth bytes")
-_OPERANDS = _set("act activation activations bias add mul sum")
+_OPERANDS = _set("act activation activations bias add mul sum quant")
 _OTHER_LAYOUTS = _set("nhwc nwc ndhwc hwio ohwi hwcn channels_last")
 _OWN_LAYOUTS = _set("nchw ncw ncdhw channels_first")
 _NO_ACTIVATION = (0, "", "none", "linear", "identity")
