@@ -1,4 +1,4 @@
-"""Operators that ONNX once had as experimental, and has dropped. Old models have them, and onnxruntime runs them."""
+"""Operators that ONNX once had as experimental, and has dropped. Old models have them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +10,7 @@ from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.ops.contrib.signatures import floats, needed, settings, shaped
 from ipusim.ops.primitives.map import map
-from ipusim.ops.registry import OPERATORS, Node, operator
+from ipusim.ops.registry import OPERATORS, Node, onnx_type, operator
 
 #: Each operator's attributes, with a value of their type. It is their default, unless a lowering asks the node for it.
 _ATTRIBUTES: dict[str, dict[str, Any]] = {
@@ -19,6 +19,7 @@ _ATTRIBUTES: dict[str, dict[str, Any]] = {
     "ImageScaler": {"scale": 1.0, "bias": [0.0]},
     "Crop": {"border": [0], "scale": [0]},
     "DynamicSlice": {},
+    "ConstantFill": {"dtype": 1, "value": 0.0, "shape": [0], "extra_shape": [0], "input_as_shape": 0},
 }
 
 _MAPS: dict[str, Callable[[Node, Expr], Expr]] = {
@@ -30,7 +31,7 @@ _MAPS: dict[str, Callable[[Node, Expr], Expr]] = {
 
 
 def _checked(node: Node) -> dict[str, Any]:
-    node.notes.add("Experimental operators that ONNX has dropped run as in onnxruntime", node.type)
+    node.notes.add("Experimental operators that ONNX has dropped run as it defined them", node.type)
     return settings(node, **_ATTRIBUTES[node.type])
 
 
@@ -66,6 +67,18 @@ def _crop(node: Node, x: Tensor) -> Tensor:
     if min(*border, *size) < 0 or top + size[0] > height or left + size[1] > width:
         raise Error(f"the border {border} and the size {size} do not suit images of {height} by {width}")
     return x[:, :, top : top + size[0], left : left + size[1]]
+
+
+@operator("ConstantFill")
+def _constant_fill(node: Node, x: Tensor | None = None) -> Tensor:
+    """PyTorch wrote it for the first states of a recurrent layer."""
+    given = _checked(node)
+    if bool(x) == ("shape" in node.attributes) or (x and given["input_as_shape"] and x.dtype.kind != "i"):
+        raise Error("its shape must come from either the attribute shape or its input, which then holds integers")
+    shape = node["shape"] if not x else node.required_ints("shape", x) if given["input_as_shape"] else x.shape
+    if min(sizes := (*shape, *node.get("extra_shape", ())), default=0) < 0:
+        raise Error(f"the shape is {list(sizes)}, but no size can be negative")
+    return node.graph.full(sizes, given["value"], onnx_type(given["dtype"]))
 
 
 @operator("DynamicSlice")

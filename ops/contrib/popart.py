@@ -14,7 +14,7 @@ from ipusim.ops.contrib.standard import standard
 from ipusim.ops.primitives.composite import with_gradient
 from ipusim.ops.primitives.map import cast, map
 from ipusim.ops.primitives.sort import top_k
-from ipusim.ops.registry import Node, onnx_type
+from ipusim.ops.registry import Node, Value, onnx_type
 
 _OF_FLOATS: dict[str, ExprFunction] = {
     "Expm1": expr.expm1,
@@ -111,10 +111,17 @@ def _group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> 
     return standard(node, node.type, {**node.attributes, "num_groups": node["num_groups"]}, x, scale, bias)
 
 
-@popart("Nop", "AutoLossScaleProxy", "PrintTensor")
+@popart("Nop", "AutoLossScaleProxy", "PrintTensor", "TensorRemap")
 def _nop(node: Node, x: Tensor) -> Tensor:
     """Their attributes steer PopART's tools, and change no value."""
     return x
+
+
+@popart("Call")
+def _call(node: Node, *inputs: Tensor) -> list[Value]:
+    if not callable(callee := node["callee"]):
+        raise Error("the attribute callee must be a graph")
+    return list(callee(*inputs))
 
 
 @popart("ZerosLike")

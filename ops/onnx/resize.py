@@ -44,6 +44,9 @@ class _Axis:
 def _axes(node: Node, x: Tensor, scales: list[float], sizes: list[float]) -> list[_Axis]:
     numbers = normal_axes(node.get("axes") or range(x.ndim), x.ndim)
     inputs = [x.shape[number] for number in numbers]
+    if scales and len(scales) == len(inputs) and [a * b for a, b in zip(scales, inputs, strict=True)] == sizes:
+        node.note("both scales and sizes, which agree")
+        scales = []
     if bool(scales and sizes) or len(scales or sizes) != len(numbers):
         raise Error(f"either scales or sizes must have {len(numbers)} numbers, but they are {scales} and {sizes}")
     if not sizes:
@@ -87,7 +90,7 @@ def _coordinates(axis: _Axis, transform: str, start: float, end: float) -> Array
 
 
 def _nearest(node: Node, axis: _Axis, coordinates: Array) -> Array:
-    if node.opset < 11:
+    if node.type == "Upsample" or node.opset < 11:
         rounding = "ceil" if axis.scale < 1 else "floor"
     else:
         rounding = node.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
@@ -136,7 +139,8 @@ def _blend(x: Tensor, axis: int, pixels: Ints, weights: Array, dtype: DType) -> 
 
 
 def _resize(node: Node, x: Tensor, axes: list[_Axis], transform: str, roi: list[float]) -> Tensor:
-    mode = node.choice("mode", "nearest", "linear", *["cubic"] * (node.opset >= 11), synonyms={"bilinear": "linear"})
+    has_cubic = node.type == "Resize" and node.opset >= 11
+    mode = node.choice("mode", "nearest", "linear", *["cubic"] * has_cubic, synonyms={"bilinear": "linear"})
     sizes, dtype = dict(enumerate(x.shape)) | {axis.number: axis.outputs for axis in axes}, x.dtype
     outside = node.get("extrapolation_value", 0)
     extrapolated = x.graph.full(sizes.values(), outside, dtype)

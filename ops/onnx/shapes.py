@@ -60,6 +60,10 @@ def _expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
 
 @operator("Concat")
 def _concat(node: Node, *inputs: Tensor) -> Tensor:
+    kept = [x for x in inputs if x.shape != (0,)]
+    if len(kept) < len(inputs) and any(x.ndim > 1 for x in kept):
+        node.note("an empty list among tensors of more axes")  # PyTorch allows that, and exports it.
+        return concatenate(kept, node["axis"])
     return concatenate(inputs, node["axis"])
 
 

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import onnx
 import pytest
 
 import ipusim
@@ -41,6 +42,7 @@ CASES = [
     ),
     (popart("PrintTensor", X, title="x", print_gradient=1), X),
     (popart("AutoLossScaleProxy", X), X),
+    (popart("Call", X, callee=onnx.parser.parse_graph("g (a) => (b) { b = Neg(a) }")), -X),
     (popart("ZerosLike", A), 0 * A),
     (popart("Init", shape=[2, 3], data_type=6, init_type=1), np.zeros((2, 3), np.int32)),
     (popart("Sort", X, axis=1, descending=1), -np.sort(-X, 1)),

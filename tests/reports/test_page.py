@@ -37,6 +37,7 @@ def profiles():
     model = onnx.parser.parse_model(MODEL)
     for node, name in zip(model.graph.node, NAMES, strict=True):
         node.name = name
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute("<i>engine", 2))
     before, after = (ipusim.estimate(model, tiles=7, dims={"batch": batch}, idioms=False) for batch in (4, 50))
     memory = dataclasses.replace(after.memory, capacity_bytes=after.memory.max_tile_bytes - 1)
     return before, dataclasses.replace(after, memory=memory, model=NAMES[0])
@@ -353,3 +354,7 @@ def test_a_profile_of_version_1_shows_itself_in_a_notebook_and_says_that_it_is_b
     assert "each 4 neighbouring tiles" in frame.inner_text("#timeline-remarks")
     assert problems == []
     page.close()
+
+
+def test_a_note_on_the_model_is_shown_as_text(page):
+    assert "are ignored: <i>engine of MatMul." in page.inner_text("#notes")

@@ -2,13 +2,15 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
+from safetensors.numpy import load_file
+from tokenizers import BertWordPieceTokenizer
 
 from support.no_telemetry import onnxruntime
 
@@ -30,6 +32,7 @@ LIGHT = {
     )
 }
 
+_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _CLS, _SEP, _PAD = 101, 102, 0
 _WORD_IDS = (1996, 29612)  # From "the" to the last whole word of BERT's uncased vocabulary.
 
@@ -119,6 +122,28 @@ def minilm_inputs(batch: int, tokens: int, seed: int = 0) -> dict[str, np.ndarra
     ids[np.arange(batch), lengths - 1] = _SEP
     ids[:, 0] = _CLS
     return {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": np.zeros_like(ids)}
+
+
+def distilbert() -> onnx.ModelProto:
+    """The real DistilBERT for SST-2 (268 MB): our copy of its export, filled with weights downloaded on first use."""
+    hollow = Path(__file__).parents[1] / "data" / "pytorch" / "distilbert_hollow.onnx"
+    model = onnx.load(hollow, load_external_data=False)
+    weights = load_file(hf_hub_download(_SST2, "model.safetensors"))
+    # The exporter has transposed and renamed the weights of a MatMul, but the node is named after its module.
+    for node in model.graph.node:
+        if node.op_type == "MatMul" and node.input[1].startswith("onnx::"):
+            weights[node.input[1]] = weights[".".join([*node.name.split("/")[1:-1], "weight"])].T
+    for tensor in model.graph.initializer:
+        tensor.CopyFrom(numpy_helper.from_array(weights[tensor.name], tensor.name))
+    return model
+
+
+def distilbert_inputs(sentences: Sequence[str]) -> dict[str, np.ndarray]:
+    tokenizer = BertWordPieceTokenizer(hf_hub_download(_SST2, "vocab.txt"))
+    tokenizer.enable_padding()
+    rows = tokenizer.encode_batch(list(sentences))
+    ids, mask = np.array([row.ids for row in rows]), np.array([row.attention_mask for row in rows])
+    return {"input_ids": ids, "attention_mask": mask}
 
 
 def onnxruntime_outputs(

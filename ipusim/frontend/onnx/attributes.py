@@ -18,7 +18,7 @@ Attributes = Mapping[str, AttributeProto]
 _NEUTRAL: dict[str, int | None] = {
     **dict.fromkeys(("consumed_inputs", "output_sequence", "broadcast")),
     **dict.fromkeys(("is_test", "spatial", "largest", "sorted"), 1),
-    **dict.fromkeys(("noop_with_empty_axes", "allowzero"), 0),
+    **dict.fromkeys(("noop_with_empty_axes", "allowzero", "count_include_pad", "storage_order"), 0),
 }
 
 
@@ -41,6 +41,8 @@ _ARITHMETIC = _FUSIONS | _set(
 )
 #: A name that ends so labels the node, whatever its other words are.
 _LABELS = _set("name names id comment doc source")
+#: A name that starts so is about a tool's own work.
+_TOOLING = _set("debug execution profile profiling schedule trace")
 #: A name that ends so gives the width of a number on some other hardware, unless it is about a window or a group.
 _WIDTHS = _set("size bits bitwidth bytes")
 _OPERANDS = _set("act activation activations bias add mul sum quant")
@@ -58,6 +60,10 @@ def is_neutral(attribute: AttributeProto) -> bool:
 def type_name(number: int) -> str:
     name: str = AttributeProto.AttributeType.Name(number)  # type: ignore[arg-type]
     return name
+
+
+def listed_attributes(schema: OpSchema) -> str:
+    return ", ".join(sorted(schema.attributes)) or "none"
 
 
 def as_type(attribute: AttributeProto, wanted: int) -> AttributeProto | None:
@@ -82,7 +88,7 @@ def split_off_extras(given: Attributes, schema: OpSchema) -> tuple[Attributes, l
     extras = [name for name in given if name not in known and not name.startswith("_")]
     for name in extras:
         if doubt := next(_doubts(given[name], schema), None):
-            raise Error(f"it has no attribute {name}, and {doubt}; it has: {', '.join(schema.attributes) or 'none'}")
+            raise Error(f"it has no attribute {name}, and {doubt}; it has: {listed_attributes(schema)}")
     return {name: attribute for name, attribute in given.items() if name in known}, extras
 
 
@@ -92,10 +98,10 @@ def _doubts(attribute: AttributeProto, schema: OpSchema) -> Iterator[str]:
     if is_neutral(attribute) or value in _OWN_LAYOUTS or (_FUSIONS.intersection(words) and value in _NO_ACTIVATION):
         return
     own = sorted(_attribute_names(schema.domain, schema.name) - _NEUTRAL.keys() | schema.attributes.keys())
-    for real in (*own, *(each.name for each in schema.inputs)):
-        if difflib.SequenceMatcher(None, "".join(words), "".join(_words(real))).ratio() >= _SIMILAR:
-            yield f"that may stand for {real}"
-    if words and words[-1] in _LABELS:
+    spelt = {"".join(_words(real)): real for real in (*(each.name for each in schema.inputs), *own)}
+    for match in difflib.get_close_matches("".join(words), spelt, cutoff=_SIMILAR):
+        yield f"that may stand for {spelt[match]}"
+    if words and (words[-1] in _LABELS or words[0] in _TOOLING):
         return
     for real in own:
         if real not in _NEUTRAL and set(words).intersection(_words(real)) - _WIDTHS:

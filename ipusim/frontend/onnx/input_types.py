@@ -42,7 +42,7 @@ def typed_inputs(schema: OpSchema, inputs: Inputs, notes: Notes) -> Inputs:
             for position, x in enumerate(inputs)
         ]
         if schema.domain or all(_fault(each, converted, is_lenient=True) for each in versions):
-            raise Error(fault)
+            raise Error(fault if schema.domain else _fault(schema, converted, is_lenient=True))
     types = dict.fromkeys(str(x.dtype) for x in inputs if isinstance(x, Tensor))
     notes.add(_KIND, f"{schema.name} of {' and '.join(types)}")
     return converted

@@ -7,7 +7,14 @@ import onnx
 from onnx.defs import OpSchema
 
 from ipusim.errors import Error
-from ipusim.frontend.onnx.attributes import Attributes, as_type, is_neutral, split_off_extras, type_name
+from ipusim.frontend.onnx.attributes import (
+    Attributes,
+    as_type,
+    is_neutral,
+    listed_attributes,
+    split_off_extras,
+    type_name,
+)
 from ipusim.frontend.onnx.schemas import find_schema, history
 from ipusim.ops.notes import Notes
 from ipusim.ops.registry import OLDEST_OPSET, OPERATORS, Value
@@ -61,6 +68,8 @@ def read_node(own: OpSchema, opset: int, form: Form, notes: Notes) -> Reading:
         if extras:
             raise Error(f"ONNX adds it in opset {first}, without the attribute {extras[0]}, so it may be a tool's own")
         notes.add("Operators that a later opset adds run as that defines them", f"{own.name} (opset {first})")
+    if own.deprecated and history(own.domain, own.name)[-1].deprecated:
+        notes.add("Operators that the model's opset has dropped run as they did before", own.name)
     _check_test_mode(own.name, opset, form)
     schema = own
     if fault := _fault(own, form) or _later_outputs(own, form):
@@ -114,7 +123,7 @@ def _attribute_fault(schema: OpSchema, attributes: Attributes) -> str | None:
     formal = schema.attributes
     for name, attribute in attributes.items():
         if name not in formal and not is_neutral(attribute):
-            return f"at this opset it has no attribute {name}; it has: {', '.join(formal) or 'none'}"
+            return f"at this opset it has no attribute {name}; it has: {listed_attributes(schema)}"
         if name in formal and not as_type(attribute, wanted := formal[name].type.value):
             return f"the attribute {name} must be {type_name(wanted)}, not {type_name(attribute.type)}"
     return None
