@@ -21,6 +21,7 @@ from ipusim.layout.views import Variable, View
 from ipusim.ops.primitives.assign import Assign
 from ipusim.ops.primitives.draw import Draw
 from ipusim.ops.primitives.lookup import Lookup, Scatter
+from ipusim.ops.primitives.matmul import MatMul
 from ipusim.ops.primitives.reduce import Reduce
 from ipusim.options import Options
 from ipusim.tracing.evaluation import evaluate
@@ -28,7 +29,7 @@ from ipusim.tracing.opaque import Opaque
 from ipusim.tracing.tracer import Tracer
 
 #: As on the chip, these take their statistics from each part alone.
-PER_PART = ("BatchNormalization", "DynamicQuantizeLinear")
+PER_PART = ("BatchNormalization", "DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul")
 # These take single indices, whereas each of a tuple is checked against its own axis.
 _FLAT = ("Gather", "GatherElements", "Scatter", "ScatterElements")
 
@@ -181,7 +182,7 @@ class Following:
 
     def _pool(self, op: Op, found: list[int | None]) -> None:
         is_loss = self._setting.has_own_loss and isinstance(op.primitive, Reduce)
-        if not is_loss and op.origin.type not in PER_PART:
+        if not is_loss and (op.origin.type not in PER_PART or isinstance(op.primitive, MatMul)):
             raise FaultError(Fault(op.origin, MIXES))
         # A mean may divide its terms by their number before it adds them.
         fault = self._fault(op.origin, op.inputs, found)

@@ -9,7 +9,7 @@ from ipusim.errors import Error
 from ipusim.frontend.inputs import Input
 
 #: The nodes that go through their input's first axis step by step, so that the batch is likely the second.
-RECURRENT = ("RNN", "GRU", "LSTM", "Scan")
+RECURRENT = ("RNN", "GRU", "LSTM", "DynamicQuantizeLSTM", "Scan")
 
 
 class Batch:

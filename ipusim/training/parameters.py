@@ -22,7 +22,7 @@ _CARRIERS = {
     *("Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"),
     *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
-_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "FusedConv", "FusedGemm", "FusedMatMul")
 _NORMS = ("Batch", "Group", "Instance", "Layer", "RMS")
 # By operator, the inputs that are parameters whatever their size, and those that are settings.
 _LEARNT: dict[str, Sequence[int]] = {
@@ -38,6 +38,10 @@ _FIXED: dict[str, Sequence[int]] = {
     **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), _ALL),
     **dict.fromkeys(("OneHot", "QLinearConv", "QLinearMatMul", "Range", "Trilu"), _ALL),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), (5, 6)),
+    **dict.fromkeys(("DynamicQuantizeMatMul", "GatherBlockQuantized", "MatMulBnb4", "MatMulNBits"), (2, 3)),
+    **dict.fromkeys(("MatMulIntegerToFloat", "QAttention"), (3, 4)),
+    "DynamicQuantizeLSTM": (5, 6, 8, 10),
+    "QGemm": _ALL,
     "Attention": (3,),
     "BatchNormalization": (3, 4),
 }

@@ -24,7 +24,7 @@ class Packed(NamedTuple):
     def check(self) -> None:
         codes, *others = self.parts
         for each in others:
-            if min(self.block) < 1 or each.shape != tuple(
+            if min(self.block, default=1) < 1 or each.shape != tuple(
                 ceil_div(*pair) for pair in zip(codes.shape, self.block, strict=True)
             ):
                 shapes = f"{each.shape} does not suit {codes.shape} in blocks of {self.block}"

@@ -1,8 +1,10 @@
 """The operators that onnxruntime's quantiser writes, and the bytes that quantised weights take."""
 
+import copy
+
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import ipusim
 from support.chips import text_model
@@ -155,6 +157,28 @@ def test_each_filter_of_a_convolution_can_have_its_own_zero_point():
     found = run_model(*one_node("ConvInteger", x, w, None, zero, group=2))["y"]
     real = one_node("Conv", x.astype(np.float32), w.value.astype(np.float32) - zero.value[:, None, None], group=2)
     np.testing.assert_array_equal(found, onnxruntime_outputs(*real)["y"])
+
+
+@pytest.mark.parametrize(("case", "axis"), [("dynamic", 0), ("lstm both ways", 1)])
+def test_each_micro_batch_is_quantised_by_its_own_range(case, axis):
+    model, feeds = copy.deepcopy(CASES[case])
+    x, constants = feeds["x0"], {name: value for name, value in feeds.items() if name not in ("x0", "x5", "x6")}
+    model.graph.node[0].input[5:7] = [""] * len(model.graph.node[0].input[5:7])
+    model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in constants.items())
+    del model.graph.input[1:], model.graph.output[1:]
+    model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = "batch"
+    samples = np.split(x, x.shape[axis], axis)
+    with ipusim.Session(model, tiles=2, micro_batches=len(samples)) as session:
+        (found,) = session.run({"x0": x}).values()
+        assert any("each part of the batch alone" in note for note in session.profile.notes)
+    alone = [next(iter(onnxruntime_outputs(model, {"x0": each}).values())) for each in samples]
+    np.testing.assert_allclose(found, np.concatenate(alone, 2 * axis), rtol=1e-5, atol=1e-6)
+
+
+def test_the_scales_of_quantised_weights_do_not_train():
+    model, _ = contrib("DynamicQuantizeMatMul", X, weights(16, 5), scales(5), None, Constant(normal(5)))
+    with ipusim.TrainingSession(model, ipusim.SGD(0.1), loss="mse", tiles=2) as session:
+        assert list(session.trainable) == ["x4"]
 
 
 def qdq(text, x, shape, dtype=np.int8, axis=0, **others):

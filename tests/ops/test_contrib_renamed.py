@@ -38,3 +38,8 @@ def test_a_copy_between_a_gpu_and_its_host_changes_nothing(name):
 def test_what_is_wrong_is_refused_by_name(case, message):
     with pytest.raises(ipusim.Error, match=message):
         run_model(*case)
+
+
+def test_a_layout_for_one_processor_is_refused_with_advice():
+    with pytest.raises(ipusim.Error, match=r"nchwc\.ReorderInput .*ORT_ENABLE_EXTENDED"):
+        run_model(*one_node("ReorderInput", X, domain="com.microsoft.nchwc"))

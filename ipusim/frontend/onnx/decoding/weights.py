@@ -10,7 +10,13 @@ from ipusim.frontend.onnx.lower import initializers_of
 
 # The inputs of each operator that hold rotary angles, masks or frequencies, and those that hold scales and zero points.
 _TABLES = {"GroupQueryAttention": (7, 8), "RotaryEmbedding": (1, 2, 3), "Slice": (0,), "Expand": (0,), "MatMul": (0,)}
-_SCALES = {"DequantizeLinear": (1, 2), "MatMulNBits": (2, 3, 4), "GatherBlockQuantized": (2, 3), "MatMulInteger": (3,)}
+_SCALES = {
+    **dict.fromkeys(("DynamicQuantizeMatMul", "GatherBlockQuantized", "MatMulBnb4"), (2, 3)),
+    "DequantizeLinear": (1, 2),
+    "MatMulInteger": (3,),
+    "MatMulIntegerToFloat": (3, 5),
+    "MatMulNBits": (2, 3, 4),
+}
 _INDICES = onnx.TensorProto.INT64, onnx.TensorProto.BOOL
 
 
@@ -34,7 +40,7 @@ def weights_of(model: onnx.ModelProto) -> dict[str, int]:
 def _codes(reader: onnx.NodeProto, number: int, size: int, kind: int) -> int:
     """A byte may hold several."""
     given: dict[str, int] = {each.name: each.i for each in reader.attribute}
-    if (reader.op_type, number) == ("MatMulNBits", 1):
+    if reader.op_type in ("MatMulNBits", "MatMulBnb4") and number == 1:
         return given.get("K", 0) * given.get("N", 0)
     is_packed = reader.op_type == "GatherBlockQuantized" and kind == onnx.TensorProto.UINT8
     return size * 8 // (given.get("bits") or 4) if is_packed else size
