@@ -25,5 +25,17 @@ class MissingInputError(NotStaticError):
     """A value is needed while compiling, and would be known if the user gave an input."""
 
 
+class OtherSizeError(Error):
+    """A run has met another size than its program was compiled for. Sessions act on its arguments: key and value."""
+
+
+class WindowError(NotStaticError):
+    """A Slice was compiled for one length, and the end of its axis cuts it short, or may do so unnoticed."""
+
+
+class AfterCutError(Error):
+    """A node cannot be lowered, and a size that the tiles have not confirmed may be to blame."""
+
+
 class OffchipFullError(Error):
     """A chip would keep more in off-chip memory than it has."""

@@ -179,6 +179,10 @@ class Builder:
         """The elements of a constant."""
         return read_view(tensor.view, lambda variable: self.constants[variable]())
 
+    def read_size(self, tensor: Tensor, most: int | None = None, *, is_data: bool = False) -> Array:
+        """As `value`, also if the tiles must compute it. It is at most `most` or, as a flag, true at most so often."""
+        return self.value(tensor)
+
     def scalar(self, tensor: Tensor) -> Array | None:
         """The value of a tensor that is one known number throughout. A map holds it in its code, unrounded."""
         sources = {part.source for part in tensor.view.parts}
@@ -194,7 +198,12 @@ class Builder:
     def mapping_of(self, view: View) -> Boxes:
         raise NotImplementedError
 
-    def ancestors(self, variables: Iterable[Variable], stop: Collection[Variable] = ()) -> list[Op | Variable]:
+    def ancestors(
+        self,
+        variables: Iterable[Variable],
+        stop: Collection[Variable] = (),
+        sources: Callable[[Op], Iterable[Variable]] = lambda op: op.primitive.sources(op),
+    ) -> list[Op | Variable]:
         """The ops that these variables follow from, and the variables at which those start, each after its inputs."""
         seen = set(variables)
         pending, found = list(seen), dict[int, Op | Variable]()
@@ -205,7 +214,7 @@ class Builder:
                 continue
             number, op = self.producers[variable]
             if number not in found:
-                found[number], new = op, set(op.primitive.sources(op)) - seen
+                found[number], new = op, set(sources(op)) - seen
                 seen |= new
                 pending += new
         return [found[number] for number in sorted(found)]
@@ -241,6 +250,10 @@ class Builder:
         """Appends an op whose work has been done, by the ops of its body."""
         self._ops.append(op)
         self._note(op)
+
+    def revise(self, op: Op, primitive: Primitive) -> None:
+        """Gives an op that was appended another primitive, which computes the same."""
+        self._ops[self._ops.index(op)] = replace(op, primitive=primitive)
 
     def extend(self, ops: Iterable[Op]) -> None:
         """Appends what `body` collected."""

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ipusim.dtypes import Array, DType, Shape
+from ipusim.ir.sizes import CLAMPING, PROBE, Size
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.cuts import Cut
 from ipusim.layout.views import Variable, View
@@ -65,8 +66,8 @@ class Origin:
 
 
 def whole_name(name: str) -> str:
-    """Without the label of a piece or a collective."""
-    return re.split(r" \((?:piece |all-|reduce-scatter|own share)", name)[0]
+    """Without the label of a piece, a collective or a cut."""
+    return re.split(r" \((?:piece |all-|reduce-scatter|own share|host read)", name)[0]
 
 
 class Result(NamedTuple):
@@ -86,6 +87,8 @@ class Primitive:
 
     #: Whether its results are constants if its inputs are.
     is_pure: ClassVar[bool] = True
+    #: Whether it may name tiles, and so needs all of the target's.
+    names_tiles: ClassVar[bool] = False
     #: Whether users can choose how it is split over tiles.
     has_plans: ClassVar[bool] = False
     #: Whether each element of its result follows from the same element of each input, and from no other.
@@ -256,6 +259,10 @@ class OperatorGraph:
     names: Mapping[str, View] = field(default_factory=dict)
     #: The values of the inputs that a shape depends on.
     deciding: Mapping[str, Array] = field(default_factory=dict)
+    #: The values that the tiles compute and that a shape depends on, in order.
+    sizes: tuple[Size, ...] = ()
+    #: Whether it only has the tiles find the sizes, and so has no outputs and changes no state.
+    is_probe: bool = False
     #: The run-time checks that small inputs decide, each with a test of whether some feeds pass it.
     conditions: Mapping[Variable, Callable[[Mapping[str, Array]], bool]] = field(default_factory=dict)
     #: Whether the weights fill so much of several chips that cutting them finer saves chips.
@@ -279,7 +286,9 @@ class OperatorGraph:
     def suits(self, feeds: Mapping[str, Array]) -> bool:
         """Whether the inputs that a shape depends on have the same values, and pass the conditions."""
         is_same = all(name in feeds and np.array_equal(feeds[name], value) for name, value in self.deciding.items())
-        return is_same and all(passes(feeds) for passes in self.conditions.values())
+        tests = (*self.conditions.values(), *(size.suits for size in self.sizes))
+        is_same &= PROBE not in feeds and (CLAMPING in feeds) == (CLAMPING in self.deciding)
+        return is_same and all(passes(feeds) for passes in tests)
 
     def with_variables(self, change: Callable[[Variable], Variable]) -> OperatorGraph:
         """The graph with another variable of the same shape in place of each."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from ipusim.dtypes import Array
-from ipusim.errors import Error
+from ipusim.errors import Error, OtherSizeError
 from ipusim.jit.spares import Shelf, Spares
 from ipusim.layout.views import Fill, Variable
 from ipusim.runtime.backend import Expendable, Kept
@@ -114,9 +114,11 @@ class TileGroup:
             self._take_over(part.writes)
             try:
                 routine.run([*buffers, *map(self._buffer, writes)], self._spares, shelf)
+            except OtherSizeError:
+                raise
             except Error as error:
                 origin = self._schedule.steps[step].origin
-                raise Error(f"{origin.type} node {origin.name}: {error}") from error
+                raise type(error)(f"{origin.type} node {origin.name}: {error}") from error
             if replaces and self._memory[replaces[0]].size:
                 self._drop_packed(replay, buffers)
         if self._schedule.rounding.is_stochastic:

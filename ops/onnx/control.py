@@ -18,6 +18,8 @@ MAX_UNROLLED_TRIPS = 10_000
 # So few trips are unrolled in any case, which lets their maps fuse and saves the copies between trips.
 _FEW_TRIPS = 4
 
+_Way = Callable[[], list[Value]]
+
 
 def _scalar(x: Value) -> Tensor:
     if not isinstance(x, Tensor) or x.size != 1:
@@ -25,8 +27,11 @@ def _scalar(x: Value) -> Tensor:
     return x.reshape(())
 
 
-def _either(first: Callable[[], list[Value]], second: Callable[[], list[Value]], node: Node) -> list[Value]:
-    """Lowers one way or, if that fails, the other. Only the work of the way that succeeds is kept."""
+def _either(first: _Way, second: _Way, node: Node, *, may_cut: bool = False) -> list[Value]:
+    """Lowers one way or, if that fails, the other. Only the work of the way that succeeds is kept.
+
+    The host can read no size during the first attempt. With `may_cut`, that way gets a last one in which it can.
+    """
     try:
         with node.expansion.attempt(), node.graph.body() as work:
             results = first()
@@ -38,6 +43,8 @@ def _either(first: Callable[[], list[Value]], second: Callable[[], list[Value]],
         except LimitError:
             raise
         except Error as other:
+            if may_cut and isinstance(error, NotStaticError):
+                return first()
             raise _more_telling(error, other) from None
     node.graph.extend(work)
     return results
@@ -83,7 +90,9 @@ def _loop(node: Node, limit: Tensor | None = None, condition: Tensor | None = No
     is_short = (
         limit is not None and node.graph.is_constant(limit) and condition is None and node.value(limit) <= _FEW_TRIPS
     )
-    return _either(*((unrolled, rolled) if is_short or node.is_differentiated else (rolled, unrolled)), node)
+    if not is_short and not node.is_differentiated:
+        return _either(rolled, unrolled, node)
+    return _either(unrolled, rolled, node, may_cut=True)
 
 
 def _rolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, initial: list[Value]) -> list[Value]:
@@ -134,7 +143,8 @@ def _unrolled_loop(node: Node, limit: Tensor | None, condition: Tensor | None, s
     graph, body, carried = node.graph, node["body"], len(state)
     count, true = None if limit is None else int(node.value(limit)), graph.constant(True)
     rows: list[list[Value]] = []
-    while (count is None or len(rows) < count) and (condition is None or node.value(condition)):
+    most = count if count is not None and count <= MAX_UNROLLED_TRIPS else None
+    while (count is None or len(rows) < count) and (condition is None or node.value(condition, most)):
         _check_unrolled(len(rows) + 1 if condition or count is None else count)
         with (
             node.expansion.trip(len(rows), count) if count and count <= MAX_UNROLLED_TRIPS else contextlib.nullcontext()

@@ -139,8 +139,16 @@ def _gather(g, op, x):
 @recipe("Compress")
 def _compress(g, op, x):
     axis = g.maybe(g.axis(x.ndim))
-    condition = g.tensor(g.numpy().random(x.size if axis is None else x.shape[axis]) < 0.6, fed=0)
+    condition = g.tensor(g.numpy().random(x.size if axis is None else x.shape[axis]) < 0.6, fed=0.6)
     g.add(op, x, condition, axis=axis, defined=always)
+
+
+@recipe("NonZero Unique")
+def _selection(g, op, x):
+    """Not of floats that are computed, or moved to check a gradient: all later shapes might differ."""
+    require(x.ndim and x.name in g.feeds | g.constants and len(g.floats) > 1)
+    require(x.size or op == "NonZero")  # onnxruntime would abort.
+    g.add(op, x, axis=g.maybe(g.axis(x.ndim)), sorted=g.flag(), outputs=g.between(1, 4) if op == "Unique" else 1)
 
 
 @recipe("GatherElements", 2)

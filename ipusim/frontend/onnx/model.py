@@ -23,6 +23,7 @@ from ipusim.ops.registry import onnx_type
 from ipusim.options import Options, target_of
 from ipusim.support.progress import Progress, track
 from ipusim.tracing.opaque import Opaque
+from ipusim.tracing.sizes import SizeReader
 from ipusim.tracing.tracer import Tracer, lowering_tracer
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -82,6 +83,7 @@ class OnnxModel:
             set(differentiated),
             list(self.outputs),
             dict(options["state"]),
+            list(options["bounds"].items()),
             # Its attention goes in blocks that suit a chip's memory.
             any(node.op_type == "GroupQueryAttention" for node in self.nodes) and target_of(options).memory_bytes,
         )
@@ -89,10 +91,10 @@ class OnnxModel:
             if earlier == key and lowered.graph.suits(feeds):
                 return lowered
         builder = lowering_tracer(options)
-        notes = self._lower(builder, shapes, feeds, progress, differentiated, part_shapes)
-        lowered = Lowered(replace(builder.finished(), notes=notes), builder)
+        lowered = Lowered(self._lower(builder, shapes, feeds, progress, differentiated, part_shapes), builder)
         # An opaque op may have looked at the target.
-        if not any(isinstance(op.primitive, Opaque) for op in all_ops(lowered.graph.ops)):
+        is_opaque = any(isinstance(op.primitive, Opaque) for op in all_ops(lowered.graph.ops))
+        if not is_opaque and not lowered.graph.is_probe:
             self._lowered.append((key, lowered))
         return lowered
 
@@ -104,9 +106,11 @@ class OnnxModel:
         progress: Progress,
         differentiated: Collection[str],
         part_shapes: Mapping[str, Shape],
-    ) -> tuple[str, ...]:
-        """Returns the notes on what lies outside the specification."""
+    ) -> OperatorGraph:
         graph.feeds = {name: feeds[name] for name in feeds.keys() - part_shapes.keys()}
+        reader = SizeReader(graph, feeds, graph.is_static)
+        # The parts of a batch would each have sizes of their own.
+        graph.reader = reader if graph.deployment.parts == 1 else None
         lowering = Lowering(self.model, graph, is_differentiated=bool(differentiated))
         values = lowering.main.values
         read = {*self.outputs, *differentiated, *(name for node in self.nodes for name in node_inputs(node))}
@@ -114,21 +118,23 @@ class OnnxModel:
             if name in read and name not in shapes:
                 values[name] = lowering.constant(proto, name, is_variable=name in differentiated)
 
-        # Nodes that read no input come first. The numbers that a seed gives each random node follow from this order.
-        later = []
-        for node in self.nodes:
-            if all(name in values and name not in differentiated for name in node_inputs(node)):
-                lowering.node(node, lowering.main)
-            else:
-                later.append(node)
-        for name, spec in self.inputs.items():
-            if name in shapes:
-                values[name] = graph.input(name, shapes[name], spec.dtype)
-        for node in track(later, "Lowering operators", progress):
-            _lower_node(lowering, node, part_shapes)
-        graph.feeds, graph.names = {}, {name: x.view for name, x in values.items() if isinstance(x, Tensor)}
-        self._check_outputs(graph.names)
-        return lowering.notes.lines()
+        with reader.lowering():
+            # Nodes that read no input come first. The numbers that a seed gives each random node follow this order.
+            later = []
+            for node in self.nodes:
+                if all(name in values and name not in differentiated for name in node_inputs(node)):
+                    lowering.node(node, lowering.main)
+                else:
+                    later.append(node)
+            for name, spec in self.inputs.items():
+                if name in shapes:
+                    values[name] = graph.input(name, shapes[name], spec.dtype)
+            for node in track(later, "Lowering operators", progress):
+                _lower_node(lowering, node, part_shapes)
+            graph.names = {name: x.view for name, x in values.items() if isinstance(x, Tensor)}
+            self._check_outputs(graph.names)
+        graph.feeds, graph.reader = {}, None
+        return reader.with_sizes(replace(graph.finished(), notes=lowering.notes.lines()))
 
     def _check_outputs(self, values: Mapping[str, View]) -> None:
         if others := [name for name in self.outputs if name not in values]:
