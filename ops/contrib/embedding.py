@@ -103,7 +103,8 @@ def _buckets(length: int, count: int, reach: int, is_bidirectional: bool) -> Arr
     # In float32, as T5 has it, since the rounding decides where a bucket ends.
     logs = np.log(np.maximum(distance, exact).astype(np.float32) / exact)
     far = np.minimum(exact + (logs / math.log(reach / exact) * (count - exact)).astype(INT64), count - 1)
-    return np.where(distance < exact, distance, far) + count * (is_bidirectional & (ahead > 0))
+    buckets: Array = np.where(distance < exact, distance, far) + count * (is_bidirectional & (ahead > 0))
+    return buckets
 
 
 @contrib("RelativePositionBias")

@@ -22,7 +22,7 @@ def standard_node(node: Node, op_type: str, attributes: Mapping[str, Any], opset
     for name, value in given.items():
         if name not in formals:
             raise Error(f"the attribute {name} = {value!r:.40} is not supported")
-        check_attribute(name, value, _EXAMPLES[formals[name].type.name])
+        check_attribute(name, value, _EXAMPLES[str(formals[name].type).rpartition(".")[2]])
     for name, formal in formals.items():
         if formal.default_value.type:
             default = onnx.helper.get_attribute_value(formal.default_value)

@@ -57,8 +57,13 @@ def is_neutral(attribute: AttributeProto) -> bool:
     return wanted is None or (attribute.type == AttributeProto.INT and attribute.i == wanted)
 
 
+def attribute_type(formal: OpSchema.Attribute) -> int:
+    number: int = AttributeProto.AttributeType.Value(str(formal.type).rpartition(".")[2])
+    return number
+
+
 def type_name(number: int) -> str:
-    name: str = AttributeProto.AttributeType.Name(number)  # type: ignore[arg-type]
+    name: str = AttributeProto.AttributeType.Name(number)
     return name
 
 
@@ -79,7 +84,7 @@ def as_type(attribute: AttributeProto, wanted: int) -> AttributeProto | None:
     if (not is_list and len(numbers) != 1) or (is_whole and not all(n % 1 == 0 and abs(n) < 2**63 for n in numbers)):
         return None
     numbers = [int(n) if is_whole else float(n) for n in numbers]
-    return helper.make_attribute(attribute.name, numbers if is_list else numbers[0], attr_type=wanted)  # type: ignore[arg-type]
+    return helper.make_attribute(attribute.name, numbers if is_list else numbers[0], attr_type=wanted)
 
 
 def split_off_extras(given: Attributes, schema: OpSchema) -> tuple[Attributes, list[str]]:

@@ -10,6 +10,7 @@ from ipusim.errors import Error
 from ipusim.frontend.onnx.attributes import (
     Attributes,
     as_type,
+    attribute_type,
     is_neutral,
     listed_attributes,
     split_off_extras,
@@ -85,7 +86,7 @@ def read_node(own: OpSchema, opset: int, form: Form, notes: Notes) -> Reading:
         notes.add("Attributes that are not the operator's own are ignored", f"{name} of {own.name}")
     read = {name: each.default_value for name, each in formal.items() if each.default_value.type}
     for name, attribute in attributes.items():
-        if name in formal and (converted := as_type(attribute, formal[name].type.value)):
+        if name in formal and (converted := as_type(attribute, attribute_type(formal[name]))):
             read[name] = converted
             if converted is not attribute:
                 notes.add("Attributes of the wrong type are converted", f"{name} of {own.name}")
@@ -124,7 +125,7 @@ def _attribute_fault(schema: OpSchema, attributes: Attributes) -> str | None:
     for name, attribute in attributes.items():
         if name not in formal and not is_neutral(attribute):
             return f"at this opset it has no attribute {name}; it has: {listed_attributes(schema)}"
-        if name in formal and not as_type(attribute, wanted := formal[name].type.value):
+        if name in formal and not as_type(attribute, wanted := attribute_type(formal[name])):
             return f"the attribute {name} must be {type_name(wanted)}, not {type_name(attribute.type)}"
     return None
 
