@@ -52,10 +52,16 @@ def test_an_estimate_reads_no_weights(tmp_path):
 
 
 def test_all_unsupported_operators_are_listed_at_once():
-    model = parse("g (float[2] x) => (float[2] y) { a = Foo(x) b = Foo(a) c = acme.Bar(b) y = Erf(c) }", opset=8)
+    model = parse(
+        "g (float[2] x) => (float[2] y) { a = Foo(x) b = Foo(a) c = acme.Bar(b) y = MeanVarianceNormalization(c) }",
+        opset=8,
+    )
     with pytest.raises(ipusim.Error) as caught:
         ipusim.Session(model)
-    assert all(part in str(caught.value) for part in ("Foo: node a and 1 more", "acme.Bar", "Erf (not in opset 8)"))
+    assert all(
+        part in str(caught.value)
+        for part in ("Foo: node a and 1 more", "acme.Bar", "MeanVarianceNormalization (not in opset 8)")
+    )
 
 
 @pytest.mark.parametrize(
