@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ipusim.eager.compute_set import ComputeSet
     from ipusim.eager.graph import Graph
     from ipusim.eager.programs import Copy, Execute, If, Repeat, RepeatWhile, Sequence
+    from ipusim.frontend.pytorch.api import from_torch, to_torch
     from ipusim.generation.session import Generation, GenerationSession
     from ipusim.ir.tensor import Tensor
     from ipusim.kernels.custom import Vertex
@@ -56,6 +57,7 @@ __all__ = [
     "backend",
     "estimate",
     "expr",
+    "from_torch",
     "load_profile",
     "load_target",
     "ops",
@@ -65,6 +67,7 @@ __all__ = [
     "save_report",
     "save_trace",
     "sweep",
+    "to_torch",
 ]
 
 # Names are imported when first used, so that `ipusim --help` and Ray's actors do not wait for onnx.
@@ -81,6 +84,7 @@ _HOMES = {
     "save_operators": "reports.tables",
     "save_report": "reports.page",
     **dict.fromkeys(("Session", "estimate"), "sessions.session"),
+    **dict.fromkeys(("from_torch", "to_torch"), "frontend.pytorch.api"),
     "Plan": "planning.plans",
     "plans": "sessions.plans",
     "sweep": "sweeps.running",

@@ -63,6 +63,10 @@ class Batch:
             "if it is another, give that dimension a name with 'batch' in it"
         )
 
+    def rounded_up(self, sizes: Mapping[str, int], parts: int) -> dict[str, int]:
+        """Sizes of symbolic dimensions, with the batch's as the next multiple of `parts`."""
+        return {name: size + -size % parts * (name == self._dimension) for name, size in sizes.items()}
+
     def whole_inputs(self, inputs: Mapping[str, Input], parts: int) -> dict[str, Input]:
         """The inputs as the host gives them."""
         found = dict(inputs)

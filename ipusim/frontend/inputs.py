@@ -74,7 +74,7 @@ def _array(name: str, spec: Input, value: ArrayLike) -> Array:
         stands_in = array.dtype == FLOAT32 and spec.dtype.type.__module__ == "ml_dtypes"
         if is_python or stands_in or array.dtype.newbyteorder("=") == spec.dtype:
             return np.asarray(value, spec.dtype)
-    except (ValueError, OverflowError) as error:
+    except (ValueError, OverflowError, RuntimeError, TypeError) as error:  # The last two are of PyTorch's tensors.
         raise Error(f"the input {name} is not an array of {spec.dtype}: {error}") from None
     raise Error(f"the input {name} is {array.dtype}, but the model takes {spec.dtype}; convert it with astype")
 

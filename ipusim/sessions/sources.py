@@ -4,6 +4,7 @@ import copy
 import difflib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -66,6 +67,7 @@ def open_source(model: ModelLike, given: Mapping[str, Any], gradients: Sequence[
         if given:
             raise Error(f"{', '.join(given)} must be given to the Graph itself, which was planned for its own")
         return _GraphSource(model, gradients)
+    check_not_a_module(model)
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
     file, colon, function = name.rpartition(".py:")
     if name.endswith(".py"):
@@ -75,11 +77,16 @@ def open_source(model: ModelLike, given: Mapping[str, Any], gradients: Sequence[
     if callable(model) and not isinstance(model, str | os.PathLike | onnx.ModelProto):
         return _built(model, Graph(**given), gradients)
     options = all_options(given)
-    parts = Deployment.of(options).parts
     if name.startswith(_EXAMPLE):
         example = load_example(name.removeprefix(_EXAMPLE), options["seed"])
-        return OnnxSource(OnnxModel(load_model(example)), options, {"batch": parts}, gradients)
+        return OnnxSource(OnnxModel(load_model(example)), options, {"batch": 1}, gradients)
     return OnnxSource(OnnxModel(load_model(model)), options, {}, gradients)
+
+
+def check_not_a_module(model: object) -> None:
+    """It is callable, and so would be taken for a function that fills a graph."""
+    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+        raise Error("a PyTorch module needs an example input; give ipusim.from_torch(module, (example,)) as the model")
 
 
 def on_tiles(lowered: OperatorGraph, options: Options, progress: Progress) -> Graph:
@@ -127,10 +134,13 @@ def _add_gradients(graph: Builder, tensors: Mapping[str, Tensor], names: Sequenc
 
 class OnnxSource:
     def __init__(self, model: OnnxModel, options: Options, dims: Mapping[str, int], gradients: Sequence[str]) -> None:
-        self.model, self.options, self.default_dims, self._gradients = model, options, dims, gradients
+        self.model, self.options, self._gradients = model, options, gradients
+        if gradients:
+            model.hints.check_gradients()
         seeds = [pair for pair in model.float_outputs.items() if gradients and pair[0] not in options["state"]]
         seed_inputs = {f"{name}.grad": Input(dtype, None, optional=True) for name, dtype in seeds}
         self._batch, parts = _batch_of(model, options), Deployment.of(options).parts
+        self.default_dims: Mapping[str, int] = self._batch.rounded_up({**model.hints.sizes, **dims}, parts)
         inputs = self._batch.whole_inputs(model.inputs, parts)
         states = {name: replace(inputs[name], optional=True, is_state=True) for name in _states(model, options)}
         self.inputs: Mapping[str, Input] = inputs | states | seed_inputs
@@ -155,6 +165,9 @@ class OnnxSource:
         self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
     ) -> Graph:
         options = all_options({**self.options, **changes})
+        for name, shape in shapes.items():
+            for dimension, size in zip(self.inputs[name].shape or (), shape, strict=False):
+                self.model.hints.check_size(str(dimension), size)
         return on_tiles(self._lowered(options, shapes, feeds, progress), options, progress)
 
     def _lowered(
@@ -162,6 +175,7 @@ class OnnxSource:
     ) -> OperatorGraph:
         job = Job(self.model, options, shapes, feeds, progress, self.model.outputs, self._gradients)
         graph, builder = lower_for_a_part(job, self._batch)
+        graph = replace(graph, notes=(*graph.notes, *self.model.hints.notes_on_a_run()))
         return replace(graph, backward=Backward(builder, self._backward) if self._gradients else None)
 
     def _backward(self, graph: Builder) -> None:

@@ -13,7 +13,7 @@ from ipusim.generation.opening import open_language_model
 from ipusim.generation.session import MAX_CONTEXT
 from ipusim.options import Options, given_options
 from ipusim.runtime.home import Home
-from ipusim.sessions.sources import ModelLike, OnnxSource, open_source
+from ipusim.sessions.sources import ModelLike, OnnxSource, check_not_a_module, open_source
 from ipusim.support.arguments import check_types
 from ipusim.support.kinds import whole
 from ipusim.support.progress import Progress, silent, track
@@ -53,6 +53,7 @@ def sweep(
     check_types(grid=grid, inputs=inputs, dims=dims, gradients=gradients, generate=generate, progress=progress)
     Home(backend, actors, address)
     base = given_options(options)
+    check_not_a_module(model)
     if isinstance(model, Graph):
         raise Error("a Graph is planned for its own options; to sweep them, give a function that fills a graph")
     if "target" in base:

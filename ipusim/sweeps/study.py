@@ -7,7 +7,6 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ipusim.deployment import Deployment
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.inputs import checked_feeds
 from ipusim.frontend.onnx.model import OnnxModel
@@ -115,9 +114,7 @@ class Study:
             check_not_for_training(options)
         source: Source
         if isinstance(self.model, OnnxModel):
-            every = all_options(options)
-            dims = dict.fromkeys(self.default_dims, Deployment.of(every).parts)
-            source = OnnxSource(self.model, every, dims, self.gradients)
+            source = OnnxSource(self.model, all_options(options), self.default_dims, self.gradients)
             source = TrainingSource(source, self.method) if self.method else source
         else:
             source = open_source(self.model, options, self.gradients)

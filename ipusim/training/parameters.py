@@ -11,6 +11,7 @@ import onnx
 from ipusim.dtypes import is_float
 from ipusim.errors import Error
 from ipusim.frontend.onnx.coverage import function_key, local_functions
+from ipusim.frontend.onnx.hints import hints_of
 from ipusim.frontend.onnx.load import Model
 from ipusim.frontend.onnx.order import sorted_nodes
 from ipusim.frontend.onnx.tensors import read_tensor
@@ -49,7 +50,9 @@ _MASKED = 1e4
 def trainable_names(model: Model, trainable: Iterable[str] | None, frozen: Iterable[str]) -> tuple[str, ...]:
     """Names may be patterns, as in a shell."""
     floats = {tensor.name: tensor for tensor in model.proto.graph.initializer if _holds_floats(tensor)}
-    if trainable is None:
+    if trainable is None and (declared := hints_of(model.proto).parameters) is not None:
+        chosen = floats.keys() & declared
+    elif trainable is None:
         uses = _Uses(model.proto, sorted_nodes(model.proto.graph))
         chosen = {name for name, tensor in floats.items() if _is_parameter(tensor, uses, model)}
     else:
@@ -61,7 +64,16 @@ def trainable_names(model: Model, trainable: Iterable[str] | None, frozen: Itera
 
 
 def running_statistics(proto: onnx.ModelProto) -> dict[str, str]:
-    """The means and variances of BatchNormalization in training mode, each with the output that is its next value."""
+    """The means and variances of BatchNormalization in training mode, each with the output that is its next value.
+
+    A model from PyTorch names its own: all the buffers that its forward pass changes.
+    """
+    if (hints := hints_of(proto)).parameters is not None:
+        return {
+            tensor.name: hints.updates[tensor.name]
+            for tensor in proto.graph.initializer
+            if tensor.name in hints.updates
+        }
     initializers = {tensor.name for tensor in proto.graph.initializer if _holds_floats(tensor)}
     norms = (node for node in sorted_nodes(proto.graph) if node.op_type == "BatchNormalization")
     pairs = (pair for node in norms for pair in zip(node.input[3:5], node.output[1:3], strict=False))

@@ -18,6 +18,7 @@ from ipusim.kernels.expr import Expr
 from ipusim.layout.views import View
 from ipusim.ops.primitives.assign import assign, total_over_parts
 from ipusim.ops.primitives.control import when
+from ipusim.ops.primitives.map import copy
 from ipusim.options import Options
 from ipusim.sessions.sources import OnnxSource
 from ipusim.support.progress import Progress
@@ -63,6 +64,7 @@ class Method:
         """For the keywords of a `TrainingSession`."""
         if output is not None and output not in model.outputs:
             raise Error(f"the model has no output called {output}; its outputs are: {', '.join(model.outputs)}")
+        model.hints.check_gradients()
         names = trainable_names(model.model, trainable, frozen)
         statistics = {name: newer for name, newer in running_statistics(model.model.proto).items() if name not in names}
         return Method(optimizer, loss, output or model.outputs[0], accumulate, loss_scale, names, statistics)
@@ -142,9 +144,19 @@ class TrainingSource(OnnxSource):
 
 
 def _update_statistics(method: Method, tensors: Mapping[str, Tensor]) -> None:
-    for name, newer in method.statistics.items():
+    news = {name: tensors[newer] for name, newer in method.statistics.items()}
+    olds = {variable for name in news for variable in tensors[name].view.variables}
+    for name, new in news.items():
+        if not olds.isdisjoint(new.view.variables):  # It shows a statistic that is about to be overwritten.
+            with new.graph.scope(f"{name}.update", "RunningStatistic"):
+                news[name] = copy(new)
+    for name, new in news.items():
         with (old := tensors[name]).graph.scope(f"{name}.update", "RunningStatistic"):
-            assign(old, lambda old, new: expr.where(expr.isfinite(new), new, old), old, tensors[newer])
+            assign(old, _if_finite, old, new)
+
+
+def _if_finite(old: Expr, new: Expr) -> Expr:
+    return expr.where(expr.isfinite(new), new, old) if is_float(new.dtype) else new
 
 
 def _update_if_finite(method: Method, sums: Sums, scale: Tensor, updated: Tensor) -> None:

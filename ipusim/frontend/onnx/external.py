@@ -11,6 +11,8 @@ from onnx import TensorProto
 from ipusim.errors import Error
 from ipusim.support.files import open_input
 
+#: The location of a tensor that had no values in PyTorch.
+META_DEVICE = "(meta device)"
 _HOLDERS_OF_TENSORS = {
     "AttributeProto",
     "FunctionProto",

@@ -12,6 +12,7 @@ from ipusim.dtypes import Array, DType, Shape, is_float
 from ipusim.errors import Error
 from ipusim.frontend.inputs import Input
 from ipusim.frontend.onnx.coverage import check_supported
+from ipusim.frontend.onnx.hints import hints_of
 from ipusim.frontend.onnx.load import Model
 from ipusim.frontend.onnx.lower import Lowering, initializers_of
 from ipusim.frontend.onnx.order import node_inputs, node_label, sorted_nodes
@@ -40,7 +41,8 @@ class OnnxModel:
     def __init__(self, model: Model) -> None:
         self.model = model
         proto = model.proto.graph
-        self.nodes = sorted_nodes(proto)
+        self.hints = hints_of(model.proto)
+        self.nodes = sorted_nodes(proto, also=self.hints.updates.values())
         check_supported(model.proto, self.nodes)
         self.initializers = initializers_of(proto)
         self.inputs = {value.name: _input(value, optional=value.name in self.initializers) for value in proto.input}

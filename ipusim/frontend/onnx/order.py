@@ -23,10 +23,13 @@ def node_inputs(node: onnx.NodeProto) -> list[str]:
     return [*inputs, *captured]
 
 
-def sorted_nodes(graph: onnx.GraphProto, outer: Collection[str] = ()) -> list[onnx.NodeProto]:
+def sorted_nodes(
+    graph: onnx.GraphProto, outer: Collection[str] = (), also: Collection[str] = ()
+) -> list[onnx.NodeProto]:
     """The nodes that the graph's outputs need, each after those it reads, and otherwise in their stored order.
 
-    `outer` holds the names that enclosing graphs give a subgraph; the subgraph's own names hide them.
+    `outer` holds the names that enclosing graphs give a subgraph; the subgraph's own names hide them. The values in
+    `also` count as outputs.
     """
     nodes = list(graph.node)
     given = _given_names(graph)
@@ -40,7 +43,7 @@ def sorted_nodes(graph: onnx.GraphProto, outer: Collection[str] = ()) -> list[on
         return sorted(producers[name] for name in names if name in producers)
 
     dependencies: dict[int, list[int]] = {}
-    pending = sources([output.name for output in graph.output], None)
+    pending = sources([*(output.name for output in graph.output), *also], None)
     while pending:
         index = pending.pop()
         if index not in dependencies:

@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto
 
 from ipusim.errors import Error
-from ipusim.frontend.onnx.external import ExternalData, location_of
+from ipusim.frontend.onnx.external import META_DEVICE, ExternalData, location_of
 
 # NumPy gives each of these a byte, but files pack them.
 _PACKED_BITS: dict[int, int] = {
@@ -30,6 +30,11 @@ def read_tensor(tensor: TensorProto, files: ExternalData | None) -> np.ndarray:
     _check_dims(tensor.dims, subject)
     if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
         raise Error(f"{subject} has the unknown element type {tensor.data_type}; export it again")
+    if location_of(tensor) == META_DEVICE:
+        raise Error(
+            f"{subject} has no values, since its module was on PyTorch's meta device; "
+            "such a model serves estimates, and a run needs one from a module with weights"
+        )
     if tensor.data_location == TensorProto.EXTERNAL:
         try:
             data = _external_bytes(tensor, files)

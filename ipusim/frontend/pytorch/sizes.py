@@ -1,0 +1,133 @@
+"""Which axes of the inputs are symbolic, and for which of their sizes a trace holds."""
+
+import contextlib
+import inspect
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from ipusim.errors import Error
+from ipusim.frontend.onnx.hints import Hints
+
+#: For each input, the names of its symbolic axes.
+Axes = Mapping[str, Mapping[int, str]]
+
+#: PyTorch takes shortcuts for an axis of 1, so a symbolic one is traced with at least this size.
+TRACED_SIZE = 2
+_SQUEEZES = (torch.squeeze, torch.Tensor.squeeze, torch.Tensor.squeeze_)
+
+
+def batch_axes(inputs: Mapping[str, torch.Tensor]) -> Axes:
+    """The first axis of the first input, and of each other that is as long."""
+    lengths = {name: tensor.shape[0] for name, tensor in inputs.items() if tensor.ndim}
+    return {name: {0: "batch"} for name, length in lengths.items() if length == next(iter(lengths.values()))}
+
+
+def checked_axes(axes: Axes, inputs: Mapping[str, torch.Tensor]) -> Axes:
+    if not isinstance(axes, Mapping) or not all(isinstance(each, Mapping) for each in axes.values()):
+        raise Error(f"dynamic_axes gives each input's axes a name, as in {{'x': {{0: 'batch'}}}}, not {axes!r:.80}")
+    sizes: dict[str, int] = {}
+    for name, own in axes.items():
+        if name not in inputs:
+            raise Error(f"the example has no input called {name}; its inputs are: {', '.join(inputs) or 'none'}")
+        shape = inputs[name].shape
+        for axis, dimension in own.items():
+            if not isinstance(axis, numbers.Integral) or not -len(shape) <= axis < len(shape):
+                raise Error(f"the input {name} has the shape {list(shape)}, and so no axis {axis!r}")
+            if not isinstance(dimension, str) or not dimension:
+                raise Error(f"axis {axis} of {name} needs a name, such as 'batch', not {dimension!r}")
+            if sizes.setdefault(dimension, shape[axis]) != shape[axis]:
+                raise Error(f"the dimension {dimension} is both {sizes[dimension]} and {shape[axis]} in the example")
+    return {name: {axis % inputs[name].ndim: each for axis, each in own.items()} for name, own in axes.items()}
+
+
+class Conditions(torch.overrides.TorchFunctionMode):
+    """Collects what the module's own code finds out about symbolic sizes.
+
+    PyTorch's guards mix that with its operators' shortcuts for a size of 1, which change no result.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[sympy.Basic] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        decide, home = torch.SymBool.__bool__, Path(torch.__file__).parent
+
+        def noted(condition: torch.SymBool) -> bool:
+            holds: bool = decide(condition)
+            frame = inspect.currentframe()
+            if frame and frame.f_back and not Path(frame.f_back.f_code.co_filename).is_relative_to(home):
+                self.found.append(condition.node.expr if holds else sympy.Not(condition.node.expr))
+            return holds
+
+        torch.SymBool.__bool__ = noted
+        try:
+            with self:
+                yield
+        finally:
+            torch.SymBool.__bool__ = decide
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _SQUEEZES:  # The trace assumes that a symbolic axis stays.
+            x = args[0] if args else kwargs["input"]
+            given = args[1:] or [kwargs.get("dim", range(x.ndim))]
+            axes = given[0] if isinstance(given[0], Sequence) else given
+            sizes = (x.shape[axis] for axis in axes if x.ndim)
+            self.found += (sympy.Ne(size.node.expr, 1) for size in sizes if isinstance(size, torch.SymInt))
+        return function(*args, **kwargs)
+
+
+def size_hints(
+    program: torch.export.ExportedProgram, inputs: Mapping[str, torch.Tensor], axes: Axes, conditions: Conditions
+) -> Hints:
+    """The exporter drops the trace's guards. So each must hold over a whole range of sizes, which the model keeps."""
+    traced = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    shapes = dict(zip(inputs, (traced[name].shape for name in program.graph_signature.user_inputs), strict=True))
+    places = [(name, axis, dimension) for name, own in axes.items() for axis, dimension in own.items()]
+    sizes = {dimension: inputs[name].shape[axis] for name, axis, dimension in places}
+    symbols = {dimension: sympy.Symbol(dimension, integer=True, nonnegative=True) for dimension in sizes}
+    ranges = dict.fromkeys(symbols.values(), ValueRanges(TRACED_SIZE, sympy.oo) & ValueRanges.unknown_int())
+    named, environment = {}, None
+    for name, axis, dimension in places:
+        size, symbol = shapes[name][axis], symbols[dimension]
+        if not isinstance(size, torch.SymInt) or not size.node.expr.is_Symbol:
+            raise Error(f"the module needs axis {axis} of {name} to be {size}, so it cannot be {dimension}")
+        if named.setdefault(size.node.expr, symbol) != symbol:
+            raise Error(f"the module needs {dimension} and {named[size.node.expr]} to be equal; give them one name")
+        environment = size.node.shape_env
+        ranges[symbol] &= environment.var_to_range[size.node.expr]
+    if environment is None:
+        return Hints()
+
+    def in_names(condition: sympy.Basic) -> sympy.Basic:
+        return environment.replace(condition).xreplace(named)
+
+    for guard in (in_names(guard.expr) for guard in environment.guards):
+        if not _always_holds(guard, ranges):
+            raise Error(f"the module works as traced only if {guard}, so those dimensions cannot be symbolic")
+    own = [each for each in map(in_names, conditions.found) if each.free_symbols <= ranges.keys()]
+    least, most = {}, {}
+    for dimension, symbol in symbols.items():
+        lower, upper = ranges[symbol].lower, ranges[symbol].upper
+        wider = ranges | {symbol: ValueRanges(1, upper)}
+        if lower == TRACED_SIZE and all(_always_holds(each, wider) for each in own if symbol in each.free_symbols):
+            ranges = wider
+        least[dimension] = int(ranges[symbol].lower)
+        most |= {dimension: int(upper)} if isinstance(upper, sympy.Integer) else {}
+    hints = Hints(sizes, least, most)
+    for dimension, size in sizes.items():
+        if size < least[dimension] or least[dimension] == most.get(dimension):
+            raise Error(f"the module treats a {dimension} of {size} as a case of its own, so it cannot be symbolic")
+    return hints
+
+
+def _always_holds(condition: sympy.Basic, ranges: Mapping[sympy.Symbol, ValueRanges]) -> bool:
+    return condition.free_symbols <= ranges.keys() and bound_sympy(condition, dict(ranges)).lower is sympy.true

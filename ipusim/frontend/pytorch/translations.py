@@ -1,0 +1,96 @@
+"""The operators that the exporter writes for inference alone, written so that they also train."""
+
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import onnxscript
+import torch
+from onnx.defs import OpSchema
+
+#: The first whose convolutions take bfloat16.
+OPSET = 22
+_DOMAIN = "ipusim"
+
+op, aten = onnxscript.opset22, torch.ops.aten
+_FLOATS = [f"tensor({name})" for name in ("float16", "bfloat16", "float", "double")]
+
+
+def _own_operator(name: str, inputs: dict[str, str], outputs: int, *attributes: str) -> Any:
+    schema = OpSchema(
+        name,
+        _DOMAIN,
+        1,
+        inputs=[OpSchema.FormalParameter(each, kind) for each, kind in inputs.items()],
+        outputs=[OpSchema.FormalParameter(f"y{number}", "T") for number in range(outputs)],
+        type_constraints=[("T", _FLOATS, ""), ("U", _FLOATS, ""), ("B", ["tensor(bool)"], "")],
+        attributes=[OpSchema.Attribute(each, OpSchema.AttrType.FLOAT) for each in attributes],
+    )
+    return onnxscript.values.Op(onnxscript.values.Opset(_DOMAIN, 1), name, schema)
+
+
+_DETACH = _own_operator("Detach", {"x": "T", "where": "B"}, 1)
+# It becomes ONNX's own afterwards. The exporter takes that out of training mode if no one reads its statistics.
+_BATCH_NORM = _own_operator(
+    "BatchNormalization", {"x": "T", "scale": "U", "bias": "U", "mean": "U", "variance": "U"}, 3, "epsilon", "momentum"
+)
+# So that any runtime can run the model. ipusim has a lowering in its place.
+_DETACH_FUNCTION = f"""
+    <domain: "{_DOMAIN}", opset_import: ["": {OPSET}]>
+    Detach (x, where) => (y) {{ y = Identity(x) }}
+"""
+
+
+def _detach(x: Any) -> Any:
+    return _DETACH(x, True) if x.dtype.is_floating_point() else op.Identity(x)
+
+
+def _embedding(weight: Any, indices: Any, padding_idx: int = -1, by_freq: bool = False, sparse: bool = False) -> Any:
+    rows = op.Gather(weight, indices)
+    return rows if padding_idx < 0 else _DETACH(rows, op.Unsqueeze(op.Equal(indices, padding_idx), [-1]))
+
+
+def _channels(x: Any, value: float, like: Any) -> Any:
+    return op.Expand(op.CastLike(value, like), op.Shape(x, start=1, end=2))
+
+
+def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, _: bool, momentum: float, eps: float) -> Any:
+    """In training mode. PyTorch's running variance is the unbiased one, and ONNX's is not."""
+    weight = _channels(x, 1.0, mean) if weight is None else weight
+    bias = _channels(x, 0.0, mean) if bias is None else bias
+    count = op.Div(op.Size(x), x.shape[1])
+    terms = (op.Cast(each, to=ir.DataType.DOUBLE) for each in (count, op.Sub(count, 1)))
+    correction = op.CastLike(op.Div(*terms), variance)
+    y, mean, biased = _BATCH_NORM(
+        x, weight, bias, mean, op.Div(variance, correction), epsilon=eps, momentum=1 - momentum
+    )
+    # The two in the middle are for PyTorch's backward pass, and nothing reads them.
+    return y, op.Identity(mean), op.Identity(biased), mean, op.Mul(biased, correction)
+
+
+def _batch_norm_without_statistics(x: Any, weight: Any, bias: Any, _: bool, momentum: float, eps: float) -> Any:
+    like = x if weight is None else weight
+    return _batch_norm(x, weight, bias, _channels(x, 0.0, like), _channels(x, 1.0, like), True, momentum, eps)[:3]
+
+
+TRANSLATIONS = {
+    aten.detach.default: _detach,
+    aten.embedding.default: _embedding,
+    aten._native_batch_norm_legit_functional.default: _batch_norm,
+    aten._native_batch_norm_legit.no_stats: _batch_norm_without_statistics,
+}
+
+
+def finish_translations(model: ir.Model) -> None:
+    for node in list(model.graph.all_nodes()):
+        if (node.domain, node.op_type) == (_DOMAIN, "BatchNormalization"):
+            node.domain, node.attributes["training_mode"] = "", ir.AttrInt64("training_mode", 1)
+        elif node.op_type == "Dropout" and len(node.inputs) == 2:  # Attention's, which would drop nothing.
+            node.prepend(training := ir.node("Constant", [], {"value": ir.tensor(True)}))
+            training.metadata_props.update(node.metadata_props)
+            node.resize_inputs(3)
+            node.replace_input_with(2, training.outputs[0])
+    model.opset_imports.pop(_DOMAIN, None)
+    if any(node.domain == _DOMAIN for node in model.graph.all_nodes()):
+        function = ir.from_proto(onnx.parser.parse_function(_DETACH_FUNCTION))
+        model.functions[function.identifier()], model.opset_imports[_DOMAIN] = function, 1

@@ -1,0 +1,60 @@
+"""A module's parameters and buffers, on their way into a model and back."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from ipusim.dtypes import Array, is_float
+from ipusim.errors import Error
+from ipusim.frontend.onnx.external import META_DEVICE
+
+
+def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A tied one is there under each of its names, in the order of the module's `state_dict`."""
+    return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+
+
+def first_names(module: torch.nn.Module) -> dict[str, str]:
+    """For each name of a tensor, the one by which `named_parameters` knows it."""
+    firsts: dict[int, str] = {}
+    return {name: firsts.setdefault(id(tensor), name) for name, tensor in named_tensors(module).items()}
+
+
+def check_weights(module: torch.nn.Module) -> None:
+    for name, tensor in named_tensors(module).items():
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Error(f"{name} belongs to a lazy module and has no shape yet; call the module once first")
+
+
+def leave_out_meta_values(graph: ir.Graph) -> None:
+    """They become external data that is nowhere, which an estimate does without."""
+    for name, value in graph.initializers.items():
+        tensor = value.const_value
+        if isinstance(tensor.raw, torch.Tensor) and tensor.raw.is_meta:
+            value.const_value = ir.ExternalTensor(META_DEVICE, None, None, tensor.dtype, shape=tensor.shape, name=name)
+
+
+def load_weights(module: torch.nn.Module, weights: Mapping[str, Array]) -> None:
+    if not isinstance(weights, Mapping):
+        raise Error(f"the weights are a mapping, as from session.weights(), not a {type(weights).__name__}")
+    tensors, arrays = named_tensors(module), {name: np.asarray(array) for name, array in weights.items()}
+    for name, array in arrays.items():
+        if name not in tensors:
+            raise Error(f"the module has no parameter or buffer called {name}")
+        if tensors[name].is_meta:
+            raise Error(f"{name} is on the meta device, where it cannot hold values; call module.to_empty first")
+        if array.shape != _real(tensors[name]).shape or not (is_float(array.dtype) or array.dtype.kind in "biu"):
+            own = f"{tensors[name].dtype}{list(tensors[name].shape)}"
+            raise Error(f"{name} is {own} in the module, but {array.dtype}{list(array.shape)} among the weights")
+    with torch.no_grad():
+        for name, array in arrays.items():
+            # PyTorch does not read NumPy's bfloat16 and FP8, and float32 holds them exactly.
+            readable = array.astype(np.float32 if array.dtype.type.__module__ == "ml_dtypes" else array.dtype)
+            _real(tensors[name]).copy_(torch.from_numpy(readable))
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    """The exporter stores a complex number as a last axis of two."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
