@@ -15,8 +15,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ipusim.errors import Error
 
-_LIBRARIES = (Path(torch.__file__).parent, Path(onnxscript.__file__).parent, Path(__file__).parents[2])
-_MESSAGE_WIDTH = 400
+_TORCH = Path(torch.__file__).parent
+_LIBRARIES = (_TORCH, Path(onnxscript.__file__).parent, Path(__file__).parents[2])
+_MESSAGE_WIDTH, _FRAMES_SHOWN = 400, 2
 
 
 @contextlib.contextmanager
@@ -43,13 +44,14 @@ def _cause(error: BaseException) -> str:
     else:
         first_paragraph = str(error).strip().partition("\n\n")[0]
         text = textwrap.shorten(f"{type(error).__name__}: {first_paragraph}", _MESSAGE_WIDTH, placeholder=" ...")
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        is_library = any(map(Path(frame.filename).is_relative_to, _LIBRARIES))
-        if (
-            frame.line
-            and not is_library
-            and frame.filename != contextlib.__file__
-            and "eval_with_key" not in frame.filename
-        ):
-            return f"{text}\n  at {frame.filename}:{frame.lineno}: {frame.line}"
-    return text
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if _is_of_a_module(each)]
+    return "\n".join([text, *(f"  at {each.filename}:{each.lineno}: {each.line}" for each in frames[-_FRAMES_SHOWN:])])
+
+
+def _is_of_a_module(frame: traceback.FrameSummary) -> bool:
+    """Whether it is in the user's code, or in the forward method of one of PyTorch's layers."""
+    path = Path(frame.filename)
+    if path.is_relative_to(_TORCH / "nn"):
+        return frame.name == "forward" and path.name != "container.py"
+    is_machinery = any(map(path.is_relative_to, _LIBRARIES)) or frame.filename == contextlib.__file__
+    return bool(frame.line) and not is_machinery and not frame.filename.startswith("<eval_with_key>")

@@ -18,6 +18,11 @@ class Obstacles(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # It reads the branches of torch.cond, and would read this too.
+            return function(*args, **kwargs)
+        is_tracking = kwargs.get("use_input_stats") and kwargs.get("running_mean") is not None
+        if function is torch.nn.functional.instance_norm and is_tracking:
+            self.found.append("an InstanceNorm tracks running statistics, which the trace does not show")
         if function is torch.nn.functional.embedding and kwargs.get("scale_grad_by_freq"):
             self.found.append("an embedding has scale_grad_by_freq")
         if function is torch.Tensor.register_hook:
@@ -38,7 +43,8 @@ class Obstacles(torch.overrides.TorchFunctionMode):
             if (node := pending.pop()) not in seen:
                 seen.add(node)
                 pending += (earlier for earlier, _ in node.next_functions)
-                if function := getattr(node, "_forward_cls", None):
+                function = getattr(node, "_forward_cls", None)
+                if function and not function.__module__.startswith("torch._higher_order_ops"):  # Such as torch.cond.
                     self.found.append(f"the autograd.Function {function.__name__} has a backward of its own")
 
 

@@ -76,7 +76,8 @@ class Conditions(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function in _SQUEEZES:  # The trace assumes that a symbolic axis stays.
+        # The trace assumes that a symbolic axis stays. Dynamo, which reads the branches of torch.cond, cannot note it.
+        if not torch.compiler.is_dynamo_compiling() and function in _SQUEEZES:
             x = args[0] if args else kwargs["input"]
             given = args[1:] or [kwargs.get("dim", range(x.ndim))]
             axes = given[0] if isinstance(given[0], Sequence) else given

@@ -1,5 +1,6 @@
-"""The operators that the exporter writes for inference alone, written so that they also train."""
+"""The operators that the exporter writes otherwise than PyTorch computes them, mostly since it serves inference."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -50,6 +51,12 @@ def _embedding(weight: Any, indices: Any, padding_idx: int = -1, by_freq: bool =
     return rows if padding_idx < 0 else _DETACH(rows, op.Unsqueeze(op.Equal(indices, padding_idx), [-1]))
 
 
+def _squeeze(x: Any, axes: int | Sequence[int]) -> Any:
+    """PyTorch leaves an axis that is not 1 alone, and ONNX refuses it."""
+    ones = [axis for axis in ([axes] if isinstance(axes, int) else axes) if len(x.shape) and x.shape[axis] == 1]
+    return op.Squeeze(x, ones) if ones else op.Identity(x)
+
+
 def _channels(x: Any, value: float, like: Any) -> Any:
     return op.Expand(op.CastLike(value, like), op.Shape(x, start=1, end=2))
 
@@ -76,6 +83,8 @@ def _batch_norm_without_statistics(x: Any, weight: Any, bias: Any, _: bool, mome
 TRANSLATIONS = {
     aten.detach.default: _detach,
     aten.embedding.default: _embedding,
+    aten.squeeze.dim: _squeeze,
+    aten.squeeze.dims: _squeeze,
     aten._native_batch_norm_legit_functional.default: _batch_norm,
     aten._native_batch_norm_legit.no_stats: _batch_norm_without_statistics,
 }
