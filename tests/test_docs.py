@@ -4,27 +4,27 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import ipusim
 from ipusim.cli import main
+from support.manual import ROOT, blocks
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+def programs(page):
+    """Those that need PyTorch are run by frontend/test_pytorch.py."""
+    return [code for code in blocks(page, "python") if page.name != "pytorch.md" and "import torch" not in code]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if programs(page)], ids=lambda page: page.name)
 def test_programs_run(page, capsys, tmp_path, monkeypatch):
     """A page's programs go on from each other."""
     monkeypatch.chdir(tmp_path)
     names = {}
-    for code in blocks(page, "python"):
+    for code in programs(page):
         exec(code, names)
     if "build" in names:
         print(ipusim.estimate(names["build"]))

@@ -13,6 +13,7 @@ from ipusim.dtypes import FLOAT32, INT64, Array, DType, Shape, is_float
 from ipusim.errors import Error
 from ipusim.layout.views import check_size
 from ipusim.support.host_memory import require_host_memory
+from ipusim.support.torch_values import untensored
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,12 @@ def checked_feeds(
 
 def _array(name: str, spec: Input, value: ArrayLike) -> Array:
     try:
-        array = np.asarray(value)
+        array = np.asarray(value := untensored(value))
         is_python = not hasattr(value, "dtype") and array.dtype.kind in ("biuf" if is_float(spec.dtype) else "biu")
         stands_in = array.dtype == FLOAT32 and spec.dtype.type.__module__ == "ml_dtypes"
         if is_python or stands_in or array.dtype.newbyteorder("=") == spec.dtype:
             return np.asarray(value, spec.dtype)
-    except (ValueError, OverflowError, RuntimeError, TypeError) as error:  # The last two are of PyTorch's tensors.
+    except (ValueError, OverflowError) as error:
         raise Error(f"the input {name} is not an array of {spec.dtype}: {error}") from None
     raise Error(f"the input {name} is {array.dtype}, but the model takes {spec.dtype}; convert it with astype")
 

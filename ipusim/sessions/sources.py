@@ -4,7 +4,6 @@ import copy
 import difflib
 import functools
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -35,6 +34,7 @@ from ipusim.ops.primitives.pieces import CROWDED_SHARE
 from ipusim.options import Options, all_options, target_of
 from ipusim.passes import run_passes
 from ipusim.support.progress import Progress, silent
+from ipusim.support.torch_values import check_not_a_module
 from ipusim.support.user_code import function_in
 
 Build = Callable[[Graph], object]
@@ -81,12 +81,6 @@ def open_source(model: ModelLike, given: Mapping[str, Any], gradients: Sequence[
         example = load_example(name.removeprefix(_EXAMPLE), options["seed"])
         return OnnxSource(OnnxModel(load_model(example)), options, {"batch": 1}, gradients)
     return OnnxSource(OnnxModel(load_model(model)), options, {}, gradients)
-
-
-def check_not_a_module(model: object) -> None:
-    """It is callable, and so would be taken for a function that fills a graph."""
-    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
-        raise Error("a PyTorch module needs an example input; give ipusim.from_torch(module, (example,)) as the model")
 
 
 def on_tiles(lowered: OperatorGraph, options: Options, progress: Progress) -> Graph:

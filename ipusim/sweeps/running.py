@@ -13,10 +13,11 @@ from ipusim.generation.opening import open_language_model
 from ipusim.generation.session import MAX_CONTEXT
 from ipusim.options import Options, given_options
 from ipusim.runtime.home import Home
-from ipusim.sessions.sources import ModelLike, OnnxSource, check_not_a_module, open_source
+from ipusim.sessions.sources import ModelLike, OnnxSource, open_source
 from ipusim.support.arguments import check_types
 from ipusim.support.kinds import whole
 from ipusim.support.progress import Progress, silent, track
+from ipusim.support.torch_values import check_not_a_module
 from ipusim.sweeps.grid import grid_points
 from ipusim.sweeps.pool import outcomes_on_ray
 from ipusim.sweeps.study import COLUMNS, GENERATION_COLUMNS, GENERATION_SIZES, Row, Study

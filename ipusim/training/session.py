@@ -25,6 +25,7 @@ from ipusim.sessions.turns import in_turn
 from ipusim.support.arguments import check_types
 from ipusim.support.files import check_apart, check_writable
 from ipusim.support.progress import Progress, silent
+from ipusim.support.torch_values import untensored
 from ipusim.training.accumulation import FLUSH
 from ipusim.training.checkpoint import model_digest, open_checkpoint, write_checkpoint
 from ipusim.training.losses import LABELS
@@ -195,7 +196,7 @@ def _checked_labels(labels: ArrayLike | None, wanted: Variable, loss: str) -> Ar
     if labels is None:
         raise Error(f"no labels were given, but {takes}")
     try:
-        array = np.asarray(labels)
+        array = np.asarray(untensored(labels))
     except ValueError as error:
         raise Error(f"the labels are not an array: {error}") from None
     is_usable = array.dtype.kind in "biu" or (is_float(wanted.dtype) and is_float(array.dtype))

@@ -24,6 +24,8 @@ class Hints:
     updates: Mapping[str, str] = field(default_factory=dict)
     #: Why the graph's gradients are not the module's, if they are not.
     no_gradients: str = ""
+    #: Why the batch is not symbolic, if that was tried.
+    why_fixed: str = ""
 
     def write(self, proto: onnx.ModelProto) -> None:
         proto.metadata_props.add(key=_KEY, value=json.dumps(asdict(self)))
@@ -38,6 +40,11 @@ class Hints:
             )
 
     def notes_on_a_run(self) -> Iterator[str]:
+        if self.why_fixed:
+            yield (
+                f"The inputs have the example's shapes, since a symbolic batch failed: {self.why_fixed}. "
+                "If the batch is along other axes, name them with dynamic_axes."
+            )
         if names := list(self.updates):
             others = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
             yield (
@@ -55,7 +62,7 @@ def hints_of(proto: onnx.ModelProto) -> Hints:
     try:
         hints = Hints(**json.loads(text))
         sizes = [*hints.sizes.values(), *hints.least.values(), *hints.most.values()]
-        names = [*(hints.parameters or ()), *hints.updates.values(), hints.no_gradients]
+        names = [*(hints.parameters or ()), *hints.updates.values(), hints.no_gradients, hints.why_fixed]
         if all(type(size) is int and size >= 0 for size in sizes) and all(isinstance(name, str) for name in names):
             return hints
     except (AttributeError, RecursionError, TypeError, ValueError):

@@ -30,7 +30,7 @@ def from_torch(
     The inputs' first axis becomes the dimension `batch`, if the module allows that. `dynamic_axes` names the symbolic
     axes instead, as in `{"input_ids": {0: "batch", 1: "tokens"}}`. A module on the meta device serves estimates.
     """
-    _check_module("from_torch", module)
+    _check_argument("from_torch", module)
     _require("from_torch", "onnxscript", "onnxscript")
     from ipusim.frontend.pytorch.export import converted
 
@@ -39,13 +39,13 @@ def from_torch(
 
 def to_torch(module: torch.nn.Module, weights: Mapping[str, Array]) -> None:
     """Copies a training session's `weights()` into the module that it was made from: all of them, or none."""
-    _check_module("to_torch", module)
+    _check_argument("to_torch", module)
     from ipusim.frontend.pytorch.weights import load_weights
 
     load_weights(module, weights)
 
 
-def _check_module(caller: str, module: object) -> None:
+def _check_argument(caller: str, module: object) -> None:
     torch = _require(caller, "torch", "PyTorch")
     if torch.__version__ < _OLDEST_TORCH:
         oldest = ".".join(map(str, _OLDEST_TORCH))

@@ -19,8 +19,8 @@ class Call:
     def __init__(self, module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
         if not isinstance(args, tuple | list | torch.Tensor) or not isinstance(kwargs, Mapping):
             raise Error(
-                "the example is a tuple of positional arguments and a mapping of keywords, as in "
-                f"from_torch(module, (x,), {{'mask': mask}}), not {type(args).__name__} and {type(kwargs).__name__}"
+                "the example is a tuple of positional arguments and then a mapping of keywords, as in "
+                f"from_torch(module, (x,), {{'mask': mask}}), not a {type(args).__name__} and a {type(kwargs).__name__}"
             )
         self._args, self._kwargs = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs)
         try:

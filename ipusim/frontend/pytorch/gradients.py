@@ -15,6 +15,7 @@ class Obstacles(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.found: list[str] = []
+        self._detached: dict[int, torch.Tensor] = {}
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -29,12 +30,21 @@ class Obstacles(torch.overrides.TorchFunctionMode):
             self.found.append("the module registers a hook on a tensor's gradient")
         if torch.is_inference_mode_enabled():
             self.found.append("a part of the module runs under torch.inference_mode; use torch.no_grad")
-        if torch.is_grad_enabled() or not args or not isinstance(args[0], torch.Tensor) or not args[0].requires_grad:
+        if function is torch.Tensor.detach and args[0].requires_grad:
+            detached = function(args[0])
+            return self._detached.setdefault(id(detached), detached)
+        if not args or not self._is_hidden(args[0]):
             return function(*args, **kwargs)
         version, result = args[0]._version, function(*args, **kwargs)
         if args[0]._version != version:
-            self.found.append(f"under torch.no_grad, {function.__name__} changes a tensor that takes a gradient")
+            self.found.append(f"{function.__name__} changes a tensor that takes a gradient, unseen by autograd")
         return result
+
+    def _is_hidden(self, x: object) -> bool:
+        """Whether it is part of the gradients' graph, and autograd would not record a change of it."""
+        if not isinstance(x, torch.Tensor):
+            return False
+        return not torch.is_grad_enabled() if x.requires_grad else bool({id(x), id(x._base)} & self._detached.keys())
 
     def look_behind(self, outputs: Iterable[torch.Tensor]) -> None:
         """Only the forward half of an autograd.Function is traced."""

@@ -1,4 +1,4 @@
-"""Names nodes after the modules that they came from, and values after their nodes."""
+"""Names inputs and outputs after the call, nodes after their modules, and other values after their nodes."""
 
 import ast
 from collections.abc import Collection, Iterator
@@ -7,10 +7,10 @@ import onnx_ir as ir
 import torch
 
 from ipusim.frontend.pytorch.calls import free_name
+from ipusim.frontend.pytorch.sizes import Axes
 
-#: What the traced wrapper calls the user's module.
-ROOT = "module"
-
+# What the traced wrapper calls the user's module.
+_ROOT = "module"
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _BLOCKS = (torch.ops.higher_order.wrap_with_set_grad_enabled, torch.ops.higher_order.wrap_with_autocast)
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "GRU", "LSTM", "RNN")
@@ -22,7 +22,7 @@ _PLUMBING = {
 
 def own_name(path: str) -> str:
     """A name within the user's module, for one within the wrapper."""
-    return "" if path == ROOT else path.removeprefix(f"{ROOT}.")
+    return "" if path == _ROOT else path.removeprefix(f"{_ROOT}.")
 
 
 def keep_names_in_blocks(program: torch.export.ExportedProgram) -> None:
@@ -32,6 +32,22 @@ def keep_names_in_blocks(program: torch.export.ExportedProgram) -> None:
             if node.target in _BLOCKS:
                 block = getattr(owner, next(each.target for each in node.all_input_nodes if each.op == "get_attr"))
                 block.forward = torch.fx.Interpreter(block).run
+
+
+def name_ends(graph: ir.Graph, inputs: list[str], outputs: list[str], axes: Axes) -> None:
+    """Names the inputs, the outputs and their dimensions."""
+    taken, dimensions = set(graph.initializers), {}
+    for name, value in zip(inputs, graph.inputs, strict=True):
+        dimensions |= {value.shape[axis].value: dimension for axis, dimension in axes.get(name, {}).items()}
+    for position, value in enumerate(list(graph.outputs)):
+        if value.producer() is None or value in graph.outputs[:position]:  # It has another name.
+            graph.append(copy := ir.node("Identity", [value], outputs=[ir.Value(type=value.type, shape=value.shape)]))
+            graph.outputs[position] = copy.outputs[0]
+    for name, value in zip((*inputs, *outputs), (*graph.inputs, *graph.outputs), strict=True):
+        value.name = free_name(name, taken)
+        taken.add(value.name)
+        if value.shape is not None:
+            value.shape = ir.Shape([s if isinstance(s, int) else dimensions.get(s.value) for s in value.shape])
 
 
 def name_nodes(graph: ir.Graph, module: torch.nn.Module) -> None:
@@ -52,13 +68,15 @@ def name_nodes(graph: ir.Graph, module: torch.nn.Module) -> None:
         node.metadata_props.clear()
 
 
-def name_values(graph: ir.Graph, kept: Collection[ir.Value]) -> None:
-    """The outputs of a node are NODE:0, NODE:1 and so on."""
+def name_values(graph: ir.Graph) -> None:
+    """The outputs of a node are NODE:0, NODE:1 and so on. Their shapes go, being in the exporter's symbols."""
+    kept = {*graph.inputs, *graph.outputs, *graph.initializers.values()}
     taken = {value.name for value in kept}
     for node in graph.all_nodes():
         for position, value in enumerate(node.outputs):
             if value not in kept and value.name:
                 value.name = free_name(f"{node.name}:{position}", taken)
+                value.shape = value.type = None
             value.metadata_props.clear()
     for value in kept:
         value.metadata_props.clear()

@@ -9,6 +9,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch import nn
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ipusim.errors import Error
@@ -20,12 +21,29 @@ Axes = Mapping[str, Mapping[int, str]]
 #: PyTorch takes shortcuts for an axis of 1, so a symbolic one is traced with at least this size.
 TRACED_SIZE = 2
 _SQUEEZES = (torch.squeeze, torch.Tensor.squeeze, torch.Tensor.squeeze_)
+_SEQUENCE_RANK = 3
+_SEQUENCE_LAYERS = (
+    *(nn.RNNBase, nn.MultiheadAttention, nn.Transformer),
+    *(nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.TransformerDecoder, nn.TransformerDecoderLayer),
+)
 
 
-def batch_axes(inputs: Mapping[str, torch.Tensor]) -> Axes:
-    """The first axis of the first input, and of each other that is as long."""
-    lengths = {name: tensor.shape[0] for name, tensor in inputs.items() if tensor.ndim}
-    return {name: {0: "batch"} for name, length in lengths.items() if length == next(iter(lengths.values()))}
+def batch_axes(module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Axes:
+    """The first axis of the first input, and of each other that is as long.
+
+    PyTorch's own recurrent and attention layers have it second in their states, and without `batch_first` in their
+    sequences too. They share an attention mask among the samples.
+    """
+    axes = {name: 0 for name, tensor in inputs.items() if tensor.ndim}
+    if isinstance(module, _SEQUENCE_LAYERS):
+        is_first = next((each.batch_first for each in module.modules() if hasattr(each, "batch_first")), True)
+        axes = {
+            name: int(name.startswith("hx") or (inputs[name].ndim == _SEQUENCE_RANK and not is_first))
+            for name in axes
+            if "padding" in name or not name.endswith("mask")
+        }
+    sizes = {name: inputs[name].shape[axis] for name, axis in axes.items() if axis < inputs[name].ndim}
+    return {name: {axes[name]: "batch"} for name, size in sizes.items() if size == next(iter(sizes.values()))}
 
 
 def checked_axes(axes: Axes, inputs: Mapping[str, torch.Tensor]) -> Axes:

@@ -1,6 +1,6 @@
 """A module's parameters and buffers, on their way into a model and back."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -9,6 +9,8 @@ import torch
 from ipusim.dtypes import Array, is_float
 from ipusim.errors import Error
 from ipusim.frontend.onnx.external import META_DEVICE
+from ipusim.frontend.pytorch.names import own_name
+from ipusim.support.torch_values import untensored
 
 
 def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -22,10 +24,30 @@ def first_names(module: torch.nn.Module) -> dict[str, str]:
     return {name: firsts.setdefault(id(tensor), name) for name, tensor in named_tensors(module).items()}
 
 
-def check_weights(module: torch.nn.Module) -> None:
+def check_module(module: torch.nn.Module) -> None:
+    for each in module.modules():
+        if isinstance(each, torch.jit.ScriptModule):
+            raise Error(f"PyTorch cannot export TorchScript; give the {each.original_name} that it was made from")
     for name, tensor in named_tensors(module).items():
         if torch.nn.parameter.is_lazy(tensor):
             raise Error(f"{name} belongs to a lazy module and has no shape yet; call the module once first")
+
+
+def name_weights(graph: ir.Graph, module: torch.nn.Module, updated: Iterable[str]) -> None:
+    """As in the module's `state_dict`. A tied weight is there once, and so is a buffer that is only written."""
+    firsts, values = first_names(module), list(graph.initializers.values())
+    graph.initializers.clear()
+    for value in values:
+        name = firsts.get(own_name(value.name), own_name(value.name))
+        if name in graph.initializers:
+            value.replace_all_uses_with(graph.initializers[name], replace_graph_outputs=True)
+        else:
+            value.name = value.const_value.name = name
+            graph.initializers[name] = value
+    for name in updated:
+        if name not in graph.initializers:
+            tensor = ir.tensor(module.get_buffer(name), name=name)
+            graph.initializers[name] = ir.val(name, const_value=tensor)
 
 
 def leave_out_meta_values(graph: ir.Graph) -> None:
@@ -39,7 +61,7 @@ def leave_out_meta_values(graph: ir.Graph) -> None:
 def load_weights(module: torch.nn.Module, weights: Mapping[str, Array]) -> None:
     if not isinstance(weights, Mapping):
         raise Error(f"the weights are a mapping, as from session.weights(), not a {type(weights).__name__}")
-    tensors, arrays = named_tensors(module), {name: np.asarray(array) for name, array in weights.items()}
+    tensors, arrays = named_tensors(module), {name: np.asarray(untensored(array)) for name, array in weights.items()}
     for name, array in arrays.items():
         if name not in tensors:
             raise Error(f"the module has no parameter or buffer called {name}")
