@@ -6,7 +6,6 @@ from ipusim.dtypes import Shape
 from ipusim.errors import Error
 from ipusim.ir.tensor import Axes, Tensor, normal_axes, normal_axis
 from ipusim.kernels import expr
-from ipusim.kernels.expr import Expr
 from ipusim.ops.composites.norms import batch_norm, moments, normalize, rms_normalize
 from ipusim.ops.composites.reductions import root
 from ipusim.ops.composites.softmax import softmax
@@ -68,7 +67,7 @@ def _group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> 
 
 
 @operator("BatchNormalization")
-def _batch_normalization(node: Node, x: Tensor, *parameters: Tensor) -> list[Tensor]:
+def batch_normalization(node: Node, x: Tensor, *parameters: Tensor, variance_gain: float = 1) -> list[Tensor]:
     shape = (x.shape[1:2] if node.get("spatial", 1) else x.shape[1:]) or (1,)
     _check_parameters(x, shape, *parameters)
     aligned = (shape + (1,) * x.ndim)[: max(x.ndim - 1, 0)]
@@ -77,12 +76,13 @@ def _batch_normalization(node: Node, x: Tensor, *parameters: Tensor) -> list[Ten
     if not node.get("training_mode", node.outputs > 1):
         return [batch_norm(x, scale, bias, mean, variance, node["epsilon"])]
 
-    def running(old: Expr, new: Expr) -> Expr:
-        return expr.cast(old * node["momentum"] + new * (1 - node["momentum"]), old.dtype)
+    def running(old: Tensor, new: Tensor, gain: float) -> Tensor:
+        kept, added = node["momentum"], (1 - node["momentum"]) * gain
+        return map(lambda old, new: expr.cast(old * kept + new * added, old.dtype), old, new)
 
     y, *found, _ = _normalized(node, x, scale, bias, (0, *range(1 + len(shape), x.ndim)))
     found = [each.reshape(shape) for each in found]
-    updated = [map(running, old, new) for old, new in zip(parameters[2:], found, strict=True)]
+    updated = [running(*each) for each in zip(parameters[2:], found, (1, variance_gain), strict=True)]
     return [y, *updated, *(cast(each, x.dtype) for each in found[: max(node.outputs - 3, 0)])]
 
 

@@ -149,6 +149,13 @@ def test_the_profile_has_the_modules_names_and_the_examples_batch(cnn):
     assert __file__.encode() not in cnn.model.SerializeToString()
 
 
+@thorough
+def test_a_norm_in_training_mode_needs_several_values(x):
+    model = ipusim.from_torch(nn.BatchNorm1d(4), (x,))
+    with pytest.raises(ipusim.Error, match="more than one value for each channel; call module"):
+        ipusim.estimate(model, dims={"batch": 1})
+
+
 def test_a_model_runs_on_several_chips(mlp):
     check_run(mlp.model, mlp.module, mlp.x, ipus=2, micro_batches=2, replicas=2, pins={"3": 1})
     check_run(mlp.model, mlp.module, mlp.x, tensor_parallel=2)
@@ -267,6 +274,7 @@ def test_a_batch_that_cannot_vary_is_fixed_with_a_note(x):
 BOUNDED = {
     "a branch": (lambda self, x: x * (2 if x.shape[0] < 8 else 3), 7, 8, "at most 7"),
     "a branch for 1": (lambda self, x: x * (2 if x.shape[0] == 1 else 3), 2, 1, "at least 2"),
+    "a slice of a table": (lambda self, x: x + torch.arange(9.0)[: x.shape[0], None], 9, 10, "at most 9"),
     "a squeeze": (lambda self, x: x[:, :1].squeeze(), 2, 1, "at least 2"),
 }
 
@@ -358,7 +366,10 @@ def test_the_meta_device_sizes_a_training_step_also_from_a_file(cnn, tmp_path):
 # Training
 
 
-@cases({"whole": {}, "in micro-batches": {"ipus": 2, "micro_batches": 2}}, "whole")
+PIPELINE = {"ipus": 2, "micro_batches": 2}
+
+
+@cases({"whole": {}, "pipelined": PIPELINE, "recomputed": PIPELINE | {"recompute": True}}, "whole", "recomputed")
 def test_training_follows_pytorch_with_batch_norm_and_a_frozen_weight(case, cnn):
     session = check_training(cnn.model, cnn.module, cnn.images, parts=case.get("micro_batches", 1), **case)
     assert set(session.trainable) == dict(cnn.module.named_parameters()).keys() - {"stem.bias"}
@@ -400,6 +411,11 @@ def stateful(self, x):
     return y - self.average + self.older
 
 
+def biased_attention(self, x):
+    heads = self.fc(x).view(-1, 3, 2, 2).transpose(1, 2)
+    return functional.scaled_dot_product_attention(heads, heads, heads, self.bias).transpose(1, 2).reshape(-1, 4)
+
+
 def recurrent(layer):
     return net(lambda self, x: self.layer(x)[0], layer=layer), torch.randn(3, 5, 4)
 
@@ -425,6 +441,7 @@ TRAINED = {
     "vmap": lambda: on_rows(lambda self, x: torch.vmap(self.fc)(x)),
     "squeeze": lambda: on_rows(lambda self, x: self.fc(x)[:, None].squeeze((1, 2))),
     "checkpoint": lambda: on_rows(lambda self, x: torch.utils.checkpoint.checkpoint(self.fc, x, use_reentrant=False)),
+    "a learnt mask": lambda: (net(biased_attention, bias=nn.Parameter(torch.randn(1, 2, 3, 3))), torch.randn(2, 3, 4)),
     "lstm": lambda: recurrent(nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True)),
     "projected lstm": lambda: recurrent(nn.LSTM(4, 3, proj_size=2, batch_first=True)),
     "gru": lambda: recurrent(nn.GRU(4, 3)),
@@ -443,10 +460,11 @@ def test_runs_and_training_follow_pytorch(case):
 
 
 @thorough
-def test_other_runtimes_run_a_model_with_stopped_gradients(x):
-    model = ipusim.from_torch(module := net(stopped), (x,))
+def test_other_runtimes_run_a_model_with_ipusims_own_operators(x):
+    module = nn.Sequential(net(stopped), nn.BatchNorm1d(4))
+    model = ipusim.from_torch(module, (x,))
     onnx.checker.check_model(model, full_check=True)
-    assert_close(onnxruntime_outputs(model, {"x": x.numpy()})["output"], module(x))
+    assert_close(onnxruntime_outputs(model, {"input": x.numpy()})["output"], module(x))
 
 
 def dropped_attention(self, x):

@@ -122,8 +122,8 @@ class Lowering:
         domain = domain_of(node)
         opset, given = frame.opsets.get(domain, 1), _resolved(node, frame)
         inner = replace(frame, prefix=None if frame.prefix is None else f"{frame.prefix}{node_label(node)}/")
-        # A model defines ipusim's own operators as functions only for other runtimes.
-        if (function := self._functions.get(function_key(node))) and (domain, node.op_type) != ("ipusim", "Detach"):
+        is_own = domain == "ipusim" and (domain, node.op_type) in OPERATORS  # Its function is for other runtimes.
+        if not is_own and (function := self._functions.get(function_key(node))):
             return self._call(function, inputs, {each.name: each for each in function.attribute_proto} | given, inner)
         schema, operator = find_schema(domain, node.op_type, opset), OPERATORS.get((domain, node.op_type))
         attributes = with_defaults(given, schema)

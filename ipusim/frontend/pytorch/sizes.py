@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch import nn
+from torch.utils._sympy.functions import Min
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ipusim.errors import Error
@@ -17,6 +18,7 @@ from ipusim.frontend.onnx.hints import Hints
 
 #: For each input, the names of its symbolic axes.
 Axes = Mapping[str, Mapping[int, str]]
+_Ranges = dict[sympy.Symbol, ValueRanges]
 
 #: PyTorch takes shortcuts for an axis of 1, so a symbolic one is traced with at least this size.
 TRACED_SIZE = 2
@@ -129,7 +131,9 @@ def size_hints(
     def in_names(condition: sympy.Basic) -> sympy.Basic:
         return environment.replace(condition).xreplace(named)
 
-    for guard in (in_names(guard.expr) for guard in environment.guards):
+    for each in environment.guards:
+        if not _always_holds(guard := in_names(each.expr), ranges):
+            guard, ranges = _unclamped(guard, ranges, sizes)
         if not _always_holds(guard, ranges):
             raise Error(f"the module works as traced only if {guard}, so those dimensions cannot be symbolic")
     own = [each for each in map(in_names, conditions.found) if each.free_symbols <= ranges.keys()]
@@ -148,5 +152,14 @@ def size_hints(
     return hints
 
 
-def _always_holds(condition: sympy.Basic, ranges: Mapping[sympy.Symbol, ValueRanges]) -> bool:
-    return condition.free_symbols <= ranges.keys() and bound_sympy(condition, dict(ranges)).lower is sympy.true
+def _unclamped(guard: sympy.Basic, ranges: _Ranges, sizes: Mapping[str, int]) -> tuple[sympy.Basic, _Ranges]:
+    """A slice such as `positions[:tokens]` has the length min(512, tokens). That is `tokens`, in a smaller range."""
+    for clamp in guard.atoms(Min):
+        limit, *others = sorted(clamp.args, key=lambda term: not term.is_Integer)
+        if limit.is_Integer and len(others) == 1 and (size := others[0]) in ranges and sizes[size.name] <= limit:
+            guard, ranges = guard.xreplace({clamp: size}), ranges | {size: ranges[size] & ValueRanges(0, limit)}
+    return guard, ranges
+
+
+def _always_holds(condition: sympy.Basic, ranges: _Ranges) -> bool:
+    return condition.free_symbols <= ranges.keys() and bound_sympy(condition, ranges).lower is sympy.true

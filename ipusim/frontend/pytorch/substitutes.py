@@ -17,13 +17,18 @@ class Substitutes(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The exporter wants axes for both the batch and the heads."""
-    operands = (query, key, value)
-    if all(each.ndim >= _ATTENTION_RANK for each in operands):
-        return _attend(*operands, *args, **kwargs)
-    result = _attend(*(each[(None,) * (_ATTENTION_RANK - each.ndim)] for each in operands), *args, **kwargs)
-    return result[(0,) * (_ATTENTION_RANK - max(each.ndim for each in operands))]
+def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """The exporter wants axes for the batch and the heads, and mistakes the result's strides if the mask is learnt."""
+    rank = max(each.ndim for each in (query, key, value))
+    operands = (_with_heads(each) for each in (query, key, value))
+    result = _attend(*operands, attn_mask, *args, **kwargs)
+    if attn_mask is not None and attn_mask.requires_grad:
+        result = result.clone(memory_format=torch.contiguous_format)
+    return result[(0,) * (_ATTENTION_RANK - rank)] if rank < _ATTENTION_RANK else result
+
+
+def _with_heads(x: torch.Tensor) -> torch.Tensor:
+    return x[(None,) * (_ATTENTION_RANK - x.ndim)] if x.ndim < _ATTENTION_RANK else x
 
 
 def _lstm(x: torch.Tensor, state: Any, *args: Any) -> Any:

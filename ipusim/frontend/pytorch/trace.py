@@ -39,6 +39,8 @@ class Trace:
         with _restoring(module), shape_settings.patch(backed_size_oblivious=True):
             wrapper = _Wrapper(module, self)
             self.program = torch.export.export(wrapper, tensors, dynamic_shapes=(dynamic,) if axes else None)
+        # With these, the exporter would trace its own checks of the inputs, and so narrow the sizes for no reason.
+        self.program.example_inputs = None
         detach_no_grad_results(self.program)
         keep_names_in_blocks(self.program)
 

@@ -31,15 +31,25 @@ def _own_operator(name: str, inputs: dict[str, str], outputs: int, *attributes: 
 
 
 _DETACH = _own_operator("Detach", {"x": "T", "where": "B"}, 1)
-# It becomes ONNX's own afterwards. The exporter takes that out of training mode if no one reads its statistics.
 _BATCH_NORM = _own_operator(
     "BatchNormalization", {"x": "T", "scale": "U", "bias": "U", "mean": "U", "variance": "U"}, 3, "epsilon", "momentum"
 )
-# So that any runtime can run the model. ipusim has a lowering in its place.
-_DETACH_FUNCTION = f"""
-    <domain: "{_DOMAIN}", opset_import: ["": {OPSET}]>
-    Detach (x, where) => (y) {{ y = Identity(x) }}
-"""
+# For other runtimes, which take no gradients and keep no statistics. ipusim has lowerings in their places.
+_DEFINITIONS = {
+    "Detach": "(x, where) => (y) { y = Identity(x) }",
+    # In training mode, onnxruntime's own overwrites its statistics, and with them any weights that equal those.
+    "BatchNormalization": """<epsilon, momentum> (x, scale, bias, mean, variance) => (y, new_mean, new_variance) {
+        shape = Constant <value_ints = [0, 0, -1]> ()
+        axes = Constant <value_ints = [0, 2]> ()
+        flat = Reshape(x, shape)
+        centre = ReduceMean(flat, axes)
+        centred = Sub(flat, centre)
+        squares = Mul(centred, centred)
+        new_mean = Squeeze(centre, axes)
+        new_variance = ReduceMean <keepdims = 0> (squares, axes)
+        y = BatchNormalization <epsilon: float = @epsilon> (x, scale, bias, new_mean, new_variance)
+    }""",
+}
 
 
 def _detach(x: Any) -> Any:
@@ -62,17 +72,12 @@ def _channels(x: Any, value: float, like: Any) -> Any:
 
 
 def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, _: bool, momentum: float, eps: float) -> Any:
-    """In training mode. PyTorch's running variance is the unbiased one, and ONNX's is not."""
+    """In training mode, which the exporter would leave if nothing read the statistics."""
     weight = _channels(x, 1.0, mean) if weight is None else weight
     bias = _channels(x, 0.0, mean) if bias is None else bias
-    count = op.Div(op.Size(x), x.shape[1])
-    terms = (op.Cast(each, to=ir.DataType.DOUBLE) for each in (count, op.Sub(count, 1)))
-    correction = op.CastLike(op.Div(*terms), variance)
-    y, mean, biased = _BATCH_NORM(
-        x, weight, bias, mean, op.Div(variance, correction), epsilon=eps, momentum=1 - momentum
-    )
+    y, mean, variance = _BATCH_NORM(x, weight, bias, mean, variance, epsilon=eps, momentum=1 - momentum)
     # The two in the middle are for PyTorch's backward pass, and nothing reads them.
-    return y, op.Identity(mean), op.Identity(biased), mean, op.Mul(biased, correction)
+    return y, op.Identity(mean), op.Identity(variance), mean, variance
 
 
 def _batch_norm_without_statistics(x: Any, weight: Any, bias: Any, _: bool, momentum: float, eps: float) -> Any:
@@ -91,15 +96,15 @@ TRANSLATIONS = {
 
 
 def finish_translations(model: ir.Model) -> None:
+    """Defines the operators that are ipusim's own, and switches on attention's dropout, which would drop nothing."""
+    model.opset_imports.pop(_DOMAIN, None)
+    for name in sorted({node.op_type for node in model.graph.all_nodes() if node.domain == _DOMAIN}):
+        text = f'<domain: "{_DOMAIN}", opset_import: ["": {OPSET}]> {name} {_DEFINITIONS[name]}'
+        function = ir.from_proto(onnx.parser.parse_function(text))
+        model.functions[function.identifier()], model.opset_imports[_DOMAIN] = function, 1
     for node in list(model.graph.all_nodes()):
-        if (node.domain, node.op_type) == (_DOMAIN, "BatchNormalization"):
-            node.domain, node.attributes["training_mode"] = "", ir.AttrInt64("training_mode", 1)
-        elif node.op_type == "Dropout" and len(node.inputs) == 2:  # Attention's, which would drop nothing.
+        if node.op_type == "Dropout" and len(node.inputs) == 2:
             node.prepend(training := ir.node("Constant", [], {"value": ir.tensor(True)}))
             training.metadata_props.update(node.metadata_props)
             node.resize_inputs(3)
             node.replace_input_with(2, training.outputs[0])
-    model.opset_imports.pop(_DOMAIN, None)
-    if any(node.domain == _DOMAIN for node in model.graph.all_nodes()):
-        function = ir.from_proto(onnx.parser.parse_function(_DETACH_FUNCTION))
-        model.functions[function.identifier()], model.opset_imports[_DOMAIN] = function, 1
