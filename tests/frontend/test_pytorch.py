@@ -271,6 +271,15 @@ def test_a_batch_that_cannot_vary_is_fixed_with_a_note(x):
     assert "needs axis 0 of x to be 6" in check_run(model, module, x).summary()["notes"][0]
 
 
+@thorough
+def test_a_new_tensor_may_have_a_symbolic_shape(x):
+    def forward(self, x):
+        distances = torch.arange(x.shape[0])[None] - torch.arange(x.shape[0])[:, None]
+        return torch.min(distances, torch.full_like(distances, 2)).float() @ x
+
+    check_run(ipusim.from_torch(module := net(forward), (x,)), module, x[:5])
+
+
 BOUNDED = {
     "a branch": (lambda self, x: x * (2 if x.shape[0] < 8 else 3), 7, 8, "at most 7"),
     "a branch for 1": (lambda self, x: x * (2 if x.shape[0] == 1 else 3), 2, 1, "at least 2"),

@@ -1,8 +1,8 @@
 """Which axes of the inputs are symbolic, and for which of their sizes a trace holds."""
 
 import contextlib
-import inspect
 import numbers
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -82,8 +82,8 @@ class Conditions(torch.overrides.TorchFunctionMode):
 
         def noted(condition: torch.SymBool) -> bool:
             holds: bool = decide(condition)
-            frame = inspect.currentframe()
-            if frame and frame.f_back and not Path(frame.f_back.f_code.co_filename).is_relative_to(home):
+            # No frame may be kept. It would hold tensors, and the trace loses a new tensor that has another owner.
+            if not Path(sys._getframe(1).f_code.co_filename).is_relative_to(home):
                 self.found.append(condition.node.expr if holds else sympy.Not(condition.node.expr))
             return holds
 
