@@ -425,6 +425,21 @@ def biased_attention(self, x):
     return functional.scaled_dot_product_attention(heads, heads, heads, self.bias).transpose(1, 2).reshape(-1, 4)
 
 
+def class_losses(self, x):
+    logits, labels, weight = self.fc(x), x.argmax(1), torch.tensor([1, 0, 2, 0.5])
+    return torch.stack(
+        [
+            functional.cross_entropy(logits, labels, label_smoothing=0.2),
+            functional.cross_entropy(logits, labels, weight, ignore_index=2, label_smoothing=0.2),
+            functional.cross_entropy(logits.T[None], labels[None], weight, reduction="none", label_smoothing=0.2)[0, 1],
+            functional.cross_entropy(logits, labels, reduction="none").square().mean(),
+            functional.nll_loss(logits, labels, weight, reduction="none").sum(),
+            functional.cross_entropy(logits, x.softmax(1), weight, label_smoothing=0.2),
+            functional.cross_entropy(logits[0], x[0].softmax(0), reduction="sum"),
+        ]
+    )
+
+
 def recurrent(layer):
     return net(lambda self, x: self.layer(x)[0], layer=layer), torch.randn(3, 5, 4)
 
@@ -450,6 +465,7 @@ TRAINED = {
     "vmap": lambda: on_rows(lambda self, x: torch.vmap(self.fc)(x)),
     "squeeze": lambda: on_rows(lambda self, x: self.fc(x)[:, None].squeeze((1, 2))),
     "checkpoint": lambda: on_rows(lambda self, x: torch.utils.checkpoint.checkpoint(self.fc, x, use_reentrant=False)),
+    "losses over classes": lambda: on_rows(class_losses),
     "a learnt mask": lambda: (net(biased_attention, bias=nn.Parameter(torch.randn(1, 2, 3, 3))), torch.randn(2, 3, 4)),
     "lstm": lambda: recurrent(nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True)),
     "projected lstm": lambda: recurrent(nn.LSTM(4, 3, proj_size=2, batch_first=True)),
@@ -602,6 +618,8 @@ UNEXPORTABLE = {
     "shape": (lambda self, x: self.fc(x[:, :3]), r"reduction dim(?s:.*)F.linear"),
     "numpy": (lambda self, x: torch.from_numpy(x.numpy()), r"\.numpy\(\) is not supported"),
     "operator": (lambda self, x: torch.linalg.svdvals(x), "No ONNX function found .*svd"),
+    "divisor": (lambda self, x: functional.avg_pool2d(x[None], 2, divisor_override=3), "ignores a pool's divisor"),
+    "draws": (lambda self, x: x.softmax(1).multinomial(2), "only with replacement"),
     "data": (new_data, "assignment to a tensor's .data; use copy_"),
 }
 

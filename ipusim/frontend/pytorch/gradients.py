@@ -24,7 +24,7 @@ class Obstacles(torch.overrides.TorchFunctionMode):
         is_tracking = kwargs.get("use_input_stats") and kwargs.get("running_mean") is not None
         if function is torch.nn.functional.instance_norm and is_tracking:
             self.found.append("an InstanceNorm tracks running statistics, which the trace does not show")
-        if function is torch.nn.functional.embedding and kwargs.get("scale_grad_by_freq"):
+        if kwargs.get("scale_grad_by_freq"):
             self.found.append("an embedding has scale_grad_by_freq")
         if function is torch.Tensor.register_hook:
             self.found.append("the module registers a hook on a tensor's gradient")

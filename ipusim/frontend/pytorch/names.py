@@ -36,9 +36,8 @@ def keep_names_in_blocks(program: torch.export.ExportedProgram) -> None:
 
 def name_ends(graph: ir.Graph, inputs: list[str], outputs: list[str], axes: Axes) -> None:
     """Names the inputs, the outputs and their dimensions."""
-    taken, dimensions = set(graph.initializers), {}
-    for name, value in zip(inputs, graph.inputs, strict=True):
-        dimensions |= {value.shape[axis].value: dimension for axis, dimension in axes.get(name, {}).items()}
+    taken, shapes = set(graph.initializers), dict(zip(inputs, (each.shape for each in graph.inputs), strict=True))
+    dimensions = {shapes[name][axis].value: each for name, own in axes.items() for axis, each in own.items()}
     for position, value in enumerate(list(graph.outputs)):
         if value.producer() is None or value in graph.outputs[:position]:  # It has another name.
             graph.append(copy := ir.node("Identity", [value], outputs=[ir.Value(type=value.type, shape=value.shape)]))

@@ -116,7 +116,8 @@ def size_hints(
     sizes = {dimension: inputs[name].shape[axis] for name, axis, dimension in places}
     symbols = {dimension: sympy.Symbol(dimension, integer=True, nonnegative=True) for dimension in sizes}
     ranges = dict.fromkeys(symbols.values(), ValueRanges(TRACED_SIZE, sympy.oo) & ValueRanges.unknown_int())
-    named, environment = {}, None
+    named: dict[sympy.Symbol, sympy.Symbol] = {}
+    environment = None
     for name, axis, dimension in places:
         size, symbol = shapes[name][axis], symbols[dimension]
         if not isinstance(size, torch.SymInt) or not size.node.expr.is_Symbol:
@@ -144,12 +145,12 @@ def size_hints(
         if lower == TRACED_SIZE and all(_always_holds(each, wider) for each in own if symbol in each.free_symbols):
             ranges = wider
         least[dimension] = int(ranges[symbol].lower)
-        most |= {dimension: int(upper)} if isinstance(upper, sympy.Integer) else {}
-    hints = Hints(sizes, least, most)
+        if isinstance(upper, sympy.Integer):
+            most[dimension] = int(upper)
     for dimension, size in sizes.items():
         if size < least[dimension] or least[dimension] == most.get(dimension):
             raise Error(f"the module treats a {dimension} of {size} as a case of its own, so it cannot be symbolic")
-    return hints
+    return Hints(sizes, least, most)
 
 
 def _unclamped(guard: sympy.Basic, ranges: _Ranges, sizes: Mapping[str, int]) -> tuple[sympy.Basic, _Ranges]:

@@ -1,13 +1,15 @@
 """Calls that the exporter refuses or gets wrong, and what is traced in their places."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch.nn import functional
 
 _ATTENTION_RANK = 4
-_attend = torch.nn.functional.scaled_dot_product_attention
+_DIVISOR_POSITION = 6
 
 
 class Substitutes(torch.overrides.TorchFunctionMode):
@@ -21,7 +23,7 @@ def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: A
     """The exporter wants axes for the batch and the heads, and mistakes the result's strides if the mask is learnt."""
     rank = max(each.ndim for each in (query, key, value))
     operands = (_with_heads(each) for each in (query, key, value))
-    result = _attend(*operands, attn_mask, *args, **kwargs)
+    result = functional.scaled_dot_product_attention(*operands, attn_mask, *args, **kwargs)
     if attn_mask is not None and attn_mask.requires_grad:
         result = result.clone(memory_format=torch.contiguous_format)
     return result[(0,) * (_ATTENTION_RANK - rank)] if rank < _ATTENTION_RANK else result
@@ -37,12 +39,50 @@ def _lstm(x: torch.Tensor, state: Any, *args: Any) -> Any:
     return (decomposition_table[torch.ops.aten.lstm.input] if is_projected else torch.lstm)(x, state, *args)
 
 
+def _class_loss(loss: Callable[..., Any], scores: torch.Tensor, target: torch.Tensor, **settings: Any) -> Any:
+    """The exporter ignores `label_smoothing`, refuses probabilities, and takes an unreduced loss for a scalar."""
+    share, weight, reduction = settings.get("label_smoothing", 0), settings["weight"], settings["reduction"]
+    if settings["size_average"] is not None or settings["reduce"] is not None:
+        reduction = torch.nn._reduction.legacy_get_string(settings["size_average"], settings["reduce"])
+    if not share and not target.is_floating_point() and reduction != "none":
+        return loss(scores, target, **settings)
+    axis = min(1, scores.ndim - 1)
+    weights = scores.new_ones(1) if weight is None else weight.view(-1, *[1] * (scores.ndim - axis - 1))
+    costs = -weights * (scores.log_softmax(axis) if loss is functional.cross_entropy else scores)
+    if target.is_floating_point():
+        terms, kept = (costs * target).sum(axis), torch.ones_like(costs.select(axis, 0), dtype=torch.bool)
+        counts = kept
+    else:
+        kept = target != settings["ignore_index"]
+        labels = torch.where(kept, target, 0)
+        terms = costs.gather(axis, labels.unsqueeze(axis)).squeeze(axis)
+        counts = kept if weight is None else kept * weight[labels]
+    terms = torch.where(kept, (1 - share) * terms + share * costs.mean(axis) if share else terms, 0)
+    return terms if reduction == "none" else terms.sum() / (counts.sum() if reduction == "mean" else 1)
+
+
+def _average_pool(pool: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("divisor_override") or any(args[_DIVISOR_POSITION:]):
+        raise NotImplementedError("the exporter ignores a pool's divisor_override; scale its result instead")
+    return pool(*args, **kwargs)
+
+
+def _multinomial(input: torch.Tensor, num_samples: int, replacement: bool = False, **kwargs: Any) -> Any:
+    if num_samples > 1 and not replacement:
+        raise NotImplementedError("ONNX draws multinomial samples only with replacement")
+    return torch.multinomial(input, num_samples, replacement, **kwargs)
+
+
 def _refuse_new_data(*_: Any) -> None:
     raise NotImplementedError("a trace ignores an assignment to a tensor's .data; use copy_ under torch.no_grad")
 
 
 _SUBSTITUTES = {
-    _attend: _attention,
+    functional.scaled_dot_product_attention: _attention,
+    **{loss: functools.partial(_class_loss, loss) for loss in (functional.cross_entropy, functional.nll_loss)},
+    **{pool: functools.partial(_average_pool, pool) for pool in (functional.avg_pool2d, functional.avg_pool3d)},
+    torch.multinomial: _multinomial,
+    torch.Tensor.multinomial: _multinomial,
     torch.lstm: _lstm,
     torch.Tensor.data.__get__: torch.Tensor.detach,
     torch.Tensor.data.__set__: _refuse_new_data,
