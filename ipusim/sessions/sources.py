@@ -159,9 +159,7 @@ class OnnxSource:
         self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
     ) -> Graph:
         options = all_options({**self.options, **changes})
-        for name, shape in shapes.items():
-            for dimension, size in zip(self.inputs[name].shape or (), shape, strict=False):
-                self.model.hints.check_size(str(dimension), size)
+        self.model.hints.check_sizes(self.inputs, shapes)
         return on_tiles(self._lowered(options, shapes, feeds, progress), options, progress)
 
     def _lowered(

@@ -6,7 +6,9 @@ from dataclasses import asdict, dataclass, field
 
 import onnx
 
+from ipusim.dtypes import Shape
 from ipusim.errors import Error
+from ipusim.frontend.inputs import Input
 
 _KEY = "ipusim.hints"
 
@@ -30,7 +32,12 @@ class Hints:
     def write(self, proto: onnx.ModelProto) -> None:
         proto.metadata_props.add(key=_KEY, value=json.dumps(asdict(self)))
 
-    def check_size(self, dimension: str, size: int) -> None:
+    def check_sizes(self, inputs: Mapping[str, Input], shapes: Mapping[str, Shape]) -> None:
+        for name, spec in inputs.items():
+            for dimension, size in zip(spec.shape or (), shapes.get(name, ()), strict=False):
+                self._check_size(str(dimension), size)
+
+    def _check_size(self, dimension: str, size: int) -> None:
         least, most = self.least.get(dimension, 0), self.most.get(dimension, size)
         if not least <= size <= most:
             bound = f"at least {least}" if size < least else f"at most {most}"
