@@ -17,6 +17,7 @@ from ipusim.sessions.sources import ModelLike, OnnxSource, open_source
 from ipusim.support.arguments import check_types
 from ipusim.support.kinds import whole
 from ipusim.support.progress import Progress, silent, track
+from ipusim.support.torch_values import check_not_a_module
 from ipusim.sweeps.grid import grid_points
 from ipusim.sweeps.pool import outcomes_on_ray
 from ipusim.sweeps.study import COLUMNS, GENERATION_COLUMNS, GENERATION_SIZES, Row, Study
@@ -53,6 +54,7 @@ def sweep(
     check_types(grid=grid, inputs=inputs, dims=dims, gradients=gradients, generate=generate, progress=progress)
     Home(backend, actors, address)
     base = given_options(options)
+    check_not_a_module(model)
     if isinstance(model, Graph):
         raise Error("a Graph is planned for its own options; to sweep them, give a function that fills a graph")
     if "target" in base:

@@ -6,7 +6,6 @@ from ipusim.dtypes import Shape
 from ipusim.errors import Error
 from ipusim.ir.tensor import Axes, Tensor, normal_axes, normal_axis
 from ipusim.kernels import expr
-from ipusim.kernels.expr import Expr
 from ipusim.ops.composites.norms import batch_norm, moments, normalize, rms_normalize
 from ipusim.ops.composites.reductions import root
 from ipusim.ops.composites.softmax import softmax
@@ -74,7 +73,7 @@ def _group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> 
 
 
 @operator("BatchNormalization")
-def _batch_normalization(node: Node, x: Tensor, *parameters: Tensor) -> list[Tensor]:
+def batch_normalization(node: Node, x: Tensor, *parameters: Tensor, variance_gain: float = 1) -> list[Tensor]:
     # Before opset 14, asking for the statistics is what selects training.
     is_training, is_spatial = node.get("training_mode", node.outputs > 1), node.get("spatial", 1)
     if not is_spatial and not is_training and x.ndim > 2 and parameters[0].ndim == 1:
@@ -89,12 +88,13 @@ def _batch_normalization(node: Node, x: Tensor, *parameters: Tensor) -> list[Ten
     if not is_training:
         return [batch_norm(x, scale, bias, mean, variance, node["epsilon"])]
 
-    def running(old: Expr, new: Expr) -> Expr:
-        return expr.cast(old * node["momentum"] + new * (1 - node["momentum"]), old.dtype)
+    def running(old: Tensor, new: Tensor, gain: float) -> Tensor:
+        kept, added = node["momentum"], (1 - node["momentum"]) * gain
+        return map(lambda old, new: expr.cast(old * kept + new * added, old.dtype), old, new)
 
     y, *found, _ = _normalized(node, x, scale, bias, (0, *range(1 + len(shape), x.ndim)))
     found = [each.reshape(shape) for each in found]
-    updated = [map(running, old, new) for old, new in zip(parameters[2:], found, strict=True)]
+    updated = [running(*each) for each in zip(parameters[2:], found, (1, variance_gain), strict=True)]
     return [y, *updated, *(cast(each, x.dtype) for each in found[: max(node.outputs - 3, 0)])]
 
 

@@ -127,7 +127,8 @@ class Lowering:
         domain = domain_of(node)
         opset, attributes = frame.opsets.get(domain, 1), _resolved(node, frame)
         inner = replace(frame, prefix=None if frame.prefix is None else f"{frame.prefix}{node_label(node)}/")
-        if function := self._functions.get(function_key(node)):
+        is_own = domain == "ipusim" and (domain, node.op_type) in OPERATORS  # Its function is for other runtimes.
+        if not is_own and (function := self._functions.get(function_key(node))):
             defaults = {each.name: each for each in function.attribute_proto}
             return self._call(function, inputs, {**defaults, **attributes}, inner)
         if node.op_type not in _READ_NIBBLES and any(isinstance(x, Tensor) and is_packed(x.view) for x in inputs):
