@@ -9,7 +9,7 @@ from ipusim.errors import Error
 from ipusim.frontend.inputs import Input
 
 #: The nodes that go through their input's first axis step by step, so that the batch is likely the second.
-RECURRENT = ("RNN", "GRU", "LSTM", "Scan")
+RECURRENT = ("RNN", "GRU", "LSTM", "DynamicQuantizeLSTM", "Scan")
 
 
 class Batch:
@@ -62,6 +62,10 @@ class Batch:
             f"The batch was taken to be axis {self.axis} of {self.leader}; "
             "if it is another, give that dimension a name with 'batch' in it"
         )
+
+    def rounded_up(self, sizes: Mapping[str, int], parts: int) -> dict[str, int]:
+        """Sizes of symbolic dimensions, with the batch's as the next multiple of `parts`."""
+        return {name: size + -size % parts * (name == self._dimension) for name, size in sizes.items()}
 
     def whole_inputs(self, inputs: Mapping[str, Input], parts: int) -> dict[str, Input]:
         """The inputs as the host gives them."""

@@ -34,6 +34,7 @@ from ipusim.ops.primitives.pieces import CROWDED_SHARE
 from ipusim.options import Options, all_options, target_of
 from ipusim.passes import run_passes
 from ipusim.support.progress import Progress, silent
+from ipusim.support.torch_values import check_not_a_module
 from ipusim.support.user_code import function_in
 
 Build = Callable[[Graph], object]
@@ -68,6 +69,7 @@ def open_source(model: ModelLike, given: Mapping[str, Any], gradients: Sequence[
         if given:
             raise Error(f"{', '.join(given)} must be given to the Graph itself, which was planned for its own")
         return _GraphSource(model, gradients)
+    check_not_a_module(model)
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
     file, colon, function = name.rpartition(".py:")
     if name.endswith(".py"):
@@ -77,10 +79,9 @@ def open_source(model: ModelLike, given: Mapping[str, Any], gradients: Sequence[
     if callable(model) and not isinstance(model, str | os.PathLike | onnx.ModelProto):
         return _built(model, Graph(**given), gradients)
     options = all_options(given)
-    parts = Deployment.of(options).parts
     if name.startswith(_EXAMPLE):
         example = load_example(name.removeprefix(_EXAMPLE), options["seed"])
-        return OnnxSource(OnnxModel(load_model(example)), options, {"batch": parts}, gradients)
+        return OnnxSource(OnnxModel(load_model(example)), options, {"batch": 1}, gradients)
     return OnnxSource(OnnxModel(load_model(model)), options, {}, gradients)
 
 
@@ -129,10 +130,13 @@ def _add_gradients(graph: Builder, tensors: Mapping[str, Tensor], names: Sequenc
 
 class OnnxSource:
     def __init__(self, model: OnnxModel, options: Options, dims: Mapping[str, int], gradients: Sequence[str]) -> None:
-        self.model, self.options, self.default_dims, self._gradients = model, options, dims, gradients
+        self.model, self.options, self._gradients = model, options, gradients
+        if gradients:
+            model.hints.check_gradients()
         seeds = [pair for pair in model.float_outputs.items() if gradients and pair[0] not in options["state"]]
         seed_inputs = {f"{name}.grad": Input(dtype, None, optional=True) for name, dtype in seeds}
         self._batch, parts = _batch_of(model, options), Deployment.of(options).parts
+        self.default_dims: Mapping[str, int] = self._batch.rounded_up({**model.hints.sizes, **dims}, parts)
         inputs = self._batch.whole_inputs(model.inputs, parts)
         states = {name: replace(inputs[name], optional=True, is_state=True) for name in _states(model, options)}
         self.inputs: Mapping[str, Input] = inputs | states | seed_inputs
@@ -157,6 +161,7 @@ class OnnxSource:
         self, shapes: Mapping[str, Shape], feeds: Mapping[str, Array], progress: Progress, **changes: Any
     ) -> Graph:
         options = all_options({**self.options, **changes})
+        self.model.hints.check_sizes(self.inputs, shapes)
         lowered = self._lowered(options, shapes, feeds, progress)
         if lowered.is_probe:
             return on_tiles(replace(lowered, backward=None), all_options({**options, **_ON_ONE_CHIP}), progress)
@@ -167,6 +172,7 @@ class OnnxSource:
     ) -> OperatorGraph:
         job = Job(self.model, options, shapes, feeds, progress, self.model.outputs, self._gradients)
         graph, builder = lower_for_a_part(job, self._batch)
+        graph = replace(graph, notes=(*graph.notes, *self.model.hints.notes_on_a_run()))
         return replace(graph, backward=Backward(builder, self._backward) if self._gradients else None)
 
     def _backward(self, graph: Builder) -> None:

@@ -15,6 +15,7 @@ from ipusim.options import given_options
 from ipusim.sessions.sources import ModelLike, OnnxSource, open_source
 from ipusim.support.arguments import check_types
 from ipusim.support.kinds import whole
+from ipusim.support.torch_values import check_not_a_module
 from ipusim.sweeps.study import GENERATION_SIZES, Study
 from ipusim.targets import load_target
 from ipusim.training.optimizers import Optimizer
@@ -37,6 +38,7 @@ def open_study(
     base = given_options(options)
     if options.get("offload") is not None:  # An empty one is given too, and so stays fixed in a search.
         base.setdefault("offload", ())
+    check_not_a_module(model)
     if isinstance(model, Graph):
         raise Error("a Graph is planned for its own options; to sweep them, give a function that fills a graph")
     if "target" in base:
