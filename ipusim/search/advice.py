@@ -1,6 +1,7 @@
 """Searches near one configuration: for changes with which it fits or, if it does, is faster."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -59,7 +60,8 @@ class _Adviser:
         found += self._more_chips()
         if not any(trial.point["ipus"] == self._base["ipus"] for trial in found):
             lines = self._smaller_batches(), self._half(), self._recomputing(), self._shorter_contexts()
-            found += self._least(self._left, *([{}, *line] for line in lines))
+            axes = ([{}, *line] for line in lines)
+            found += self._least(self._left, *axes, most_fill=_MOST_FILL if found else math.inf)
         return found
 
     def faster(self) -> list[Trial]:
@@ -143,10 +145,10 @@ class _Adviser:
         found = fewest_chips(self._subject.estimate, first, deployment, self._trials)
         return [found] * found.fits
 
-    def _least(self, most: int, *axes: Sequence[Point]) -> list[Trial]:
+    def _least(self, most: int, *axes: Sequence[Point], most_fill: float = _MOST_FILL) -> list[Trial]:
         """A fit ends the search, unless a lesser change is likely to fit too."""
-        found = self._best(Goal(_earliest, most_fill=_MOST_FILL), most, *axes, stops=True)
-        return self._best(Goal(_earliest, most_fill=0.9), 1, *axes) or found if found else found
+        found = self._best(Goal(_earliest, most_fill=most_fill), most, *axes, stops=True)
+        return self._best(Goal(_earliest, most_fill=0.9), most // 2, *axes) or found if found else found
 
     def _best(self, goal: Goal, most: int, *axes: Sequence[Point], stops: bool = False) -> list[Trial]:
         search = Search(Space(self._base, *axes), goal, self._trials)

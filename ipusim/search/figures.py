@@ -6,6 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.profiling.profile import Profile, Step
+from ipusim.dtypes import Ints
+
+# A product for which no plan has room is left on few tiles. That says nothing about a configuration with room.
+_MOST_SKEW = 2
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Figures:
     weights_fill: float
     #: Of the state that each sample has, such as a decoder's cache.
     cache_fill: float
+    activations_fill: float
     #: How many chips a replica's weights and cache would fill.
     resident_chips: float
     is_training: bool
@@ -51,7 +56,13 @@ def figures_of(profile: Profile, fullest: Profile, cache_bytes: int) -> Figures:
     """`fullest` is the same, or a program that shares the chips and needs more. `cache_bytes` are a replica's."""
     memory, chip = fullest.memory, profile.chip
     resident_bytes = chip.tensor_parallel * int(memory.resident_bytes.sum())
-    resident_fill = int(memory.resident_bytes[memory.fullest_tile]) / memory.capacity_bytes
+    first = memory.fullest_tile // chip.tiles * chip.tiles
+
+    def fill(tile_bytes: Ints) -> float:
+        mean_bytes = float(tile_bytes[first : first + chip.tiles].mean())
+        return min(int(tile_bytes[memory.fullest_tile]), _MOST_SKEW * mean_bytes) / memory.capacity_bytes
+
+    resident_fill = fill(memory.resident_bytes)
     cache_fill = resident_fill * min(1, cache_bytes / max(resident_bytes, 1))
     backward = [n for n, step in enumerate(profile.steps) if "Grad" in profile.operators[step.operator].type]
     return Figures(
@@ -62,9 +73,10 @@ def figures_of(profile: Profile, fullest: Profile, cache_bytes: int) -> Figures:
         memory.max_tile_bytes,
         chip.ipus,
         memory.max_tile_bytes / memory.capacity_bytes,
-        int(memory.code_bytes[memory.fullest_tile]) / memory.capacity_bytes,
+        fill(memory.code_bytes),
         resident_fill - cache_fill,
         cache_fill,
+        fill(memory.peak_bytes - memory.resident_bytes - memory.code_bytes),
         resident_bytes / (chip.tiles * memory.capacity_bytes),
         bool(backward),
     )

@@ -66,11 +66,10 @@ def memory_outlook(space: Space, trial: Trial) -> Outlook:
     weights, cache = weights * fewer_ipus * fewer_ranks, cache * fewer_ipus * fewer_ranks * growth * more_parts
     activations = activations * growth * fewer_ranks * (waiting * fewer_ipus if figures.is_training else 1)
     resident_fill = figures.weights_fill * weights + figures.cache_fill * cache
-    others_fill = max(figures.fill - figures.code_fill - figures.weights_fill - figures.cache_fill, 0)
     mean_fill = resident_fill * _evenness(trial)
     return Outlook(
         (needs_more & (not trial.fits)) | (is_alike & (shares[:2].min(axis=0) >= 1) & (mean_fill > 1)),
-        figures.code_fill + resident_fill + others_fill * activations,
+        figures.code_fill + resident_fill + figures.activations_fill * activations,
         np.abs(np.log([weights, activations, growth, cache if figures.cache_fill else weights])).sum(axis=0)
         + 10 * ~is_alike,
     )

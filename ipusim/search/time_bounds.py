@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ipusim.dtypes import Array
-from ipusim.search.space import SCALING, Space
+from ipusim.search.space import SCALING, Space, parts_of
 from ipusim.search.trial import Trial
 
 #: For some options, whether a program is no slower with the first value than with the second.
@@ -20,8 +20,8 @@ _NO_SLOWER: dict[str, Callable[[Any, Any], bool]] = {
         ("precision", "partials", "optimizer_precision"), lambda first, second: first in (second, "float16")
     ),
 }
-# On tiles that are fuller than this, plans trade time for room, and a roomier configuration may be this much faster.
-_CROWDED_FILL, _CROWDED_GAIN = 0.9, 1.15
+# On tiles that are fuller than this, plans trade time for room, and a roomier configuration may be so much faster.
+_CROWDED_FILL, _CROWDED_GAIN = 0.9, 1.5
 # Each sample adds a little less time than those before it, and a pipeline may be balanced a little better.
 _SLOPE_SHARE, _BALANCE_SHARE = 0.85, 0.98
 # A batch may happen to divide among the tiles so much better than its neighbours.
@@ -49,8 +49,10 @@ def time_bounds(space: Space, trial: Trial, earlier: Iterable[Trial]) -> Bounds:
             own * (1 - times.collectives / (times.part or 1)),
             _shared(own, times.fixed, ranks / space.ranks),
         )
-        if trial.figures.fill > _CROWDED_FILL:
+        if trial.fill > _CROWDED_FILL:
             own /= np.where((growth < 1) | (space.ipus * space.ranks > ipus * ranks), _CROWDED_GAIN, 1)
+        if trial.figures.is_training and parts_of(point) > 1:  # A batch in one part has no gradients to add up.
+            own *= space.micro_batches * space.replicas > 1
         part = np.maximum(part, own)
         update += times.update - times.all_reduce * (space.replicas < replicas)
         update *= np.minimum(1, ipus * ranks / (space.ipus * space.ranks))

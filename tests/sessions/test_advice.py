@@ -51,7 +51,9 @@ def test_each_suggestion_gives_the_promised_figures(model, options, offered):
 
 def test_recomputation_is_offered_where_it_is_needed_and_advised_against_where_it_is_not():
     def session(batch, **options):
-        return ipusim.TrainingSession(residual_network(12, 64), ipusim.SGD(), loss="mse", tiles=4, **{"dims": {"batch": batch}, **options})
+        return ipusim.TrainingSession(
+            residual_network(12, 64), ipusim.SGD(), loss="mse", tiles=4, **{"dims": {"batch": batch}, **options}
+        )
 
     for batch, given, flags in ((8, {"recompute": True}, "without --recompute"), (450, {}, "--recompute")):
         suggestions = (first := session(batch, **given)).advice()

@@ -41,7 +41,9 @@ def assert_near_the_grids_best(model, space, **keywords):
     latency = "seconds" if "optimizer" in keywords or "generate" in keywords else "latency_seconds"
     middle = sorted(row[latency] for row in fitting)[len(fitting) // 2]
     for goal, bound in (("throughput", None), ("throughput", middle), ("latency", None)):
-        (best, *_), count = counted_tune(model, goal=goal, max_ipus=4, max_latency_seconds=bound, space=space, **keywords)
+        (best, *_), count = counted_tune(
+            model, goal=goal, max_ipus=4, max_latency_seconds=bound, space=space, **keywords
+        )
         allowed = [row for row in fitting if row[latency] <= (bound or 1e9)]
         if goal == "latency":
             assert best.latency_seconds <= 1.03 * min(row[latency] for row in allowed)
@@ -99,7 +101,9 @@ def test_precision_varies_only_if_it_is_allowed():
     keywords = {"target": SMALL, "dims": {"batch": 64}}
     assert all("precision" not in each.options for each in ipusim.tune(network(), **keywords))
     assert ipusim.tune(network(), allow=["precision"], **keywords)[0].options["precision"] == "float16"
-    assert ipusim.tune(network(), allow="precision", precision="float32", **keywords)[0].options["precision"] == "float32"
+    assert (
+        ipusim.tune(network(), allow="precision", precision="float32", **keywords)[0].options["precision"] == "float32"
+    )
 
 
 def test_within_a_hundredth_the_smaller_batch_wins():

@@ -1,0 +1,88 @@
+"""`ipusim tune`, and the advice of the other commands: what they print can be pasted."""
+
+import json
+import shlex
+
+import onnx
+import pytest
+
+from support.chips import residual_network
+
+SMALL = "--tiles 8 --set tile_memory_bytes=60000"
+
+
+@pytest.fixture(autouse=True)
+def _model(_own_folder_and_plain_terminal):
+    onnx.save(residual_network(4, 64), "a net.onnx")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    with open("config.json", "w") as file:  # noqa: PTH123
+        json.dump({"model_type": "llama", "vocab_size": 50, "max_position_embeddings": 64, **sizes}, file)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("a net.onnx", "--max-ipus 2 --no-fuse --allow precision"),
+        ("a net.onnx", "--goal latency --dim batch=8 --vary exchange.sync_cycles=50,200 --vary offload=none,weights"),
+        ("a net.onnx", "--train --optimizer sgd --loss mse --vary batch=4,16 --vary recompute=false,true"),
+        ("config.json", "--generate --context 16 --prompt-tokens 4 --vary batch_size=1,4"),
+    ],
+)
+def test_the_best_command_gives_the_best_summary(cli, model, flags):
+    best = json.loads(cli(f"tune {SMALL} {flags} --json", model).out)["results"][0]
+    _, command, *words = shlex.split(best["command"])
+    assert json.loads(cli(command, *words, "--json", "--no-advice").out) == best["summary"]
+
+
+def test_the_table_ends_with_the_command_on_one_line(cli):
+    status, out, _ = cli(f"tune {SMALL} --vary batch=1:64:x4 --vary replicas=1,2", "a net.onnx")
+    assert status == 0
+    assert "Samples/s" in out
+    assert out.endswith(
+        "\n  ipusim estimate 'a net.onnx' --set tile_memory_bytes=60000 --tiles 8 --dim batch=64 --replicas 2\n"
+    )
+
+
+def test_nothing_that_fits_is_status_3(cli):
+    status, out, err = cli("tune --tiles 1 --set tile_memory_bytes=9000", "a net.onnx")
+    assert (status, out) == (3, "")
+    assert "The nearest is with" in err
+
+
+def test_each_suggestion_can_be_added_to_the_command(cli):
+    command = f"estimate {SMALL} --json"
+    suggestions = json.loads(cli(command, "a net.onnx", "--dim", "batch=2048").out)["suggestions"]
+    assert len(suggestions) > 1
+    for each in suggestions:
+        batch = [] if "dims" in each["options"] else ["--dim", "batch=2048"]
+        summary = json.loads(cli(f"{command} {each['flags']}", "a net.onnx", *batch).out)
+        assert (summary["memory"]["fits"], summary["cycles"]["total"]) == (True, each["cycles"])
+
+
+def test_there_is_a_search_where_memory_is_short_or_saved_or_if_it_is_asked_for(cli):
+    def searches(flags):
+        return "suggestions" in json.loads(cli(f"estimate {SMALL} --json {flags}", "a net.onnx").out)
+
+    assert [searches(f"--dim batch=4 {flags}") for flags in ("", "--advice", "--offload weights")] == [
+        False,
+        True,
+        True,
+    ]
+    assert not searches("--dim batch=2048 --no-advice")
+
+
+def test_the_summary_comes_first_and_a_saved_profile_keeps_the_advice(cli):
+    out = cli(
+        f"train {SMALL} --estimate --loss mse --dim batch=4 --optimizer sgd --recompute --profile p", "a net.onnx"
+    ).out
+    assert out.index("Cycles and memory are estimates") < out.index("What to change") < out.index("without --recompute")
+    assert "without --recompute" in cli("report p").out
+
+
+def test_ctrl_c_in_the_search_leaves_the_summary_and_the_files(cli, monkeypatch, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("ipusim.sessions.compiler.suggestions", interrupt)
+    status, out, _ = cli(f"estimate {SMALL} --dim batch=2048 --profile p", "a net.onnx")
+    assert (status, "DOES NOT FIT" in out, (tmp_path / "p").exists()) == (130, True, True)
