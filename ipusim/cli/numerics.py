@@ -2,31 +2,42 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.text import Text
 
-from ipusim.numerics.findings import Fault, Numerics
+from ipusim.numerics.findings import Fault, NodeError, Numerics, Sparing, Trial
+from ipusim.profiling.profile import Operator
 from ipusim.profiling.terminal import table
-from ipusim.profiling.words import printable
+from ipusim.profiling.words import counted, label, printable
 
-_NODES_SHOWN = 10
+_NODES_SHOWN, _AMPLIFIERS_SHOWN = 10, 5
 
 
 def show_numerics(numerics: Numerics) -> None:
     console = Console()
-    console.print()
-    console.print(Text.assemble(("Numerics  ", "bold"), printable(_verdict(numerics))), soft_wrap=True)
+    for part in (*_errors(numerics), *_amplifiers(numerics.amplifiers), *_sparing(numerics.sparing)):
+        # The terminal wraps long lines itself, so that they can be copied whole.
+        console.print(part, soft_wrap=isinstance(part, Text))
+
+
+def _line(text: str, heading: str = "") -> Text:
+    return Text.assemble((f"\n{heading}  " if heading else "", "bold"), printable(text))
+
+
+def _errors(numerics: Numerics) -> Iterator[RenderableType]:
+    yield _line(_verdict(numerics), "Numerics")
     rows = [
         (row.name, f"{row.own_error:.2g}", f"{row.error:.2g}", f"{row.largest:.4g}", f"{row.flushed:.1%}")
         for row in numerics.nodes[:_NODES_SHOWN]
         if row.own_error or row.error
     ]
     if rows:
-        console.print(table(["Node", "Own error", "In all", "Largest", "Flushed"], rows))
-        console.print(Text("Errors are relative to float32. Flushed values are zero only in half precision.", "dim"))
+        yield table(["Node", "Own error", "In all", "Largest", "Flushed"], rows)
+        yield Text("Errors are relative to float32. Flushed values are zero only in half precision.", "dim")
     else:
-        console.print("No node differs from float32.")
+        yield _line("No node differs from float32.")
 
 
 def _verdict(numerics: Numerics) -> str:
@@ -46,3 +57,93 @@ def _deed(fault: Fault) -> str:
         return f"{'hold' if fault.type == 'Input' else 'make'} a NaN, in {fault.count:,} value(s)"
     size = "beyond even float32" if fault.magnitude == math.inf else f"up to {fault.magnitude:.4g}"
     return f"overflow, in {fault.count:,} value(s) {size}"
+
+
+def _amplifiers(nodes: Sequence[NodeError]) -> Iterator[RenderableType]:
+    if not nodes:
+        return
+    shown = nodes[:_AMPLIFIERS_SHOWN]
+    yield _line(
+        f"An operand's error grows in {counted(len(nodes), 'node')}{', most in these' * (len(nodes) > len(shown))}:",
+        "Amplified",
+    )
+    rows = [
+        (label(Operator(node.name, node.type)), node.inherited_from or "", f"{node.inherited:.2g}", _factor(node))
+        for node in shown
+    ]
+    yield table(["Node", "Operand from", "Its error", "Times"], rows, text_columns=2)
+
+
+def _factor(node: NodeError) -> str:
+    return f"{float(f'{node.amplification:.2g}'):,g}"
+
+
+def _sparing(sparing: Sparing | None) -> Iterator[RenderableType]:
+    if not sparing:
+        return
+    before, after = sparing.before, sparing.suggestion
+    if before and after:
+        nodes = counted(len(after.nodes), "more node" if before.keep_float32 else "node")
+        yield _line(f"The best of {counted(len(sparing.trials), 'trial')} keeps {nodes} in float32:", "Sparing")
+        yield _line(f"  {after.flags}")
+        yield table(["Measured", "Now", "With that", "Change"], _changes(before, after))
+        yield _line(" ".join(_outcome(sparing, after)))
+    elif before and before.error <= sparing.usual_error:
+        yield _line(f"Not needed: the outputs differ by {before.error:.2g} from those of a run in float32.", "Sparing")
+    elif before and (sparing.trials or not sparing.failure):
+        yield _line(f"{_harm(before)} {_disappointment(sparing.trials)}", "Sparing")
+    if before and before.fits and (misfit := _better_misfit(sparing.trials, after or before)):
+        yield _line(
+            f"With {misfit.flags} the error is {misfit.error:.2g}, but the model does not fit: "
+            f"a tile needs {misfit.max_tile_bytes:,} bytes."
+        )
+    if sparing.failure:
+        yield _line(f"The search stopped, because a run failed: {sparing.failure}", "Sparing")
+
+
+def _changes(before: Trial, after: Trial) -> Iterator[tuple[str, str, str, str]]:
+    def row(name: str, old: int, new: int) -> tuple[str, str, str, str]:
+        return name, f"{old:,}", f"{new:,}", f"{new / old - 1:+.1%}" if old else ""
+
+    yield "Error of the outputs", f"{before.error:.2g}", f"{after.error:.2g}", ""
+    if before.not_finite:
+        yield "NaN or infinite outputs", f"{before.not_finite:,}", f"{after.not_finite:,}", ""
+    if before.prefill_cycles is not None and after.prefill_cycles is not None:
+        yield row("Cycles of prefill", before.prefill_cycles, after.prefill_cycles)
+    yield row("Cycles" if before.prefill_cycles is None else "Cycles of decoding", before.cycles, after.cycles)
+    yield row("Bytes in the fullest tile", before.max_tile_bytes, after.max_tile_bytes)
+    if before.total_ipus != after.total_ipus:
+        yield row("Chips", before.total_ipus, after.total_ipus)
+
+
+def _outcome(sparing: Sparing, after: Trial) -> Iterator[str]:
+    yield "The model fits." if after.fits else "The model does not fit, with that or without."
+    if sparing.faults:
+        first = sparing.faults[0]
+        yield f"Without fusion, {first.name} ({first.type}) would still {_deed(first)}."
+    elif sparing.faults is not None:
+        yield "No node overflows or makes a NaN any more."
+    if after.error > sparing.usual_error:
+        yield f"The error stays above the {sparing.usual_error:g} that is usual for the type."
+
+
+def _harm(before: Trial) -> str:
+    if before.not_finite:
+        return f"{before.not_finite:,} value(s) of the outputs are NaN or infinite, and are not in float32."
+    return f"The outputs differ by {before.error:.2g} from those of a run in float32."
+
+
+def _disappointment(trials: Sequence[Trial]) -> str:
+    if not trials:
+        return "No node was found that --keep-float32 could help."
+    text = f"No --keep-float32 that fits helps much, of the {len(trials)} that were tried."
+    best = min((each for each in trials if each.fits), key=lambda each: each.error, default=None)
+    if best and best.error < math.inf:
+        text += f" The best spares {counted(len(best.nodes), 'node')} and leaves {best.error:.2g}."
+    return text
+
+
+def _better_misfit(trials: Sequence[Trial], chosen: Trial) -> Trial | None:
+    """One that would be worth more chips."""
+    better = (each for each in trials if not each.fits and each.error < chosen.error / 2)
+    return min(better, key=lambda each: len(each.nodes), default=None)

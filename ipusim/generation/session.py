@@ -10,18 +10,17 @@ import numpy as np
 from ipusim.deployment import Deployment
 from ipusim.dtypes import FLOAT16, FLOAT32, Array
 from ipusim.errors import DoesNotFitError, Error
-from ipusim.frontend.language import TOKENS
 from ipusim.generation.estimate import GenerationEstimate, stored_bytes
 from ipusim.generation.opening import open_language_model
-from ipusim.generation.programs import Programs, padded, step_feeds
+from ipusim.generation.programs import Programs
 from ipusim.generation.remedies import decoder_remedies
 from ipusim.generation.sampling import Sampling
+from ipusim.generation.subject import DecoderSubject
 from ipusim.generation.text import Text
 from ipusim.ir.printer import graph_lines
 from ipusim.layout.mappings import ceil_div
-from ipusim.layout.memo import compiling
-from ipusim.numerics.diagnosis import diagnose
 from ipusim.numerics.findings import Numerics
+from ipusim.numerics.search import examine
 from ipusim.options import Options, all_options, check_not_for_training, chip_of, given_options
 from ipusim.profiling.fit import Remedy, why_not
 from ipusim.profiling.profile import Profile
@@ -197,15 +196,16 @@ class GenerationSession:
         return [so_far(row) for row in range(len(rows))]
 
     @in_turn
-    def numerics(self, prompts: str | Iterable[str | Sequence[int]], *, chat: bool = False) -> Numerics:
-        """As `Session.numerics`, for one step that takes the prompts of the first batch."""
-        if not (rows := [row[: self._model.longest_step] for row in self._rows(prompts, chat)[: self._batch]]):
+    def numerics(
+        self, prompts: str | Iterable[str | Sequence[int]], *, chat: bool = False, suggest: bool = True
+    ) -> Numerics:
+        """As `Session.numerics`, for the prompts of the first batch. The outputs are the logits that follow them."""
+        check_types(suggest=suggest)
+        if not (rows := self._rows(prompts, chat)[: self._batch]):
             raise Error("the numerics need a prompt to follow")
-        tokens, lasts = padded(rows, self._batch, 1)
-        changes: dict[str, Any] = {"ipus": 1, "pins": {}, "offload": (), "tensor_parallel": 1}
-        with compiling():
-            graph = self._programs.source.graph({TOKENS: tokens.shape}, {}, self._progress, **changes)
-            return diagnose(graph, step_feeds(tokens, 0, lasts), self._progress)
+        threads = self._programs.runner.threads
+        subject = DecoderSubject(self._model, self._options, rows, self._batch, self._chunk, threads)
+        return examine(subject, self._progress, suggest=suggest)
 
     def _tell(self, on_token: Callable[[int, Generation], object], row: int, so_far: Generation) -> None:
         self._is_telling = True

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Final
 
 import numpy as np
@@ -17,9 +18,9 @@ from ipusim.jit.overflow import watching_for_overflow
 from ipusim.kernels.access import read_view
 from ipusim.kernels.elementwise import Map
 from ipusim.layout.views import Variable, View
-from ipusim.numerics.findings import Fault, Numerics
-from ipusim.numerics.tally import Tally
-from ipusim.numerics.widening import widened
+from ipusim.numerics.findings import Fault, NodeError
+from ipusim.numerics.tally import HALF_OVERFLOW, Distance, Tally
+from ipusim.numerics.widening import twin_view, widened
 from ipusim.options import all_options
 from ipusim.runtime.blas import one_blas_thread
 from ipusim.runtime.footprint import check_footprint
@@ -29,12 +30,31 @@ from ipusim.scheduler.loop import run_program
 from ipusim.scheduler.schedule import Schedule, Superstep
 from ipusim.support.progress import Progress, track
 
-# Halfway from the largest float16 to the next power of two.
-_HALF_OVERFLOW = 65520
+#: The type of the row of an input, which the host rounds.
+INPUT: Final = "Input"
 _ROUNDING_OPTIONS: Final = ("half_overflow", "stochastic_rounding", "seed")
 
 
-def diagnose(graph: Graph, feeds: Mapping[str, Array], progress: Progress) -> Numerics:
+@dataclass(frozen=True)
+class Diagnosis:
+    #: The first of each node and kind, in the order in which they happen.
+    faults: Mapping[tuple[Origin, str], Fault]
+    #: Each node and input, after those that it reads from, but for a loop's way back.
+    tallies: Mapping[Origin, Tally]
+    #: Of the program's outputs, by the nodes that give them.
+    outputs: Mapping[Origin, Distance]
+
+    @property
+    def rows(self) -> tuple[NodeError, ...]:
+        rows = (tally.row(node) for node, tally in self.tallies.items() if tally.count)
+        return tuple(sorted(rows, key=lambda row: -row.own_error))
+
+    @property
+    def error(self) -> float:
+        return max((each.relative for each in self.outputs.values()), default=0.0)
+
+
+def diagnose(graph: Graph, feeds: Mapping[str, Array], progress: Progress) -> Diagnosis:
     """Runs the graph on one chip, however full, and with no pass that keeps a node's result from memory.
 
     The parts of a batch go through it one after another.
@@ -56,9 +76,9 @@ def diagnose(graph: Graph, feeds: Mapping[str, Array], progress: Progress) -> Nu
                     values = cut.split(feeds[name], parts)[part] if (cut := graph.inputs[name].cut) else feeds[name]
                 watch.feed(name, variable, values.reshape(-1))
             run_program(schedule, watch, lambda _, done, total: progress("Comparing with float32", done, total))
+            watch.measure(schedule.outputs.values(), watch.outputs)
             watch.release(schedule.lifetimes)
-    rows = (tally.row(node) for node, tally in watch.tallies.items())
-    return Numerics(tuple(watch.faults.values()), tuple(sorted(rows, key=lambda row: -row.own_error)))
+    return Diagnosis(watch.faults, {node: watch.tallies[node] for node in watch.finished}, dict(watch.outputs))
 
 
 class _Chip(TileGroup):
@@ -94,9 +114,13 @@ class _Watch:
         self._actual = self._alone = self._reference = _Chip(schedule)
         if any(variable != twin for variable, twin in self._twins.items()):
             self._alone, self._reference = _Chip(wide), _Chip(wide)
-        #: The first of each node and kind.
         self.faults: dict[tuple[Origin, str], Fault] = {}
         self.tallies: dict[Origin, Tally] = defaultdict(Tally)
+        self.outputs: dict[Origin, Distance] = defaultdict(Distance)
+        #: The nodes in the order of their first results.
+        self.finished: dict[Origin, None] = {}
+        #: For each live result, its node and how far it is from the reference.
+        self._given: dict[Variable, tuple[Origin, Distance]] = {}
         #: The variables with a NaN that is accounted for, and the nodes that have read one.
         self._with_nan: set[Variable] = set()
         self._given_nan: set[Origin] = set()
@@ -112,27 +136,43 @@ class _Watch:
         stored = values.astype(variable.storage, copy=False)
         self.store(variable, values, stored)
         if is_float(variable.dtype):
-            node = Origin(name, "Input", -1)
+            node = Origin(name, INPUT, -1)
             self._note_overflow(node, values[_is_too_large(values, stored) & ~_is_mask(values)])
             self._finish(node, variable)
 
     def superstep(self, step: int) -> None:
+        superstep = self._schedule.steps[step]
+        tally = self.tallies[superstep.origin]
+        self.measure((view for each in superstep.vertices for view in each.inputs), tally.operands)
+        tally.operands.pop(superstep.origin, None)
         for chip in dict.fromkeys((self._actual, self._alone, self._reference)):
             chip.step(step)
-        superstep = self._schedule.steps[step]
         if not self._with_nan.isdisjoint(_reads(superstep)):
             self._given_nan.add(superstep.origin)
         for variable in _writes(superstep):
+            if variable.storage == FLOAT16:
+                tally.note_range(self._reference[self._twins[variable]])
             if is_float(variable.dtype) and (superstep.origin, "overflow") not in self.faults:
                 self._note_overflow(superstep.origin, self._overflowed(superstep, variable))
         for variable in self._results[step]:
             self._finish(superstep.origin, variable)
+
+    def measure(self, views: Iterable[View], by_node: Mapping[Origin, Distance]) -> None:
+        """Adds the error of what the views show to that of its nodes. A slice may be further off than the whole."""
+        for view in views:
+            for variable in filter(self._given.__contains__, view.variables):
+                node, distance = self._given[variable]
+                if distance.squared_error and len(view.variables) == 1 and view.size < variable.size:
+                    expected = self._reference.read(twin_view(view, self._twins))
+                    distance = Distance.between(self._actual.read(view), expected, has_masks=not self.faults)
+                by_node[node].include(distance)
 
     def flag(self, variable: Variable) -> bool:
         return self._actual.flag(variable)
 
     def release(self, variables: Iterable[Variable]) -> None:
         for variable in variables:
+            self._given.pop(variable, None)
             self._actual.release([variable])
             for chip in (self._alone, self._reference):
                 chip.release([self._twins[variable]])
@@ -160,22 +200,22 @@ class _Watch:
         self._with_nan.add(variable)
         if (node, "overflow") in self.faults and variable.storage == FLOAT16:
             # What overflowed may be stored as NaN, which is no second fault.
-            is_nan = is_nan & ~(np.abs(self._alone[self._twins[variable]]) >= _HALF_OVERFLOW)
+            is_nan = is_nan & ~(np.abs(self._alone[self._twins[variable]]) >= HALF_OVERFLOW)
         if node not in self._given_nan and (count := int(np.count_nonzero(is_nan))):
             self.faults.setdefault((node, "nan"), Fault(node.name, node.type, "nan", count))
 
     def _finish(self, node: Origin, variable: Variable) -> None:
         twin, actual = self._twins[variable], self._actual[variable]
-        if is_float(variable.dtype):
-            self.tallies[node].add(actual, self._alone[twin], self._reference[twin], has_masks=not self.faults)
-            if (is_nan := np.isnan(actual)).any():
-                self._note_nan(node, variable, is_nan)
+        distance = self.tallies[node].add(actual, self._alone[twin], self._reference[twin], has_masks=not self.faults)
+        self._given[variable], self.finished[node] = (node, distance), None
+        if is_float(variable.dtype) and (is_nan := np.isnan(actual)).any():
+            self._note_nan(node, variable, is_nan)
         if self._alone is not self._actual:
             self._alone.store({twin: actual.astype(twin.storage)})
 
 
 def _is_too_large(wide: Array, stored: Array) -> Array:
-    is_beyond = np.abs(wide) >= (_HALF_OVERFLOW if stored.dtype == FLOAT16 else math.inf)
+    is_beyond = np.abs(wide) >= (HALF_OVERFLOW if stored.dtype == FLOAT16 else math.inf)
     found: Array = np.isfinite(wide) & (is_beyond | np.isinf(stored))
     return found
 

@@ -1,21 +1,36 @@
 """Sums up how far a node's results are from float32's."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT16, FLOAT64, Array, largest
+from ipusim.dtypes import FLOAT16, FLOAT64, Array, is_float, largest
 from ipusim.ir.operators import Origin
 from ipusim.numerics.findings import NodeError
 
+# Halfway from the largest float16 to the next power of two, and from zero to the smallest.
+HALF_OVERFLOW, _HALF_UNDERFLOW = 65520, 2.0**-25
 _CHUNK_ELEMENTS = 1 << 16
 
 
 @dataclass
-class _Distance:
+class Distance:
     squared_error: float = 0.0
     squared_size: float = 0.0
+
+    @classmethod
+    def between(cls, actual: Array, expected: Array, *, has_masks: bool) -> Self:
+        """Between integers or booleans, the relative distance is the share of them that differ."""
+        if not is_float(actual.dtype):
+            return cls(int(np.count_nonzero(actual != expected)) ** 2, actual.size**2)
+        distance = cls()
+        for ours, theirs in _chunks(actual, expected, has_masks=has_masks):
+            distance.add(ours, theirs)
+        return distance
 
     def add(self, actual: Array, expected: Array) -> None:
         errors = actual - expected
@@ -25,6 +40,10 @@ class _Distance:
             errors, expected = errors[usable], expected[usable]
         self.squared_error += float(errors @ errors)
         self.squared_size += float(expected @ expected)
+
+    def include(self, other: Self) -> None:
+        self.squared_error += other.squared_error
+        self.squared_size += other.squared_size
 
     @property
     def relative(self) -> float:
@@ -37,24 +56,66 @@ class _Distance:
 class Tally:
     """Of all of a node's results, in every trip."""
 
-    own: _Distance = field(default_factory=_Distance)
-    total: _Distance = field(default_factory=_Distance)
+    #: From float32 on the node's own operands; of that from float32 throughout; and the two together.
+    own: Distance = field(default_factory=Distance)
+    passed: Distance = field(default_factory=Distance)
+    total: Distance = field(default_factory=Distance)
+    #: Of what it reads, by the nodes that gave it.
+    operands: dict[Origin, Distance] = field(default_factory=lambda: defaultdict(Distance))
     largest: float = 0.0
     flushed: int = 0
+    #: How many of its results are floats.
     count: int = 0
+    #: Whether the model in float32 has values that this node would store as infinity, minus infinity or zero.
+    is_too_high: bool = False
+    is_too_low: bool = False
+    is_too_small: bool = False
 
-    def add(self, actual: Array, alone: Array, reference: Array, *, has_masks: bool) -> None:
-        """`alone` is from the node's own operands. With `has_masks`, the lowest values all mean the same."""
-        self.count += actual.size
-        for start in range(0, actual.size, _CHUNK_ELEMENTS):
-            ours, near, far = (x[start : start + _CHUNK_ELEMENTS].astype(FLOAT64) for x in (actual, alone, reference))
-            self.largest = max(self.largest, float(np.abs(near).max(initial=0, where=np.isfinite(near))))
-            self.flushed += int(np.count_nonzero((ours == 0) & (near != 0)))
-            if has_masks and (masked := ours <= -largest(FLOAT16)).any() and actual.dtype == FLOAT16:
-                ours, near, far = ours[~masked], near[~masked], far[~masked]
-            self.own.add(ours, near)
-            self.total.add(ours, far)
+    def add(self, actual: Array, alone: Array, reference: Array, *, has_masks: bool) -> Distance:
+        """Returns the total distance of these results. `alone` is from the node's own operands."""
+        if is_float(actual.dtype):
+            total = Distance()
+            self.count += actual.size
+            for ours, near, far in _chunks(actual, alone, reference, has_masks=False):
+                self.largest = max(self.largest, float(np.abs(near).max(initial=0, where=np.isfinite(near))))
+                self.flushed += int(np.count_nonzero((ours == 0) & (near != 0)))
+                if has_masks and actual.dtype == FLOAT16:
+                    ours, near, far = _unmasked(ours, near, far)
+                self.own.add(ours, near)
+                self.passed.add(near, far)
+                total.add(ours, far)
+        else:
+            total = Distance.between(actual, reference, has_masks=False)
+            self.own.include(Distance.between(actual, alone, has_masks=False))
+            self.passed.include(Distance.between(alone, reference, has_masks=False))
+        self.total.include(total)
+        return total
+
+    def note_range(self, reference: Array) -> None:
+        """For any value that the node stores as float16, also one that no other node reads."""
+        self.is_too_high |= bool(((reference >= HALF_OVERFLOW) & (reference < math.inf)).any())
+        self.is_too_low |= bool(((reference <= -HALF_OVERFLOW) & (reference > -math.inf)).any())
+        self.is_too_small |= bool(((np.abs(reference) <= _HALF_UNDERFLOW) & (reference != 0)).any())
+
+    @property
+    def inherited(self) -> float:
+        return max((each.relative for each in self.operands.values()), default=0.0)
 
     def row(self, node: Origin) -> NodeError:
-        errors = self.own.relative, self.total.relative
-        return NodeError(node.name, node.type, *errors, self.largest, self.flushed / self.count)
+        errors, inherited = (self.own.relative, self.total.relative), self.inherited
+        amplification = self.passed.relative / inherited if 0 < inherited < math.inf else 0.0
+        source = max(self.operands, key=lambda each: self.operands[each].relative).name if inherited else None
+        flushed = self.flushed / self.count
+        return NodeError(node.name, node.type, *errors, self.largest, flushed, inherited, source, amplification)
+
+
+def _chunks(actual: Array, *others: Array, has_masks: bool) -> Iterator[list[Array]]:
+    for start in range(0, actual.size, _CHUNK_ELEMENTS):
+        chunks = [each[start : start + _CHUNK_ELEMENTS].astype(FLOAT64) for each in (actual, *others)]
+        yield _unmasked(*chunks) if has_masks and actual.dtype == FLOAT16 else chunks
+
+
+def _unmasked(ours: Array, *others: Array) -> list[Array]:
+    """The lowest float16 and all that lies below it mean the same in a mask, so they are left out."""
+    is_masked = ours <= -largest(FLOAT16)
+    return [each[~is_masked] for each in (ours, *others)] if is_masked.any() else [ours, *others]

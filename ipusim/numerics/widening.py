@@ -1,5 +1,6 @@
 """The float32 twin of a schedule: the same steps on the same tiles, with nothing rounded to half precision."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import ml_dtypes
@@ -27,11 +28,8 @@ def widened(schedule: Schedule) -> tuple[Schedule, dict[Variable, Variable]]:
         v: v if v in raw_bits else replace(v, dtype=_type(v.dtype), storage=_storage(v)) for v in schedule.mappings
     }
 
-    def view(old: View) -> View:
-        return replace(old.substitute(lambda variable: View.of(twins[variable])), dtype=_type(old.dtype))
-
     def twin(old: Vertices) -> Vertices:
-        inputs, outputs = tuple(map(view, old.inputs)), tuple(map(view, old.outputs))
+        inputs, outputs = (tuple(twin_view(each, twins) for each in views) for views in (old.inputs, old.outputs))
         return replace(old, kernel=_kernel(old.kernel), inputs=inputs, outputs=outputs)
 
     wide = replace(
@@ -43,6 +41,10 @@ def widened(schedule: Schedule) -> tuple[Schedule, dict[Variable, Variable]]:
         rounding=Rounding(),
     )
     return wide, twins
+
+
+def twin_view(view: View, twins: Mapping[Variable, Variable]) -> View:
+    return replace(view.substitute(lambda variable: View.of(twins[variable])), dtype=_type(view.dtype))
 
 
 def _type(dtype: DType) -> DType:

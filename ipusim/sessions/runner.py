@@ -45,7 +45,7 @@ class Runner:
         is_shared: Callable[[Variable], bool] = lambda _: False,
     ) -> None:
         self.compiler = Compiler(source, dims, progress)
-        self._home, self._progress = home, progress
+        self._home, self._progress, self.threads = home, progress, home.threads
         self._allow_oom, self._keeps_state, self._is_shared = allow_oom, keeps_state, is_shared
         self._latest: Compiled | None = None
         #: That of the last run, or of a program compiled since.

@@ -1,20 +1,19 @@
 """Sessions and estimates: the path from a model to outputs and a profile."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ipusim.dtypes import Array
 from ipusim.errors import DoesNotFitError, Error
-from ipusim.frontend.inputs import Input, bound_shapes, checked_feeds
+from ipusim.frontend.inputs import Input, checked_feeds
 from ipusim.frontend.onnx.load import Model
 from ipusim.ir.printer import graph_lines
 from ipusim.layout.cuts import Cut
-from ipusim.layout.memo import compiling
-from ipusim.numerics.diagnosis import diagnose
 from ipusim.numerics.findings import Numerics
+from ipusim.numerics.search import examine
 from ipusim.options import Options, check_not_for_training, given_options
 from ipusim.profiling.fit import Remedy, why_not
 from ipusim.profiling.profile import Profile
@@ -25,6 +24,7 @@ from ipusim.sessions.compiler import Compiled, Compiler
 from ipusim.sessions.runner import Runner
 from ipusim.sessions.sizing import Sizer
 from ipusim.sessions.sources import ModelLike, OnnxSource, Source, open_source
+from ipusim.sessions.subject import ModelSubject
 from ipusim.sessions.turns import in_turn
 from ipusim.support.arguments import check_types
 from ipusim.support.progress import Progress, silent
@@ -147,20 +147,20 @@ class Session(BaseSession):
         return self._sizer.run(feeds, lambda compiled: self._carrier.run(self._checked(compiled, feeds), feeds))
 
     @in_turn
-    def numerics(self, inputs: Mapping[str, ArrayLike] | None = None) -> Numerics:
+    def numerics(self, inputs: Mapping[str, ArrayLike] | None = None, *, suggest: bool = True) -> Numerics:
         """Finds the nodes that overflow or make a NaN, and measures each node's error against float32.
 
-        It follows a first run, without fusion and in this process, and changes nothing in the session.
+        With `suggest`, if the outputs are far off, it runs the model again to find a `keep_float32` that helps.
+        It follows a first run, in this process, and changes nothing in the session.
         """
+        check_types(suggest=suggest)
         feeds = checked_feeds(self.inputs, inputs, complete=True)
         feeds = with_zero_states(self, feeds)
-        shapes = bound_shapes(self.inputs, feeds, {}, self._source.default_dims)
         if not self.onnx_model and self._source.options["tensor_parallel"] > 1:
             raise Error("the numerics are followed on one chip, so not for a tile graph with tensor_parallel")
-        changes: dict[str, Any] = {"state": {}, "offload": (), "tensor_parallel": 1} if self.onnx_model else {}
         sized = self._sizer.with_sizes(feeds) if self.onnx_model else feeds
-        with compiling():
-            return diagnose(self._source.graph(shapes, sized, self._progress, **changes), feeds, self._progress)
+        subject = ModelSubject(self._source, feeds, sized, self._runner.threads)
+        return examine(subject, self._progress, suggest=suggest and bool(self.onnx_model))
 
     def _checked(self, compiled: Compiled, feeds: Mapping[str, Array]) -> Compiled:
         if self._plain and not compiled.profile.memory.fits:

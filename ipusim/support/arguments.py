@@ -20,7 +20,7 @@ def _is_table(value: object) -> bool:
 
 _KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
     "text": (lambda value: isinstance(value, str), "backend address loss output"),
-    SWITCH.words: (SWITCH.accepts, "allow_oom ignore_eos chat"),
+    SWITCH.words: (SWITCH.accepts, "allow_oom ignore_eos chat suggest"),
     'a number or "dynamic"': (lambda value: isinstance(value, numbers.Real | str), "loss_scale"),
     "a name or a list of names": (_is_names, "gradients tensors trainable frozen"),
     "a mapping whose keys are names": (_is_table, "dims overrides inputs grid generate"),
