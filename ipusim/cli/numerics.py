@@ -13,6 +13,11 @@ from ipusim.profiling.terminal import table
 from ipusim.profiling.words import counted, label, printable
 
 _NODES_SHOWN, _AMPLIFIERS_SHOWN = 10, 5
+_REFERENCE = "those with --precision float32 and no --quantize"
+_AMPLIFYING = (
+    "Terms that cancel do this, as do large exponents and small divisors.\n"
+    "The rounding is earlier, so sparing only these nodes does not help."
+)
 
 
 def show_numerics(numerics: Numerics) -> None:
@@ -72,6 +77,7 @@ def _amplifiers(nodes: Sequence[NodeError]) -> Iterator[RenderableType]:
         for node in shown
     ]
     yield table(["Node", "Operand from", "Its error", "Times"], rows, text_columns=2)
+    yield Text(_AMPLIFYING, "dim")
 
 
 def _factor(node: NodeError) -> str:
@@ -89,7 +95,8 @@ def _sparing(sparing: Sparing | None) -> Iterator[RenderableType]:
         yield table(["Measured", "Now", "With that", "Change"], _changes(before, after))
         yield _line(" ".join(_outcome(sparing, after)))
     elif before and before.error <= sparing.usual_error:
-        yield _line(f"Not needed: the outputs differ by {before.error:.2g} from those of a run in float32.", "Sparing")
+        likeness = f"within {before.error:.2g} of" if before.error else "the same as"
+        yield _line(f"There is nothing to gain: the outputs are {likeness} {_REFERENCE}.", "Sparing")
     elif before and (sparing.trials or not sparing.failure):
         yield _line(f"{_harm(before)} {_disappointment(sparing.trials)}", "Sparing")
     if before and before.fits and (misfit := _better_misfit(sparing.trials, after or before)):
@@ -130,13 +137,14 @@ def _outcome(sparing: Sparing, after: Trial) -> Iterator[str]:
 def _harm(before: Trial) -> str:
     if before.not_finite:
         return f"{before.not_finite:,} value(s) of the outputs are NaN or infinite, and are not in float32."
-    return f"The outputs differ by {before.error:.2g} from those of a run in float32."
+    return f"The outputs differ by {before.error:.2g} from {_REFERENCE}."
 
 
 def _disappointment(trials: Sequence[Trial]) -> str:
     if not trials:
         return "No node was found that --keep-float32 could help."
-    text = f"No --keep-float32 that fits helps much, of the {len(trials)} that were tried."
+    fitted = "" if all(each.fits for each in trials) else " and fitted"
+    text = f"In {counted(len(trials), 'trial')}, no --keep-float32 helped much{fitted}."
     best = min((each for each in trials if each.fits), key=lambda each: each.error, default=None)
     if best and best.error < math.inf:
         text += f" The best spares {counted(len(best.nodes), 'node')} and leaves {best.error:.2g}."

@@ -12,6 +12,9 @@ from ipusim.ir.tensor import Tensor
 from ipusim.layout.cuts import Cut
 from ipusim.tracing.tracer import Tracer
 
+# The node that picks each row's last token, in a checkpoint and in an export. A step of one token needs none.
+_PICKING_LAST = ("/last", "last")
+
 
 def step_input(graph: Tracer, name: str, shape: Shape) -> Tensor:
     return graph.batch_input(name, _of_part(graph, shape), INDEX, Cut(shape))
@@ -29,7 +32,7 @@ def finished_step(graph: Tracer, logits: Tensor) -> OperatorGraph:
     batch = logits.shape[0] * graph.deployment.parts
     graph.output(LOGITS, logits)
     graph.cuts[LOGITS] = Cut((batch, logits.shape[1]))
-    return replace(graph.finished(), carried=graph.carried, samples=batch)
+    return replace(graph.finished(), carried=graph.carried, samples=batch, idle_nodes=_PICKING_LAST)
 
 
 def _of_part(graph: Tracer, shape: Shape) -> Shape:

@@ -269,6 +269,8 @@ class OperatorGraph:
     is_crowded: bool = False
     #: Whether a later program reads the weights with few rows, so that they must lie where they are multiplied.
     keeps_weights_still: bool = False
+    #: The names of nodes that compute for some shapes of the inputs, though perhaps not for these.
+    idle_nodes: tuple[str, ...] = ()
     residence: Residence = field(default_factory=Residence)
     #: Above the number of every variable and origin.
     next_number: int = 0

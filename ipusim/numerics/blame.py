@@ -14,15 +14,15 @@ _WORST_ERROR = 1e6
 
 
 def overflowing(diagnosis: Diagnosis) -> list[str]:
-    """The nodes that overflow, and those that would if the earlier ones did not.
+    """The nodes whose values are too large for float16, also behind an earlier overflow.
 
-    A very low value may be a mask, so it counts only where it follows from such a node.
+    A very low value may be a mask, so it counts only where it was a fault, or follows from such a node.
     """
     found: dict[Origin, None] = {}
     for node, tally in diagnosis.tallies.items():
-        follows = any(operand in found for operand in tally.operands)
+        follows = (node, "overflow") in diagnosis.faults or any(operand in found for operand in tally.operands)
         reads_input = any(operand in found and operand.type == INPUT for operand in tally.operands)
-        if (node, "overflow") in diagnosis.faults or tally.is_too_high or (tally.is_too_low and follows) or reads_input:
+        if tally.is_too_high or (tally.is_too_low and follows) or reads_input:
             found[node] = None
     return _names(found)
 
@@ -68,7 +68,7 @@ def _shares(tally: Tally) -> Mapping[Origin, float]:
     scale = tally.passed.squared_size or 1
     relative = {node: _squared(distance) for node, distance in tally.operands.items()}
     absolute = {node: min(each.squared_error / scale, _WORST_ERROR**2) for node, each in tally.operands.items()}
-    if not (passed := _squared(tally.passed)) or not any(absolute.values()):
+    if not (passed := _squared(tally.passed)) or not (any(absolute.values()) and any(relative.values())):
         return {}
     parts = min(relative, absolute, key=lambda parts: abs(math.log(sum(parts.values())) - math.log(passed)))
     total = sum(parts.values())

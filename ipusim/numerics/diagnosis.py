@@ -4,13 +4,13 @@ import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Final
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT16, Array, is_float, largest, saturate
+from ipusim.dtypes import FLOAT16, FLOAT32, Array, is_float, largest, saturate
 from ipusim.eager.graph import Graph
 from ipusim.errors import OtherSizeError
 from ipusim.ir.operators import Origin
@@ -54,10 +54,12 @@ class Diagnosis:
         return max((each.relative for each in self.outputs.values()), default=0.0)
 
 
-def diagnose(graph: Graph, feeds: Mapping[str, Array], progress: Progress) -> Diagnosis:
+def diagnose(
+    graph: Graph, feeds: Mapping[str, Array], progress: Progress, essence: Callable[[Array], Array] = np.asarray
+) -> Diagnosis:
     """Runs the graph on one chip, however full, and with no pass that keeps a node's result from memory.
 
-    The parts of a batch go through it one after another.
+    The parts of a batch go through it one after another. `essence` gives what matters of an output.
     """
     plain = {"target": graph.target, **{name: graph.options[name] for name in _ROUNDING_OPTIONS}}
     schedule = build_schedule(graph.tile_graph(), all_options(plain, is_tile_graph=True), progress)
@@ -76,7 +78,7 @@ def diagnose(graph: Graph, feeds: Mapping[str, Array], progress: Progress) -> Di
                     values = cut.split(feeds[name], parts)[part] if (cut := graph.inputs[name].cut) else feeds[name]
                 watch.feed(name, variable, values.reshape(-1))
             run_program(schedule, watch, lambda _, done, total: progress("Comparing with float32", done, total))
-            watch.measure(schedule.outputs.values(), watch.outputs)
+            watch.measure_outputs(essence)
             watch.release(schedule.lifetimes)
     return Diagnosis(watch.faults, {node: watch.tallies[node] for node in watch.finished}, dict(watch.outputs))
 
@@ -137,35 +139,32 @@ class _Watch:
         self.store(variable, values, stored)
         if is_float(variable.dtype):
             node = Origin(name, INPUT, -1)
+            self._note_range(node, variable)
             self._note_overflow(node, values[_is_too_large(values, stored) & ~_is_mask(values)])
             self._finish(node, variable)
 
     def superstep(self, step: int) -> None:
         superstep = self._schedule.steps[step]
-        tally = self.tallies[superstep.origin]
-        self.measure((view for each in superstep.vertices for view in each.inputs), tally.operands)
-        tally.operands.pop(superstep.origin, None)
+        for view in (view for each in superstep.vertices for view in each.inputs):
+            self._note_operand(superstep.origin, view)
         for chip in dict.fromkeys((self._actual, self._alone, self._reference)):
             chip.step(step)
         if not self._with_nan.isdisjoint(_reads(superstep)):
             self._given_nan.add(superstep.origin)
         for variable in _writes(superstep):
-            if variable.storage == FLOAT16:
-                tally.note_range(self._reference[self._twins[variable]])
+            self._note_range(superstep.origin, variable)
             if is_float(variable.dtype) and (superstep.origin, "overflow") not in self.faults:
                 self._note_overflow(superstep.origin, self._overflowed(superstep, variable))
         for variable in self._results[step]:
             self._finish(superstep.origin, variable)
 
-    def measure(self, views: Iterable[View], by_node: Mapping[Origin, Distance]) -> None:
-        """Adds the error of what the views show to that of its nodes. A slice may be further off than the whole."""
-        for view in views:
-            for variable in filter(self._given.__contains__, view.variables):
-                node, distance = self._given[variable]
-                if distance.squared_error and len(view.variables) == 1 and view.size < variable.size:
-                    expected = self._reference.read(twin_view(view, self._twins))
-                    distance = Distance.between(self._actual.read(view), expected, has_masks=not self.faults)
-                by_node[node].include(distance)
+    def measure_outputs(self, essence: Callable[[Array], Array]) -> None:
+        for view in self._schedule.outputs.values():
+            if nodes := [self._given[variable][0] for variable in view.variables if variable in self._given]:
+                actual, expected = (essence(each.reshape(view.shape)) for each in self._both(view))
+                distance = Distance.between(actual, expected, has_masks=not self.faults)
+                for node in nodes:
+                    self.outputs[node].include(distance)
 
     def flag(self, variable: Variable) -> bool:
         return self._actual.flag(variable)
@@ -190,6 +189,24 @@ class _Watch:
                     found &= ~(_is_mask(self._actual.read(view)) & (alone < 0))
         overflowed: Array = alone[found]
         return overflowed
+
+    def _note_operand(self, reader: Origin, view: View) -> None:
+        for variable in filter(self._given.__contains__, view.variables):
+            node, distance = self._given[variable]
+            if node == reader:
+                continue
+            # A slice may be further off than the whole.
+            if distance.squared_error and len(view.variables) == 1 and view.size < variable.size:
+                distance = Distance.between(*self._both(view), has_masks=not self.faults)
+            self.tallies[reader].operands[node].include(distance)
+
+    def _both(self, view: View) -> tuple[Array, Array]:
+        """What the view shows in the program, and in float32 throughout."""
+        return self._actual.read(view), self._reference.read(twin_view(view, self._twins))
+
+    def _note_range(self, node: Origin, variable: Variable) -> None:
+        if (variable.dtype, variable.storage) == (FLOAT32, FLOAT16):
+            self.tallies[node].note_range(self._reference[self._twins[variable]])
 
     def _note_overflow(self, node: Origin, values: Array) -> None:
         if values.size:

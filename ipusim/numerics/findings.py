@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 #: The error that is usual after many nodes in float16: ten times the most that one rounding makes.
 HALF_ERROR = 0.005
-_LEAST_AMPLIFICATION = 3
+_LEAST_AMPLIFICATION = 4
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ MOST_TRIALS = 10
 _MOST_REPAIRS = 2
 # Beside those that overflow or underflow.
 _MOST_NODES = 16
-# For quantised weights, about twice the error that rounding gives one product with normally distributed weights.
-_USUAL_ERRORS = {"none": HALF_ERROR, "int8": 0.015, "int4": 0.2}
-# A trial helps if it leaves no more than this share of the error.
+# For quantised weights, about three times the error that rounding gives one product with normally distributed weights.
+_USUAL_ERRORS = {"none": HALF_ERROR, "int8": 0.02, "int4": 0.25}
+# A trial helps if it leaves less than this share of the error.
 _MOST_LEFT = 0.75
 # Fewer nodes are worth an error that is larger by this factor.
 _SLACK = 1.1
@@ -43,28 +43,17 @@ class _Search:
         self._trials, self._usual_error = trials, usual_error
 
     def sparing(self) -> Sparing:
-        trials, suggestion, faults, failure = self._trials, None, None, None
+        trials, faults, failure = self._trials, None, None
         try:
-            if (before := trials.run(())).error > self._usual_error:
-                suggestion = self._suggestion(before)
-            if suggestion and trials.diagnose(()).faults:
-                faults = tuple(trials.diagnose(suggestion.nodes).faults.values())
-        except Error as error:  # Such as a host without room for float32. The diagnosis is still of use.
+            if trials.run(()).error > self._usual_error:
+                needed, likely, diagnosis = self._repairs()
+                self._grow([*needed, *likely], ranking(diagnosis))
+                self._prune(needed)
+            if (best := self._best()) and trials.diagnose(()).faults:
+                faults = tuple(trials.diagnose(best.nodes).faults.values())
+        except Error as error:  # Such as a host without room for float32. What was found so far is still of use.
             failure = str(error)
-        return Sparing(self._usual_error, trials.before, trials.made, suggestion, faults, failure)
-
-    def _suggestion(self, before: Trial) -> Trial | None:
-        needed, likely, diagnosis = self._repairs()
-        goal = min(self._usual_error, _MOST_LEFT * before.error)
-        self._grow([*needed, *likely], ranking(diagnosis), goal)
-        most_error = _MOST_LEFT * before.error
-        helpful = [each for each in self._trials.made if self._fits(each) and each.error < most_error]
-        if not helpful:
-            return None
-        least_error = min(each.error for each in helpful)
-        goal = goal if least_error <= goal else min(_SLACK * least_error, most_error)
-        first = min((each for each in helpful if each.error <= goal), key=lambda each: len(each.nodes))
-        return self._pruned(first, needed, goal)
+        return Sparing(self._usual_error, trials.before, trials.made, self._best(), faults, failure)
 
     def _repairs(self) -> tuple[list[str], list[str], Diagnosis]:
         """The nodes that overflow, those that seem to underflow, and the diagnosis with both spared."""
@@ -75,34 +64,46 @@ class _Search:
             diagnosis = self._trials.diagnose([*needed, *likely])
         return needed, likely, diagnosis
 
-    def _grow(self, first: Sequence[str], ranked: Sequence[str], goal: float) -> None:
-        """Doubles the number of ranked nodes that are spared. Those with which the model does not fit are passed over."""
-        if first and (trial := self._trials.run(first)).error <= goal and self._fits(trial):
+    def _grow(self, first: Sequence[str], ranked: Sequence[str]) -> None:
+        """Spares twice as many of the ranked nodes each time, and passes over one with which the model does not fit."""
+        trial, count = self._trials.run(first), 1
+        if self._is_good(trial) or not self._fits(trial):
             return
         taken, waiting = list[str](), [name for name in ranked if name not in first]
-        count = 1
-        while waiting and count and self._has_trials():
+        while waiting and count and not self._is_good(trial) and self._has_trials():
             more, waiting = waiting[:count], waiting[count:]
-            trial = self._trials.run([*first, *taken, *more])
-            if self._fits(trial):
-                if trial.error <= goal:
-                    return
+            if self._fits(trial := self._trials.run([*first, *taken, *more])):
                 taken += more
                 count = min(len(taken), _MOST_NODES - len(taken))
             elif len(more) > 1:
                 waiting, count = more + waiting, len(more) // 2
 
-    def _pruned(self, trial: Trial, needed: Collection[str], goal: float) -> Trial:
-        """Leaves out ever shorter runs of the nodes, the least blamed first, wherever the goal is still met."""
-        runs = _halves([name for name in trial.nodes if name not in needed])
-        while runs and self._has_trials():
-            left_out = runs.pop(0)
-            fewer = self._trials.run([name for name in trial.nodes if name not in left_out])
-            if fewer.error <= goal and self._fits(fewer):
-                trial = fewer
+    def _prune(self, needed: Collection[str]) -> None:
+        """Tries the best trial without half of its nodes, then without a quarter and so on, the least blamed first."""
+        if not (best := self._best()):
+            return
+        groups = _halves([name for name in best.nodes if name not in needed])
+        while groups and self._has_trials():
+            left_out = groups.pop(0)
+            fewer = self._trials.run([name for name in best.nodes if name not in left_out])
+            if fewer is self._best():
+                best = fewer
             elif len(left_out) > 1:
-                runs += _halves(left_out)
-        return trial
+                groups += _halves(left_out)
+
+    def _best(self) -> Trial | None:
+        """The fewest nodes that bring the error down to the usual one or, failing that, about as far as any did."""
+        helpful = [trial for trial in self._trials.made if self._helps(trial)]
+        least_error = min((trial.error for trial in helpful), default=0)
+        most_error = self._usual_error if least_error <= self._usual_error else _SLACK * least_error
+        good = (trial for trial in helpful if trial.error <= most_error)
+        return min(good, key=lambda trial: (len(trial.nodes), trial.error), default=None)
+
+    def _is_good(self, trial: Trial) -> bool:
+        return self._helps(trial) and trial.error <= self._usual_error
+
+    def _helps(self, trial: Trial) -> bool:
+        return self._fits(trial) and trial.error < _MOST_LEFT * self._trials.run(()).error
 
     def _fits(self, trial: Trial) -> bool:
         """A model that is run although it does not fit may go on so."""

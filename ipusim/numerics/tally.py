@@ -23,13 +23,13 @@ class Distance:
     squared_size: float = 0.0
 
     @classmethod
-    def between(cls, actual: Array, expected: Array, *, has_masks: bool) -> Self:
+    def between(cls, actual: Array, expected: Array, *, has_masks: bool = False) -> Self:
         """Between integers or booleans, the relative distance is the share of them that differ."""
         if not is_float(actual.dtype):
             return cls(int(np.count_nonzero(actual != expected)) ** 2, actual.size**2)
         distance = cls()
-        for ours, theirs in _chunks(actual, expected, has_masks=has_masks):
-            distance.add(ours, theirs)
+        for chunks in _chunks(actual, expected):
+            distance.add(*(_unmasked(*chunks) if has_masks and actual.dtype == FLOAT16 else chunks))
         return distance
 
     def add(self, actual: Array, expected: Array) -> None:
@@ -76,23 +76,24 @@ class Tally:
         if is_float(actual.dtype):
             total = Distance()
             self.count += actual.size
-            for ours, near, far in _chunks(actual, alone, reference, has_masks=False):
+            for chunks in _chunks(actual, alone, reference):
+                ours, near, far = chunks
                 self.largest = max(self.largest, float(np.abs(near).max(initial=0, where=np.isfinite(near))))
                 self.flushed += int(np.count_nonzero((ours == 0) & (near != 0)))
                 if has_masks and actual.dtype == FLOAT16:
-                    ours, near, far = _unmasked(ours, near, far)
+                    ours, near, far = _unmasked(*chunks)
                 self.own.add(ours, near)
                 self.passed.add(near, far)
                 total.add(ours, far)
         else:
-            total = Distance.between(actual, reference, has_masks=False)
-            self.own.include(Distance.between(actual, alone, has_masks=False))
-            self.passed.include(Distance.between(alone, reference, has_masks=False))
+            total = Distance.between(actual, reference)
+            self.own.include(Distance.between(actual, alone))
+            self.passed.include(Distance.between(alone, reference))
         self.total.include(total)
         return total
 
     def note_range(self, reference: Array) -> None:
-        """For any value that the node stores as float16, also one that no other node reads."""
+        """For any float32 value that the node stores as float16, also one that no other node reads."""
         self.is_too_high |= bool(((reference >= HALF_OVERFLOW) & (reference < math.inf)).any())
         self.is_too_low |= bool(((reference <= -HALF_OVERFLOW) & (reference > -math.inf)).any())
         self.is_too_small |= bool(((np.abs(reference) <= _HALF_UNDERFLOW) & (reference != 0)).any())
@@ -109,10 +110,9 @@ class Tally:
         return NodeError(node.name, node.type, *errors, self.largest, flushed, inherited, source, amplification)
 
 
-def _chunks(actual: Array, *others: Array, has_masks: bool) -> Iterator[list[Array]]:
-    for start in range(0, actual.size, _CHUNK_ELEMENTS):
-        chunks = [each[start : start + _CHUNK_ELEMENTS].astype(FLOAT64) for each in (actual, *others)]
-        yield _unmasked(*chunks) if has_masks and actual.dtype == FLOAT16 else chunks
+def _chunks(*arrays: Array) -> Iterator[list[Array]]:
+    for start in range(0, arrays[0].size, _CHUNK_ELEMENTS):
+        yield [each.reshape(-1)[start : start + _CHUNK_ELEMENTS].astype(FLOAT64) for each in arrays]
 
 
 def _unmasked(ours: Array, *others: Array) -> list[Array]:

@@ -105,4 +105,4 @@ def _compared(actual: Array, expected: Array) -> tuple[float, int]:
             is_mask = (expected <= -largest(FLOAT32)) & (actual <= -largest(FLOAT16))
             actual, expected = actual[~is_mask], expected[~is_mask]
             not_finite = int(np.count_nonzero(~np.isfinite(actual) & np.isfinite(expected)))
-        return Distance.between(actual, expected, has_masks=False).relative, not_finite
+        return Distance.between(actual, expected).relative, not_finite

@@ -15,6 +15,7 @@ from ipusim.layout.views import Variable
 from ipusim.ops.primitives.assign import Assign
 from ipusim.ops.primitives.map import Map
 from ipusim.options import Options
+from ipusim.support.patterns import matches
 from ipusim.tracing.tracer import Tracer
 
 
@@ -41,7 +42,7 @@ def _kept_ops(graph: OperatorGraph, patterns: Collection[str]) -> set[Op]:
     numbers: set[int] = set()
     for pattern in patterns:
         found = {origin.number for origin in origins if origin.answers_to(pattern)}
-        if not found and not graph.is_probe:
+        if not found and not graph.is_probe and not any(matches(name, pattern) for name in graph.idle_nodes):
             close = ", ".join(difflib.get_close_matches(pattern, {origin.name for origin in origins}, cutoff=0))
             raise Error(f"no node that computes matches {pattern!r} of keep_float32; the closest names are {close}")
         numbers |= found

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ipusim
+from support import decoders
 from support.chips import feeds_for, residual_network, run_on_chips, text_model
 from support.running import assert_same_bits
 
@@ -37,3 +38,9 @@ def test_a_product_that_is_kept_runs_at_the_rate_of_float32():
 def test_a_name_that_matches_nothing_is_refused():
     with pytest.raises(ipusim.Error, match=r"matches 'p11' of keep_float32; the closest names are p1"):
         ipusim.estimate(residual_network(), dims={"batch": 1}, keep_float32=["p11"], **HALF)
+
+
+def test_a_decoder_takes_the_node_that_only_its_prefill_has():
+    plain, kept = (decoders.session("qwen3", precision="float16", keep_float32=each) for each in ([], ["/last"]))
+    assert kept.operator_graph() != plain.operator_graph()
+    assert kept.estimate().decode.cycles == plain.estimate().decode.cycles
