@@ -15,8 +15,8 @@ from ipusim.profiling.words import counted, label, printable
 _NODES_SHOWN, _AMPLIFIERS_SHOWN = 10, 5
 _REFERENCE = "those with --precision float32 and no --quantize"
 _AMPLIFYING = (
-    "Terms that cancel do this, as do large exponents and small divisors.\n"
-    "The rounding is earlier, so sparing only these nodes does not help."
+    "Usual causes are terms that cancel, large exponents, small divisors, and a norm\n"
+    "of a few very large values. Sparing only these nodes seldom helps."
 )
 
 
@@ -90,7 +90,7 @@ def _sparing(sparing: Sparing | None) -> Iterator[RenderableType]:
     before, after = sparing.before, sparing.suggestion
     if before and after:
         nodes = counted(len(after.nodes), "more node" if before.keep_float32 else "node")
-        yield _line(f"The best of {counted(len(sparing.trials), 'trial')} keeps {nodes} in float32:", "Sparing")
+        yield _line(f"After {counted(len(sparing.trials), 'trial')}, keep {nodes} in float32:", "Sparing")
         yield _line(f"  {after.flags}")
         yield table(["Measured", "Now", "With that", "Change"], _changes(before, after))
         yield _line(" ".join(_outcome(sparing, after)))

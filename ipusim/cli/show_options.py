@@ -7,7 +7,7 @@ from ipusim.cli.options import result_option
 from ipusim.support.files import check_writable
 
 #: For the commands that compile. A saved profile holds no ops.
-_NUMERICS_HELP = "Find the first node that overflows or makes a NaN, and rank nodes by their error against float32."
+_NUMERICS_HELP = "Find the nodes that overflow, make a NaN or lose precision, and try which to keep in float32."
 ShowNumerics = Annotated[bool, result_option("--numerics", help=_NUMERICS_HELP)]
 ShowOps = Annotated[bool, result_option("--show-ops", help="Print the operator graph after the passes.")]
 
