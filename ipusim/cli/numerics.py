@@ -127,7 +127,7 @@ def _outcome(sparing: Sparing, after: Trial) -> Iterator[str]:
     yield "The model fits." if after.fits else "The model does not fit, with that or without."
     if sparing.faults:
         first = sparing.faults[0]
-        yield f"Without fusion, {first.name} ({first.type}) would still {_deed(first)}."
+        yield f"{first.name} ({first.type}) is then the first to {_deed(first)}."
     elif sparing.faults is not None:
         yield "No node overflows or makes a NaN any more."
     if after.error > sparing.usual_error:

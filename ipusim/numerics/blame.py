@@ -11,6 +11,8 @@ from ipusim.numerics.tally import Distance, Tally
 
 # An infinite error counts as this, which outweighs the finite ones and can still be shared out.
 _WORST_ERROR = 1e6
+# What storing a tensor as float16 typically adds.
+_ROUNDING_ERROR = 2e-4
 
 
 def overflowing(diagnosis: Diagnosis) -> list[str]:
@@ -51,7 +53,8 @@ def ranking(diagnosis: Diagnosis) -> list[str]:
     owed = defaultdict(float, {node: _squared(distance) for node, distance in diagnosis.outputs.items()})
     kept: dict[Origin, float] = defaultdict(float)
     for node, tally in reversed([*diagnosis.tallies.items()]):
-        own, passed = _squared(tally.own), _squared(tally.passed)
+        # A node that is exact on rounded operands, such as a Relu, starts to round once those are spared.
+        own, passed = max(_squared(tally.own), tally.is_narrowed * _ROUNDING_ERROR**2), _squared(tally.passed)
         part = owed[node] / (own + passed or 1)
         kept[node] += part * own
         for operand, share in _shares(tally).items():

@@ -95,8 +95,7 @@ class _Search:
         """The fewest nodes that bring the error down to the usual one or, failing that, about as far as any did."""
         helpful = [trial for trial in self._trials.made if self._helps(trial)]
         least_error = min((trial.error for trial in helpful), default=0)
-        most_error = self._usual_error if least_error <= self._usual_error else _SLACK * least_error
-        good = (trial for trial in helpful if trial.error <= most_error)
+        good = (trial for trial in helpful if trial.error <= max(self._usual_error, _SLACK * least_error))
         return min(good, key=lambda trial: (len(trial.nodes), trial.error), default=None)
 
     def _is_good(self, trial: Trial) -> bool:

@@ -66,6 +66,8 @@ class Tally:
     flushed: int = 0
     #: How many of its results are floats.
     count: int = 0
+    #: Whether it stores any float32 value as float16.
+    is_narrowed: bool = False
     #: Whether the model in float32 has values that this node would store as infinity, minus infinity or zero.
     is_too_high: bool = False
     is_too_low: bool = False
@@ -94,6 +96,7 @@ class Tally:
 
     def note_range(self, reference: Array) -> None:
         """For any float32 value that the node stores as float16, also one that no other node reads."""
+        self.is_narrowed = True
         self.is_too_high |= bool(((reference >= HALF_OVERFLOW) & (reference < math.inf)).any())
         self.is_too_low |= bool(((reference <= -HALF_OVERFLOW) & (reference > -math.inf)).any())
         self.is_too_small |= bool(((np.abs(reference) <= _HALF_UNDERFLOW) & (reference != 0)).any())

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import ipusim
+from ipusim.ir.operators import Origin
+from ipusim.numerics.naming import patterns_for
 from ipusim.numerics.search import MOST_TRIALS
 from support import decoders
 from support.chips import text_model
@@ -80,6 +82,19 @@ def test_the_node_that_rounds_is_spared_and_not_the_one_that_cancels():
     assert sparing.suggestion.keep_float32 == ("up",)
     assert sparing.suggestion.error < sparing.usual_error < sparing.before.error / 10
     assert sparing.faults is None
+
+
+def test_a_node_that_is_exact_only_on_rounded_operands_is_spared_too():
+    model = model_of("up = Add(x, k) same = Relu(up) y = Sub(same, k)", k=1000)
+    assert sorted(suggested(model, **HALF).suggestion.nodes) == ["same", "up"]
+
+
+def test_a_wildcard_stands_for_no_other_node():
+    names = [f"/{layer}/{part}" for layer in (0, 1, 2, 10) for part in ("out", "attention/out", "in")]
+    nodes = [Origin(name, "MatMul", number) for number, name in enumerate(names)]
+    assert patterns_for(names[::3], nodes) == ["/?/out", "/10/out"]
+    assert patterns_for(names[2::3], nodes) == ["/*/in"]
+    assert patterns_for(names[5::3], nodes) == names[5::3]
 
 
 def test_given_patterns_stay_and_an_input_is_spared_through_its_reader():
