@@ -67,7 +67,7 @@ class Trials:
             self._expected = self._subject.run(_IN_FLOAT32, self._labelled("In float32")).outputs
         if (key := frozenset(names)) not in self._runs:
             patterns = self._patterns(names)
-            label = f"Trial {len(self.made) + 1} of --keep-float32" if names else "With no more nodes spared"
+            label = f"Trial {len(self.made) + 1} of --keep-float32" if names else "With the options as given"
             run = self._subject.run({"keep_float32": patterns}, self._labelled(label))
             self._runs[key] = _measured(run, self._expected, patterns, tuple(names))
         return self._runs[key]

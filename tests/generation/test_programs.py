@@ -82,7 +82,10 @@ def test_experts_in_several_bundles(experts, monkeypatch):
 
 def test_numerics_show_what_quantising_loses_and_keeping_nodes_wins_it_back():
     opened = session("qwen3", batch_size=3, quantize="int4")
-    exact, nodes = np.load(decoders.FOLDER / "qwen3" / "logits.npy")[:, 0], opened.numerics(PROMPTS).nodes
+    exact, nodes = (
+        np.load(decoders.FOLDER / "qwen3" / "logits.npy")[:, 0],
+        opened.numerics(PROMPTS, suggest=False).nodes,
+    )
     lost = np.linalg.norm(greedy(opened, steps=1)[:, 0] - exact) / np.linalg.norm(exact)
     assert next(node.error for node in nodes if node.name == "/head") == pytest.approx(lost, rel=1e-3)
     blamed = [node.name for node in nodes if node.own_error > 1e-4]
@@ -97,7 +100,7 @@ def test_a_prompt_that_overflows_leaves_nothing_behind(tmp_path):
     before = greedy(opened, [[1, 2]], 3)
     with pytest.raises(ipusim.Error, match="not finite"):
         greedy(opened, [[1] * 9 + [39]])
-    assert opened.numerics([[1] * 9 + [39]]).first_fault.kind == "nan"
+    assert opened.numerics([[1] * 9 + [39]], suggest=False).first_fault.kind == "nan"
     np.testing.assert_array_equal(greedy(opened, [[1, 2]], 3), before)
 
 

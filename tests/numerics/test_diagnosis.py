@@ -19,7 +19,7 @@ def diagnosed(body, kind="float", options=None, **feeds):
     options = {"tiles": 4, "precision": "float16", **(options or {})}
     feeds = {name: np.array(value, "float32" if kind == "float" else kind) for name, value in feeds.items()}
     session = ipusim.Session(model(body, kind, " ".join(feeds)), **options)
-    return session.numerics(feeds), session.run(feeds)
+    return session.numerics(feeds, suggest=False), session.run(feeds)
 
 
 def faults(numerics):

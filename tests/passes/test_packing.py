@@ -198,7 +198,7 @@ def test_numerics_blame_the_node_that_quantising_harms_and_keeping_it_helps():
     feeds = {"x": normal(4, 64)}
     expected = onnxruntime_outputs(model, feeds)["y"]
     session = ipusim.Session(model, tiles=4, quantize="int4")
-    worst, error = session.numerics(feeds).nodes[0], session.run(feeds)["y"] - expected
+    worst, error = session.numerics(feeds, suggest=False).nodes[0], session.run(feeds)["y"] - expected
     assert worst.name == "y"
     assert worst.error == pytest.approx(np.linalg.norm(error) / np.linalg.norm(expected), rel=0.01)
     spared = ipusim.Session(model, tiles=4, quantize="int4", keep_float32=["y"]).run(feeds)["y"]
