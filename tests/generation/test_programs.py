@@ -82,10 +82,8 @@ def test_experts_in_several_bundles(experts, monkeypatch):
 
 def test_numerics_show_what_quantising_loses_and_keeping_nodes_wins_it_back():
     opened = session("qwen3", batch_size=3, quantize="int4")
-    exact, nodes = (
-        np.load(decoders.FOLDER / "qwen3" / "logits.npy")[:, 0],
-        opened.numerics(PROMPTS, suggest=False).nodes,
-    )
+    exact = np.load(decoders.FOLDER / "qwen3" / "logits.npy")[:, 0]
+    nodes = opened.numerics(PROMPTS, suggest=False).nodes
     lost = np.linalg.norm(greedy(opened, steps=1)[:, 0] - exact) / np.linalg.norm(exact)
     assert next(node.error for node in nodes if node.name == "/head") == pytest.approx(lost, rel=1e-3)
     blamed = [node.name for node in nodes if node.own_error > 1e-4]
