@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.profiling.profile import Profile, Step
 from ipusim.dtypes import Ints
+from ipusim.profiling.profile import Profile, Step
 
 # A product for which no plan has room is left on few tiles. That says nothing about a configuration with room.
 _MOST_SKEW = 2

@@ -43,8 +43,6 @@ def test_an_estimate_shows_and_saves_both_programs(cli):
     result = cli(f"generate model/config.json --estimate --tiles 2 --prompt-tokens 6 {files}")
     text = " ".join(result.out.split())
     assert re.search(r"prefill.*Cycles: .*decoding.*Cycles: .*context of 26 .* for 6 tokens of prompt", text)
-    assert "--batch-size N" in text
-    assert "--dim" not in text
     for suffix, tokens in (("", "1"), (".prefill", "26")):
         profile = ipusim.load_profile(f"p{suffix}")
         assert dict(profile.settings)["tokens"] == tokens
@@ -60,7 +58,7 @@ def test_a_model_that_does_not_fit_says_what_would(cli):
     refused = cli(words)
     assert refused.status == 3
     assert "Memory: DOES NOT FIT on 1 chip" in refused.out
-    assert "It fits with any of:\n  --context 32 (" in refused.err
+    assert re.search(r"It fits with any of:\n(  .*\n)*  --context 32 \(", refused.err)
     assert "--dim" not in refused.out + refused.err
     estimated = cli(f"{words} --estimate")
     assert (estimated.status, estimated.err) == (0, refused.err.replace("Error", "Note"))

@@ -1,13 +1,7 @@
-import dataclasses
-import re
-import shlex
-
 import numpy as np
 import pytest
-import typer
 
 import ipusim
-from ipusim.cli.app import app
 from ipusim.profiling.findings import findings
 from ipusim.profiling.profile import Chip, LiveTensor, Memory, Operator, Profile, Step
 from support.pipelines import two_chip_profile
@@ -73,12 +67,10 @@ def test_sync_is_a_finding_only_where_it_matters():
     assert [each.kind for each in findings(profile_of(([0] * 4,)))] == ["memory"]
 
 
-def test_a_tile_that_overflows_comes_first_and_a_smaller_batch_is_advised_only_if_it_could_help():
+def test_a_tile_that_overflows_comes_first():
     slightly, far = (findings(profile_of((EVEN, 400), capacity_bytes=limit))[0] for limit in (800, 500))
     assert (slightly.kind, slightly.size_bytes, far.size_bytes) == ("does-not-fit", 100, 400)
     assert "w (600 B), t (300 B)" in far.evidence
-    assert "smaller batch" in slightly.advice
-    assert "smaller batch" not in far.advice
 
 
 def test_a_pipeline_has_findings_about_its_chips_and_links():
@@ -88,19 +80,6 @@ def test_a_pipeline_has_findings_about_its_chips_and_links():
     assert found["unbalanced-chips"].title.startswith("Chip 0 ")
     assert "tile 0 of chip 1" in found["memory"].title
     assert "unbalanced-chips" not in {each.kind for each in findings(two_chip_profile(micro_batches=1))}
-
-
-def test_advice_names_real_options_and_none_that_is_already_set():
-    commands = typer.main.get_command(app).commands.values()
-    options = {flag for command in commands for parameter in command.params for flag in parameter.opts}
-    profiles = EVERYTHING, two_chip_profile(), profile_of((EVEN, 400, 50), capacity_bytes=800)
-    advice = " ".join(each.advice for profile in profiles for each in findings(profile))
-    assert {"--precision", "--pin", "--ipus"} <= set(re.findall(r"--[a-z-]+", advice)) <= options
-
-    settings = ("seed", "8"), ("my rows", "8"), ("precision", "float16")
-    advice = " ".join(each.advice for each in findings(dataclasses.replace(EVERYTHING, settings=settings, samples=8)))
-    assert f"--dim {shlex.quote('my rows=N')}" in advice
-    assert "--precision" not in advice
 
 
 @pytest.mark.parametrize(("change", "samples"), [({"dims": {"batch": 64}}, 64), ({"precision": "float16"}, 1)])

@@ -8,7 +8,7 @@ from rich.console import Console
 
 import ipusim
 from ipusim.profiling.listing import schedule_lines
-from ipusim.profiling.profile import Chip, LiveTensor, Memory, Operator, Profile, Step
+from ipusim.profiling.profile import Chip, LiveTensor, Memory, Operator, Profile, Step, Suggestion
 from ipusim.profiling.terminal import compared, summary
 from ipusim.profiling.words import printable
 from support.pipelines import two_chip_profile
@@ -122,15 +122,16 @@ def test_the_schedule_has_a_line_a_step_for_many_tiles():
     assert max(map(len, lines)) <= 80
 
 
-def test_the_summary_ends_with_what_to_change():
+def test_the_summary_ends_with_where_to_look():
     text = " ".join(shown(profile_of(tiles=4)).split())
-    assert "1. Most tiles are idle during 2 operators (up to 2,400 cycles, 60%). Try " in text
+    assert "1. Most tiles are idle during 2 operators (up to 2,400 cycles, 60%). They have steps" in text
     assert "2. Tiles stop to synchronise 2 times (up to 200 cycles, 5%)." in text
 
 
-def test_a_type_and_a_dimension_stay_text_in_a_finding():
+def test_a_type_and_a_dimension_stay_text_in_a_finding_and_a_suggestion():
     name, chip = "[red]\x1b[2J", Chip("chip", 2, 1, 1e9, peak_flops_per_second=1e12)
-    text = shown(dataclasses.replace(profile_of([("a", name)]), chip=chip, settings=((name, "3"),), samples=3))
+    suggestion = Suggestion("{}", f"--dim '{name}=N'", 500, 3, 500, 100, 1, 2.0)
+    text = shown(dataclasses.replace(profile_of([("a", name)]), chip=chip, suggestions=(suggestion,)))
     assert f"{printable(name)} computes for long" in text
     assert f"'{printable(name)}=N'" in text
     assert "\x1b" not in text

@@ -11,8 +11,14 @@ from support.sized import weights
 SMALL = ipusim.load_target(tiles=8, overrides={"tile_memory_bytes": 60_000})
 CHIPS = {"ipus": [1, 2, 4], "replicas": [1, 2, 4]}
 DECODER = {
-    **{"model_type": "llama", "hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 8},
-    **{"num_attention_heads": 12, "num_key_value_heads": 4, "vocab_size": 32000, "max_position_embeddings": 4096},
+    "model_type": "llama",
+    "hidden_size": 1536,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "vocab_size": 32000,
+    "max_position_embeddings": 4096,
 }
 
 
