@@ -125,14 +125,14 @@ class Superstep:
     @property
     def only_transfers(self) -> bool:
         """Whether it is a copy between chips, or to or from off-chip memory, which takes no vertex."""
-        return self.place.sender is not None or (self.exchange.offchip_bytes > 0 and _is_move(self.vertices[0]))
+        return self.place.sender is not None or (self.exchange.offchip_bytes > 0 and is_move(self.vertices[0]))
 
     @cached_property
     def lands_in_place(self) -> bool:
         """Whether it only copies, so that what a tile receives goes straight to its variable, with no buffer."""
         if self.place.uses_link:
             return not self.place.collective or self.place.collective.kind == "all-gather"
-        if not self.exchange.needs or not all(map(_is_move, self.vertices)):
+        if not self.exchange.needs or not all(map(is_move, self.vertices)):
             return False
         written = {variable for each in self.vertices for variable in each.outputs[0].variables}
         return all(written.isdisjoint(each.inputs[0].variables) for each in self.vertices)
@@ -159,7 +159,7 @@ class Superstep:
         return is_map and first.outputs[0] in first.inputs
 
 
-def _is_move(vertices: Vertices) -> bool:
+def is_move(vertices: Vertices) -> bool:
     is_copy = isinstance(vertices.kernel, Map) and vertices.kernel.formula.is_copy
     return is_copy and vertices.inputs[0].storage == vertices.outputs[0].storage
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ipusim.errors import Error
@@ -102,6 +103,8 @@ class ComputeSet:
 
     def again(self, names: Mapping[Variable, Variable], origin: Origin) -> ComputeSet:
         """The same vertices on other variables, which are mapped alike."""
+        if self.origin.plan:
+            origin = replace(origin, plan=(origin.product, self.origin.plan[1]))
         other = ComputeSet(self.graph, self.name, origin)
         other.vertices = [
             Vertices(

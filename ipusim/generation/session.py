@@ -24,9 +24,10 @@ from ipusim.numerics.diagnosis import diagnose
 from ipusim.numerics.findings import Numerics
 from ipusim.options import Options, all_options, check_not_for_training, chip_of, given_options
 from ipusim.profiling.fit import Remedy, why_not
-from ipusim.profiling.profile import Profile
+from ipusim.profiling.profile import Profile, Request
 from ipusim.profiling.words import printable
 from ipusim.runtime.home import Home
+from ipusim.scheduler.costs.pricing import with_changes
 from ipusim.sessions.compiler import Compiled
 from ipusim.sessions.turns import in_turn
 from ipusim.support.arguments import check_types
@@ -98,9 +99,12 @@ class GenerationSession:
         """It needs no weights."""
         whole(1, self._context).check("prompt_tokens, which must fit the context,", prompt_tokens)
         model, programs, chunks = self._model, self._programs, ceil_div(prompt_tokens, self._chunk)
-        profiles = self._labelled(programs.prefill, "prefill"), self._labelled(programs.decode, "decode")
+        both = {"prefill": programs.prefill.profile, "decode": programs.decode.profile}
+        cycles = (profile.cycles.total for profile in both.values())
+        request = Request(int(prompt_tokens), int(chunks), int(self._context - prompt_tokens), *cycles)
+        prefill, decode = (self._labelled(profile, program, request) for program, profile in both.items())
         sizes_bytes = stored_bytes(programs.source.lowered((self._batch, 1)), model.weights, self._options)
-        return GenerationEstimate(*profiles, chunks, model.parameters, *sizes_bytes)
+        return GenerationEstimate(prefill, decode, chunks, model.parameters, *sizes_bytes)
 
     @in_turn
     def remedies(self, prompt_tokens: int = 1) -> tuple[Remedy, ...]:
@@ -226,10 +230,12 @@ class GenerationSession:
         self._model.check()
         return rows
 
-    def _labelled(self, compiled: Compiled, program: str) -> Profile:
+    def _labelled(self, profile: Profile, program: str, request: Request) -> Profile:
         """Pages show these settings, and advice tells a decoder by the first."""
         settings = ("program", program), ("context", str(self._context)), ("batch_size", str(self._batch))
-        return replace(compiled.profile, settings=(*settings, *compiled.profile.settings))
+        # The programs' own target was changed, to have room for the code of both.
+        chip = with_changes(profile.chip, chip_of(self._options))
+        return replace(profile, chip=chip, settings=(*settings, *profile.settings), program=program, request=request)
 
     @in_turn
     def close(self) -> None:

@@ -14,13 +14,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from ipusim.deployment import Deployment
 from ipusim.dtypes import FLOAT32, Array, DType, Shape, element_type, is_float
 from ipusim.errors import Error
-from ipusim.ir.operators import HostInput, Loader, Op, OperatorGraph, Origin, Primitive, Result, all_ops
+from ipusim.ir.operators import HostInput, Loader, Op, OperatorGraph, Origin, Pass, Primitive, Result, all_ops
 from ipusim.ir.tensor import Axes, Tensor, integers
 from ipusim.kernels.access import read_view
 from ipusim.kernels.expr import literal
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.cuts import Cut
-from ipusim.layout.views import Fill, Variable, View, check_size
+from ipusim.layout.views import Fill, Role, Variable, View, check_size
 from ipusim.options import Options
 
 R = TypeVar("R")
@@ -57,6 +57,9 @@ class Builder:
         self.is_crowded = start.is_crowded
         self._start, self._ops = start, list(start.ops)
         self._origin: Origin | None = None
+        self._pass: Pass = "forward"
+        #: By the name of a weight or an input, the node that reads it first.
+        self.owners: dict[str, str] = {}
         self._numbers = itertools.count(start.next_number)
         for op in all_ops(start.ops):
             self._note(op)
@@ -109,10 +112,17 @@ class Builder:
         return self.keep(self.constants, replace(variable, storage=storage), load)
 
     def new_state(
-        self, shape: Axes, dtype: DTypeLike, load: Loader, name: str | None = None, *, wide: bool = False
+        self,
+        shape: Axes,
+        dtype: DTypeLike,
+        load: Loader,
+        name: str | None = None,
+        *,
+        wide: bool = False,
+        role: Role | None = None,
     ) -> Tensor:
         """Adds a variable that stays on the tiles, where each run finds what the last one left."""
-        return self.keep(self.state, self._variable(shape, dtype, name, wide=wide), load)
+        return self.keep(self.state, replace(self._variable(shape, dtype, name, wide=wide), role=role), load)
 
     def keep(self, table: MutableMapping[Variable, Loader], variable: Variable, load: Loader) -> Tensor:
         """Makes a variable one of the constants, or of the state."""
@@ -298,7 +308,21 @@ class Builder:
 
     def origin(self, name: str = "", type: str = "") -> Origin:
         """The row that work goes to now, or else a new one."""
-        return self._origin or Origin(name, type, self.next_number())
+        return self._origin or Origin(name, type, self.next_number(), pass_name=self._pass)
+
+    def scope_for(self, value: str, work: str, type: str) -> contextlib.AbstractContextManager[None]:
+        """As `scope`, for some work on the value of this name, such as a weight's update."""
+        row = self._origin or replace(self.origin(f"{value}.{work}", type), owner=self.owners.get(value, value))
+        return self.attributed(row)
+
+    @contextlib.contextmanager
+    def in_pass(self, name: Pass) -> Iterator[None]:
+        """The rows that begin inside the block belong to this pass."""
+        outer, self._pass = self._pass, name
+        try:
+            yield
+        finally:
+            self._pass = outer
 
     @contextlib.contextmanager
     def attributed(self, origin: Origin | None) -> Iterator[None]:

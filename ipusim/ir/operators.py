@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ Loader = Callable[[], Array]
 Lane = tuple[int, tuple[int | None, ...]]
 #: The reduction that combines the chips' results, if they are terms; and the axis of each input and then each output.
 PositionalLane = tuple[str, tuple[int | None, ...]]
+Pass = Literal["forward", "backward", "recompute", "optimizer"]
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,25 @@ class Origin:
     #: The nodes of an idiom that are joined in this row, and the one of them that a product came from.
     joined: tuple[str, ...] = field(default=(), compare=False)
     part: str = field(default="", compare=False)
+    pass_name: Pass = "forward"
+    #: If the row is further work for a node, or for a weight that a node reads: that node's name.
+    owner: str = field(default="", compare=False)
+    #: On the compute sets of a product: its name and its split, as `--split` takes them.
+    plan: tuple[str, str] | None = field(default=None, compare=False)
 
-    def renamed(self, name_suffix: str, type_suffix: str) -> Origin:
-        """The row of further work for the same node."""
-        return Origin(
-            self.name + name_suffix, self.type + type_suffix, self.number, part=self.part and self.part + name_suffix
-        )
+    @property
+    def node(self) -> str:
+        return self.owner or self.name
+
+    def further(self, name: str, type: str) -> Origin:
+        """The row of further work for the same node, in the same pass."""
+        return Origin(name, type, self.number, pass_name=self.pass_name, owner=self.node)
+
+    def renamed(self, name_suffix: str, type_suffix: str, pass_name: Pass | None = None) -> Origin:
+        """As `further`, for a row that is called after this one."""
+        name, part = self.name + name_suffix, self.part and self.part + name_suffix
+        kind = self.type + type_suffix
+        return Origin(name, kind, self.number, (), part, pass_name or self.pass_name, self.node, self.plan)
 
     def answers_to(self, pattern: str) -> bool:
         """A piece or a collective answers to the name of its node too, and an idiom to that of each of its nodes."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,8 @@ MAX_ELEMENTS = 1 << 40
 MAX_RANK = 24
 # Every use of a view visits each of its parts, and joining a view to itself doubles them.
 MAX_PARTS = 1 << 16
+
+Role = Literal["weights", "optimizer", "cache", "activations", "gradients"]
 
 
 def check_size(shape: Shape, max_rank: int = MAX_RANK) -> None:
@@ -52,6 +54,8 @@ class Variable:
     is_offchip: bool = False
     #: For a weight or a state that is a part of a larger one: the cuts that lead from that to it.
     shares: tuple[Share, ...] = ()
+    #: What a state is for, if it is no weight. Profiles work out the roles of all other variables.
+    role: Role | None = None
 
     def __hash__(self) -> int:
         return self.index

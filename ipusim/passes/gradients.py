@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ipusim.ir.operators import OperatorGraph
+from ipusim.ir.operators import OperatorGraph, all_ops
 from ipusim.options import Options
 
 
@@ -11,6 +11,9 @@ def add_gradients(graph: OperatorGraph, options: Options) -> OperatorGraph:
         return graph
     builder, append = graph.backward
     builder.open(options, replace(graph, backward=None))
+    given = {*graph.state, *(each.variable for each in graph.inputs.values())}
+    latest_first = reversed([*all_ops(graph.ops)])
+    builder.owners = {each.name: op.origin.node for op in latest_first for each in op.reads if each in given}
     append(builder)
     finished: OperatorGraph = builder.finished()
     return finished

@@ -140,14 +140,18 @@ class Search:
         others = (self._candidate(position).choice for position in (*order[:_LISTED], *smaller))
         return {choice: self._plan(choice) for choice in dict.fromkeys((best, *self._costs, *others))}
 
-    def _plan(self, choice: Choice) -> Plan:
-        cost, sizes = trial(self._graph, self._product, choice, *self._tensors, exact=True), list(self._product.sizes)
+    def split(self, choice: Choice) -> dict[str, int]:
+        """As `splits=` takes it."""
+        names, sizes = [axis.name for axis in self._product.axes], list(self._product.sizes)
         sizes[choice.slicing.axis] = choice.length
-        names = [axis.name for axis in self._product.axes]
         split = dict(zip(names, map(ceil_div, sizes, choice.block), strict=True))
-        tiles = math.prod(split.values())
         if choice.slicing.slices > 1:
             split[names[choice.slicing.axis] + SLICES] = choice.slicing.slices
+        return split
+
+    def _plan(self, choice: Choice) -> Plan:
+        cost, split = trial(self._graph, self._product, choice, *self._tensors, exact=True), self.split(choice)
+        tiles = math.prod(split[axis.name] for axis in self._product.axes)
         fits = cost.temporary_bytes <= self._share_bytes and _total_bytes(cost, self._room) <= self._room.free_bytes
         return Plan(split, cost.cycles, cost.temporary_bytes, tiles, fits)
 
@@ -281,7 +285,9 @@ def emit_product(graph: Graph, primitive: Multiplying, y: Tensor, *operands: Ten
             listing.plans[origin.product] = [replace(plans[each], is_chosen=each == choice) for each in ranked]
     # A later op that repeats this one asks whether the choice holds for its own room.
     graph.room.suits = search.suits(choice)
-    return run(graph, product, choice, y, operands)
+    split = ",".join(f"{axis}:{parts}" for axis, parts in search.split(choice).items())
+    with graph.attributed(replace(origin, plan=(origin.product, split))):
+        return run(graph, product, choice, y, operands)
 
 
 def check_products(graph: Graph) -> None:

@@ -1,6 +1,7 @@
 """What each chip of a profile does and holds, and what passes between them."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ipusim.profiling.profile import Chip, Profile
@@ -13,6 +14,10 @@ class ChipLoad(NamedTuple):
     busy_cycles: int
     max_tile_bytes: int
     resident_bytes: int
+    #: An operator of its first and of its last node in the forward pass, which are what pins place; or none.
+    ends: tuple[int, ...]
+    #: Of its resident bytes. None if the profile is too old to say.
+    weight_bytes: int | None
 
 
 class LinkLoad(NamedTuple):
@@ -40,7 +45,20 @@ def chip_loads(profile: Profile) -> list[ChipLoad]:
                 rows[chip].update(dict.fromkeys(row for row, _ in step.shares))
     peaks = memory.peak_bytes.reshape(count, -1).max(axis=1).tolist()
     resident = memory.resident_bytes.reshape(count, -1).sum(axis=1).tolist()
-    return list(map(ChipLoad, map(tuple, rows), profile.busy_cycles(), peaks, resident))
+    ends = (_ends(profile, own) for own in rows)
+    held = (each.resident_bytes for each in memory.roles if each.role == "weights")
+    weights = next(held, 0 * memory.resident_bytes).reshape(count, -1).sum(axis=1).tolist()
+    known = weights if memory.roles else [None] * count
+    return list(map(ChipLoad, map(tuple, rows), profile.busy_cycles(), peaks, resident, ends, known))
+
+
+def _ends(profile: Profile, rows: Iterable[int]) -> tuple[int, ...]:
+    nodes: dict[str, int] = {}
+    for row in rows:
+        if (operator := profile.operators[row]).pass_name in ("forward", ""):
+            nodes.setdefault(operator.node, row)
+    firsts = list(nodes.values())
+    return (*firsts[:1], *firsts[-1:])
 
 
 def link_loads(profile: Profile) -> list[LinkLoad]:
@@ -92,6 +110,18 @@ def describe_machine(chip: Chip) -> str:
     groups = f", in tensor-parallel groups of {chip.tensor_parallel}" * (chip.tensor_parallel > 1)
     replicas = f", as {chip.replicas} replicas" if chip.replicas > 1 else ""
     return f"{chip.ipus} × {chip.name}, each with {tiles}{groups}{replicas}"
+
+
+def describe_changes(chip: Chip) -> str:
+    """Empty for a built-in target, also with another number of tiles, which `describe_machine` says."""
+
+    def text(value: float | str) -> str:
+        return value if isinstance(value, str) else f"{value:,.12g}"
+
+    changes = [
+        f"{each.key} = {text(each.value)} (not {text(each.base_value)})" for each in chip.changes if each.key != "tiles"
+    ]
+    return f"{chip.base} with {'; '.join(changes)}" if changes else ""
 
 
 def name_tile(chip: Chip, tile: int) -> str:

@@ -3,8 +3,9 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
-from ipusim.profiling.chips import describe_machine
+from ipusim.profiling.chips import describe_changes, describe_machine
 from ipusim.profiling.profile import Operator, Profile
+from ipusim.profiling.words import PASS_WORDS
 
 
 class Change(NamedTuple):
@@ -28,13 +29,14 @@ class Total(NamedTuple):
 
 def describe_run(profile: Profile) -> str:
     settings = ", ".join(f"{name}={value}" for name, value in profile.settings)
-    return "; ".join(filter(None, (profile.model, describe_machine(profile.chip), settings)))
+    parts = profile.model, describe_machine(profile.chip), describe_changes(profile.chip), settings
+    return "; ".join(filter(None, parts))
 
 
 def total_changes(before: Profile, after: Profile) -> list[Total]:
     """The main figures, where both profiles have them."""
     old, new = _totals(before), _totals(after)
-    return [Total(*key, old[key], new[key]) for key in new if old[key] is not None and new[key] is not None]
+    return [Total(*key, old[key], new[key]) for key in new if old.get(key) is not None and new[key] is not None]
 
 
 def operator_changes(before: Profile, after: Profile) -> list[Change]:
@@ -52,9 +54,11 @@ def comparison(before: Profile, after: Profile) -> dict[str, Any]:
 
 def _totals(profile: Profile) -> dict[tuple[str, str], Any]:
     figures = profile.summary()
+    passes = figures["cycles_by_pass"] if len(figures["cycles_by_pass"]) > 1 else {}
     return {
         ("Cycles", "count"): figures["cycles"]["total"],
         **{(f"{phase.capitalize()} cycles", "count"): count for phase, count in profile.cycles._asdict().items()},
+        **{(f"{PASS_WORDS[name].capitalize()} cycles", "count"): count for name, count in passes.items()},
         ("Time", "seconds"): figures["seconds"],
         ("Samples a second", "count"): figures["samples_per_second"],
         ("Exchanged", "bytes"): figures["exchange_bytes"],

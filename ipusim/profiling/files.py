@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import types
 import typing
@@ -13,7 +14,7 @@ import numpy as np
 
 from ipusim.dtypes import Ints
 from ipusim.errors import Error
-from ipusim.profiling.profile import Profile, Step, check_profile
+from ipusim.profiling.profile import PASSES, ROLES, Profile, RoleMemory, Step, check_profile
 from ipusim.support.files import open_input, write_whole
 
 FORMAT, VERSION = "ipusim profile", 3
@@ -66,7 +67,7 @@ def _decoded(kind: Any, value: Any, tiles: int) -> Any:
         return kind(
             **{name: _decoded(hint, value[name], tiles) for name, hint in _hints(kind).items() if name in value}
         )
-    if isinstance(kind, types.UnionType) and value is not None and typing.get_origin(arguments[0]) is tuple:
+    if isinstance(kind, types.UnionType) and value is not None and arguments[1:] == (type(None),):
         return _decoded(arguments[0], value, tiles)
     if typing.get_origin(kind) is tuple:
         kinds = arguments[:1] * len(value) if arguments[-1] is ... else arguments
@@ -105,6 +106,10 @@ def _check(profile: Profile) -> None:
             and all(row in rows and 0 < weight < np.inf for row, weight in step.shares)
         )
 
+    def has_figures(each: RoleMemory) -> bool:
+        has_lengths = (len(each.chip_bytes), len(each.step_bytes)) == (len(chips), len(steps))
+        return each.role in ROLES and has_lengths and has_arrays(each, len(chips))
+
     if not (
         0 < chip.clock_hz < np.inf
         and all(0 <= rate < np.inf for rate in (*rates, *sizes))
@@ -112,6 +117,10 @@ def _check(profile: Profile) -> None:
         and len(memory.offchip_bytes) in (0, len(chips))
         and all(0 < wire.bytes_per_second < np.inf and wire.size_bytes >= 0 for wire in profile.wires)
         and has_arrays(memory, len(chips))
+        and all(map(has_figures, memory.roles))
+        and all(operator.pass_name in ("", *PASSES) for operator in profile.operators)
+        and all(isinstance(x, str) or math.isfinite(x) for each in chip.changes for x in (each.base_value, each.value))
+        and (profile.request is None or min(dataclasses.astuple(profile.request)) >= 0)
         and 0 <= memory.fullest_tile < len(memory.peak_bytes)
         and (memory.fullest_step is None or memory.fullest_step in steps)
         and all(map(is_sound, profile.steps))

@@ -12,6 +12,19 @@ from typing import Any, NamedTuple
 from ipusim.dtypes import Ints
 from ipusim.errors import Error
 
+#: The passes of a program and the roles of memory, in the order in which they are listed.
+PASSES = ("forward", "recompute", "backward", "optimizer")
+ROLES = ("weights", "optimizer", "cache", "activations", "gradients", "buffers", "code")
+
+
+@dataclass(frozen=True)
+class TargetChange:
+    """A value of the target, by its dotted key, that is not the built-in target's."""
+
+    key: str
+    base_value: int | float | str
+    value: int | float | str
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -36,6 +49,9 @@ class Chip:
     #: The size and the rate of its off-chip memory.
     offchip_bytes: int = 0
     offchip_bytes_per_second: float = 0.0
+    #: A built-in target, and how this one differs from that.
+    base: str = ""
+    changes: tuple[TargetChange, ...] = ()
 
     @property
     def replica_ipus(self) -> int:
@@ -57,6 +73,14 @@ class Operator:
     type: str
     #: For an idiom, the nodes that are joined in it. It has the name of the last.
     joined: tuple[str, ...] = ()
+    #: One of `PASSES`, or empty if the profile is too old to say.
+    pass_name: str = ""
+    #: If it is further work for a node, as a gradient or the update of a weight is: that node's name.
+    owner: str = ""
+
+    @property
+    def node(self) -> str:
+        return self.owner or self.name
 
 
 class Phases(NamedTuple):
@@ -102,6 +126,8 @@ class Step:
     offchip_bytes: int = 0
     #: Whether the I/O tiles run it, while the others go on.
     is_background: bool = False
+    #: For a step of a matmul or a convolution: that product's name and its split, as `--split` takes them.
+    plan: tuple[str, str] | None = None
 
     @property
     def operator(self) -> int:
@@ -122,6 +148,14 @@ class Step:
     def cycles(self) -> Phases:
         """Over the trips on the critical path: on one chip, all."""
         return Phases(*(cycles * (self.trips - self.hidden_trips) for cycles in self.trip_cycles))
+
+    def shared(self, amount: int) -> list[int]:
+        """Divides an amount among `shares`."""
+        if len(self.shares) == 1:
+            return [amount]
+        whole = sum(weight for _, weight in self.shares)
+        parts = [int(amount * weight / whole) for _, weight in self.shares[:-1]]
+        return [*parts, amount - sum(parts)]
 
 
 @dataclass(frozen=True)
@@ -194,6 +228,7 @@ class Lifetime:
     #: Its share of the profile's fullest tile.
     fullest_tile_bytes: int
     copies: int = 1
+    role: str = ""
 
 
 @dataclass(frozen=True)
@@ -203,6 +238,21 @@ class LiveTensor:
     name: str
     kind: str
     size_bytes: int
+    role: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class RoleMemory:
+    """What one of `ROLES` takes."""
+
+    role: str
+    #: On each tile, what never leaves it.
+    resident_bytes: Ints
+    #: On each chip's tiles together, at the moment when that chip holds most.
+    chip_bytes: tuple[int, ...]
+    #: On the fullest tile in each step; 0 in those of other chips.
+    step_bytes: tuple[int, ...]
+    offchip_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,6 +273,7 @@ class Memory:
     lifetimes: tuple[Lifetime, ...] = ()
     #: What each chip keeps in off-chip memory.
     offchip_bytes: tuple[int, ...] = ()
+    roles: tuple[RoleMemory, ...] = ()
 
     @property
     def max_tile_bytes(self) -> int:
@@ -260,6 +311,19 @@ class Suggestion:
         return {"options": self.options} | {name: value for name, value in vars(self).items() if name != "keywords"}
 
 
+@dataclass(frozen=True)
+class Request:
+    """How a decoder's two programs make up a request: a prompt in `chunks`, and then a step for each further token."""
+
+    prompt_tokens: int
+    chunks: int
+    #: Those that fill the context.
+    decode_steps: int
+    #: Of one run of each program.
+    prefill_cycles: int
+    decode_cycles: int
+
+
 @dataclass(frozen=True, eq=False)
 class Profile:
     chip: Chip
@@ -283,6 +347,9 @@ class Profile:
     host_wait_cycles: int | None = None
     #: The best first. None if nobody asked for a search.
     suggestions: tuple[Suggestion, ...] | None = None
+    #: "inference", "gradients", "training", "prefill", "decode" or "tile graph"; empty if it is too old to say.
+    program: str = ""
+    request: Request | None = None
 
     def __repr__(self) -> str:
         verdict = "fits" if self.memory.fits else "does not fit"
@@ -346,65 +413,21 @@ class Profile:
         steps = tuple(step if count == step.trips else replace(step, trips=count) for step, count in counted)
         return replace(self, steps=steps, exact=exact)
 
-    def operator_cycles(self) -> list[Phases]:
-        """The cycles of each of `operators`."""
+    def operator_cycles(self, *, with_hidden: bool = False) -> list[Phases]:
+        """The cycles of each of `operators`: on the critical path, or with those that other work hides."""
         rows = [[0, 0, 0] for _ in self.operators]
         for step in self.steps:
-            whole = sum(weight for _, weight in step.shares)
-            for phase, cycles in enumerate(step.cycles):
-                parts = [int(cycles * weight / whole) for _, weight in step.shares[:-1]]
-                for (row, _), part in zip(step.shares, [*parts, cycles - sum(parts)], strict=True):
+            trips = step.trips if with_hidden else step.trips - step.hidden_trips
+            for phase, cycles in enumerate(step.trip_cycles):
+                for (row, _), part in zip(step.shares, step.shared(cycles * trips), strict=True):
                     rows[row][phase] += part
         return [Phases(*row) for row in rows]
 
     def summary(self) -> dict[str, Any]:
         """The figures that `--json` prints."""
-        chip, cycles, memory = self.chip, self.cycles, self.memory
-        on_chip_bytes = sum(int(s.received_bytes.sum()) * s.trips for s in self.steps if not s.link_bytes)
-        link_bytes = sum(step.link_bytes * step.trips for step in self.steps)
-        seconds, busy = cycles.total / chip.clock_hz, self.busy_cycles()
-        with_host = self.cycles_with_host / chip.clock_hz
-        return {
-            "target": {"name": chip.name, "tiles": chip.tiles, "ipus": chip.ipus, "clock_hz": chip.clock_hz},
-            "cycles": {"total": cycles.total, **cycles._asdict(), "host": self.host_cycles},
-            "exact": self.exact,
-            "seconds": seconds,
-            "latency_seconds": self.latency_cycles / chip.clock_hz,
-            "samples_per_second": self.samples / seconds if self.samples and seconds else None,
-            "samples_per_second_with_host": self.samples / with_host if self.samples and with_host else None,
-            "flops": chip.copies * sum(step.flops * step.trips for step in self.steps),
-            "exchange_bytes": chip.copies * on_chip_bytes + link_bytes,
-            "link_bytes": link_bytes,
-            "offchip_bytes": chip.copies * sum(step.offchip_bytes * step.trips for step in self.steps),
-            "supersteps": sum(step.trips for step in self.steps),
-            "memory": {
-                "fits": memory.fits,
-                "tile_capacity": memory.capacity_bytes,
-                "max_tile_bytes": memory.max_tile_bytes,
-                "total_bytes": chip.copies * int(memory.peak_bytes.sum()),
-                "offchip_bytes": chip.copies * sum(memory.offchip_bytes),
-            },
-            "replicas": chip.replicas,
-            "tensor_parallel": chip.tensor_parallel,
-            "micro_batches": self.micro_batches,
-            "bubble_share": 1 - sum(busy) / (len(busy) * cycles.total) if cycles.total else 0.0,
-            "chips": [
-                {"busy_cycles": own, "max_tile_bytes": int(peaks.max()), "resident_bytes": int(resident.sum())}
-                for own, peaks, resident in zip(
-                    busy,
-                    memory.peak_bytes.reshape(len(busy), -1),
-                    memory.resident_bytes.reshape(len(busy), -1),
-                    strict=True,
-                )
-                for _ in range(chip.tensor_parallel)
-            ],
-            "ops": [
-                {"name": operator.name, "type": operator.type, "cycles": phases.total}
-                | ({"joined": list(operator.joined)} if operator.joined else {})
-                for operator, phases in zip(self.operators, self.operator_cycles(), strict=True)
-            ],
-            "notes": list(self.notes),
-        } | ({} if self.suggestions is None else {"suggestions": [each.summary() for each in self.suggestions]})
+        from ipusim.profiling.summary import summary
+
+        return summary(self)
 
 
 def check_profile(profile: object) -> None:

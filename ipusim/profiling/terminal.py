@@ -1,15 +1,16 @@
 """A profile as text for a terminal of 80 columns or more."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ipusim.profiling.breakdown import Cost, Total, hides_work, memory_by_role, operator_costs, pass_totals, totals_by
 from ipusim.profiling.chips import (
     chip_loads,
     describe_busiest_wire,
+    describe_changes,
     describe_machine,
     describe_offchip,
     limiting_side,
@@ -19,11 +20,13 @@ from ipusim.profiling.chips import (
 from ipusim.profiling.comparison import describe_run, operator_changes, total_changes
 from ipusim.profiling.findings import findings
 from ipusim.profiling.fit import peak_moment
+from ipusim.profiling.modules import costliest_modules
 from ipusim.profiling.profile import Operator, Phases, Profile
-from ipusim.profiling.words import counted, label, metric, printable, share, size
+from ipusim.profiling.words import PASS_WORDS, PROGRAM_WORDS, ROLE_WORDS, counted, label, metric, printable, share, size
 
 _OPERATORS_SHOWN = 8
 _TYPES_SHOWN = 8
+_MODULES_SHOWN = 8
 _TENSORS_SHOWN = 5
 _LINKS_SHOWN = 8
 _FINDINGS_SHOWN = 3
@@ -52,7 +55,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, text_column
 def summary(profile: Profile, outputs: RenderableType | None = None) -> RenderableType:
     """The target, `outputs` if there are any to show, where the cycles go, the memory, and what to change."""
     sections = [
-        _headed("Target", describe_machine(profile.chip)),
+        _setting(profile),
         outputs,
         *_cycles(profile),
         *_chips(profile),
@@ -62,6 +65,15 @@ def summary(profile: Profile, outputs: RenderableType | None = None) -> Renderab
         Group(*(Text(printable(note), "dim") for note in (*profile.notes, _CAVEAT))),
     ]
     return _spaced(sections)
+
+
+def _setting(profile: Profile) -> RenderableType:
+    facts = {
+        "Target": describe_machine(profile.chip),
+        "Changed": describe_changes(profile.chip),
+        "Program": PROGRAM_WORDS.get(profile.program, ""),
+    }
+    return Group(*(_headed(heading, text) for heading, text in facts.items() if text))
 
 
 def _spaced(sections: Iterable[RenderableType | None]) -> RenderableType:
@@ -105,53 +117,70 @@ def _chips(profile: Profile) -> Iterator[RenderableType]:
     total, rows = profile.cycles.total, []
     if profile.chip.shown_ipus > 1:
         for chip, load in enumerate(chip_loads(profile)):
-            first = profile.operators[load.operators[0]].name if load.operators else "-"
-            held = size(load.resident_bytes), size(load.max_tile_bytes)
+            first = profile.operators[load.ends[0]].node if load.ends else "-"
+            held = (
+                size(load.resident_bytes if load.weight_bytes is None else load.weight_bytes),
+                size(load.max_tile_bytes),
+            )
             rows.append((str(chip), first, f"{len(load.operators):,}", share(load.busy_cycles, total), *held))
-        yield table(["Chip", "Starts at", "Operators", "Busy", "Weights", "Fullest tile"], rows, text_columns=2)
+        weights = "Weights" if profile.memory.roles else "Resident"
+        yield table(["Chip", "Starts at", "Operators", "Busy", weights, "Fullest tile"], rows, text_columns=2)
     if links := sorted(link_loads(profile), key=lambda link: -link.cycles):
         groups = [(link.name, link.size_bytes, link.cycles) for link in links[:_LINKS_SHOWN]]
         if rest := links[_LINKS_SHOWN:]:
             sums = sum(link.size_bytes for link in rest), sum(link.cycles for link in rest)
             groups.append((counted(len(rest), "other"), *sums))
-        yield table(
-            ["Link", "Carries", "Cycles"], [(name, size(moved), f"{cycles:,}") for name, moved, cycles in groups]
-        )
+        copies = profile.chip.copies
+        carries = "Carries" if copies == 1 else f"All {copies} such carry"
+        yield table(["Link", carries, "Cycles"], [(name, size(moved), f"{cycles:,}") for name, moved, cycles in groups])
     if wire := describe_busiest_wire(profile):
         yield _headed("Busiest wire", wire)
 
 
 def _operators(profile: Profile) -> Iterator[RenderableType]:
-    total = profile.cycles.total
+    total, costs, shows_own = profile.cycles.total, operator_costs(profile), hides_work(profile)
     if not total:
         return
-    ranked = sorted(zip(profile.operators, profile.operator_cycles(), strict=True), key=lambda pair: -pair[1].total)
     columns = ["Cycles", "Share", "Compute", "Exchange", "Sync"]
 
-    def figures(costs: Sequence[Phases]) -> list[str]:
-        own = Phases(*map(sum, zip(*costs, strict=True)))
-        return [f"{own.total:,}", share(own.total, total), *(share(phase, own.total) for phase in own)]
+    def figures(of: Total) -> list[str]:
+        cycles = of.phases.total
+        return [f"{cycles:,}", share(cycles, total), *(share(phase, cycles) for phase in of.phases)]
 
-    rows = [[label(operator), *figures([cost])] for operator, cost in ranked[:_OPERATORS_SHOWN]]
-    if rest := [cost for _, cost in ranked[_OPERATORS_SHOWN:]]:
-        rows.append([counted(len(rest), "other"), *figures(rest)])
-    legend = Text("Share is of all cycles. Compute, Exchange and Sync split the row's own.", "dim")
-    if profile.chip.shown_ipus > 1:
-        legend.append("\nCycles that another chip's work hides are not counted.")
-    yield Group(table(["Costliest operators", *columns], rows), legend)
+    if len(passes := pass_totals(costs)) > 1:
+        yield table(["Pass", *columns], [[PASS_WORDS[name], *figures(own)] for name, own in passes.items()])
 
-    by_type = defaultdict(list)
-    for operator, cost in ranked:
-        by_type[operator.type].append(cost)
-    if len(by_type) == len(ranked) <= _OPERATORS_SHOWN:
-        return  # It would repeat the table above.
-    types = sorted(by_type, key=lambda name: -sum(cost.total for cost in by_type[name]))
-    groups = [(name, by_type[name]) for name in types[:_TYPES_SHOWN]]
-    if others := types[_TYPES_SHOWN:]:
-        groups.append((counted(len(others), "other"), [cost for name in others for cost in by_type[name]]))
-    yield table(
-        ["Operator type", "Count", *columns], [[name, f"{len(costs):,}", *figures(costs)] for name, costs in groups]
-    )
+    # Off the critical path, a row's own cycles say more than its phases do.
+    if shows_own:
+        columns[2:] = ["Own cycles"]
+
+    def row(of: Total) -> list[str]:
+        return [*figures(of)[:2], f"{of.own_cycles:,}"] if shows_own else figures(of)
+
+    if len(modules := costliest_modules(costs, _MODULES_SHOWN)) > 1:
+        yield table(["Costliest modules", *columns], [["  " * depth + name, *row(own)] for depth, name, own in modules])
+
+    ranked = sorted(costs, key=lambda cost: -cost.phases.total)
+    rows = [[label(cost.operator), *row(Total.of([cost]))] for cost in ranked[:_OPERATORS_SHOWN]]
+    if rest := ranked[_OPERATORS_SHOWN:]:
+        rows.append([counted(len(rest), "other"), *row(Total.of(rest))])
+    legend = "Share is of all cycles. Compute, Exchange and Sync split the row's own."
+    if shows_own:
+        legend = "Cycles and Share are of the critical path. Own cycles also count those that\nother work hides."
+    yield Group(table(["Costliest operators", *columns], rows), Text(legend, "dim"))
+
+    types = _types(ranked)
+    if not len(types) == len(ranked) <= _OPERATORS_SHOWN:  # It would repeat the table above.
+        yield table(["Operator type", "Count", *columns], [[name, f"{of.operators:,}", *row(of)] for name, of in types])
+
+
+def _types(costs: Sequence[Cost]) -> list[tuple[str, Total]]:
+    """The costliest, and then the others together."""
+    types = sorted(totals_by(costs, lambda operator: [operator.type]).items(), key=lambda pair: -pair[1].phases.total)
+    if others := dict(types[_TYPES_SHOWN:]):
+        rest = Total.of([cost for cost in costs if cost.operator.type in others])
+        types[_TYPES_SHOWN:] = [(counted(len(others), "other"), rest)]
+    return types
 
 
 def _memory(profile: Profile) -> Iterator[RenderableType]:
@@ -169,19 +198,33 @@ def _memory(profile: Profile) -> Iterator[RenderableType]:
         ("Fullest tile", f"{tile} needs {size(fullest)}, {_of(fullest, capacity)}{excess}"),
         ("When", peak_moment(profile)),
         ("Average tile", f"needs {size(mean)}, {_of(mean, capacity)}"),
-        ("Weights", f"{size(resident)} in all; the tiles have {size(capacity * tiles)} together"),
+        ("Resident", f"{size(resident)} in all; the tiles have {size(capacity * tiles)} together"),
         ("Off the chip", describe_offchip(profile)),
     ):
         if fact:
             facts.add_row(heading, Text(_shortened(printable(fact))))
     yield Group(_headed("Memory", verdict, "green" if memory.fits else "bold red"), facts)
+    if memory.roles:
+        yield _roles(profile)
 
     held = memory.fullest_tensors
-    rows = [(item.name, _KINDS.get(item.kind, item.kind), size(item.size_bytes)) for item in held[:_TENSORS_SHOWN]]
+    rows = [
+        (item.name, ROLE_WORDS.get(item.role) or _KINDS.get(item.kind, item.kind), size(item.size_bytes))
+        for item in held[:_TENSORS_SHOWN]
+    ]
     if rest := held[_TENSORS_SHOWN:]:
         rows.append((counted(len(rest), "other"), "", size(sum(item.size_bytes for item in rest))))
     if rows:
         yield table([f"Largest on {tile} at its peak", "Kind", "Size"], rows, text_columns=2)
+
+
+def _roles(profile: Profile) -> RenderableType:
+    headings = ["Memory by role", "Fullest tile", "All tiles", *["Off the chip"] * any(profile.memory.offchip_bytes)]
+    rows = (
+        [ROLE_WORDS[role], *(size(each) if each else "-" for each in sizes)][: len(headings)]
+        for role, sizes in memory_by_role(profile).items()
+    )
+    return table(headings, rows)
 
 
 def _findings(profile: Profile) -> Iterator[RenderableType]:

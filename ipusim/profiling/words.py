@@ -2,6 +2,25 @@
 
 from ipusim.profiling.profile import Operator
 
+PROGRAM_WORDS = {
+    "inference": "inference",
+    "gradients": "a forward pass and its gradients",
+    "training": "a training step",
+    "prefill": "one chunk of a decoder's prefill",
+    "decode": "one step of decoding",
+    "tile graph": "a tile graph",
+}
+PASS_WORDS = {"forward": "forward", "recompute": "recomputation", "backward": "backward", "optimizer": "optimiser"}
+ROLE_WORDS = {
+    "weights": "weights",
+    "optimizer": "optimiser state",
+    "cache": "cache",
+    "activations": "activations",
+    "gradients": "gradients",
+    "buffers": "buffers",
+    "code": "code",
+}
+
 
 def printable(text: str) -> str:
     """Writes control characters as escapes, so that a terminal shows them instead of obeying them."""

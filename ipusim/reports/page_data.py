@@ -1,46 +1,59 @@
 """What the page's scripts are given, as plain data for JSON."""
 
-from collections.abc import Iterator
+import shlex
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from ipusim.profiling.breakdown import hides_work, operator_costs
 from ipusim.profiling.chips import (
     chip_loads,
     describe_busiest_wire,
+    describe_changes,
     describe_machine,
     describe_offchip,
     limiting_side,
     link_loads,
-    name_tile,
 )
 from ipusim.profiling.comparison import describe_run, operator_changes, total_changes
 from ipusim.profiling.findings import Balance, findings
-from ipusim.profiling.fit import peak_moment
+from ipusim.profiling.modules import merged, path_of
 from ipusim.profiling.profile import Profile, Step
-from ipusim.reports.tables import shared
+from ipusim.profiling.words import PASS_WORDS, PROGRAM_WORDS, ROLE_WORDS
+from ipusim.reports.memory_data import memory_data
 from ipusim.reports.tile_arrays import pool_arrays
 
 
 def page_data(profile: Profile, baseline: Profile | None) -> dict[str, Any]:
     arrays = [array for step in profile.steps for array in (step.exchange_cycles, step.compute_cycles)]
     pool = pool_arrays(arrays, profile.chip.tiles)
+    splits = defaultdict[str, set[str]](set)
+    for product, split in filter(None, (step.plan for step in profile.steps)):
+        splits[product].add(split)
     return {
         "model": profile.model,
         "machine": describe_machine(profile.chip),
+        "changes": describe_changes(profile.chip),
+        "program": PROGRAM_WORDS.get(profile.program, ""),
+        "words": {"passes": PASS_WORDS, "roles": ROLE_WORDS},
+        "request": profile.request and asdict(profile.request),
+        "hides_work": hides_work(profile),
         "settings": profile.settings,
         "samples": profile.samples,
         "chip": asdict(profile.chip),
-        "summary": profile.summary(),
+        # The page adds up its own tables, from `operators`.
+        "summary": {key: value for key, value in profile.summary().items() if key not in ("ops", "modules", "types")},
         "findings": [asdict(finding) for finding in findings(profile)],
         "operators": _operators(profile),
         "steps": [
-            {**_step(step), "exchange_array": exchange, "compute_array": compute}
+            {**_step(step, splits), "exchange_array": exchange, "compute_array": compute}
             for step, exchange, compute in zip(profile.steps, pool.positions[::2], pool.positions[1::2], strict=True)
         ],
         "arrays": pool.arrays,
         "tiles_per_bin": pool.tiles_per_bin,
         "events": _events(profile),
-        "memory": _memory(profile),
+        "memory": memory_data(profile),
         "chips": [load._asdict() for load in chip_loads(profile)],
         "links": [{**load._asdict(), "name": load.name} for load in link_loads(profile)],
         "busiest_wire": describe_busiest_wire(profile),
@@ -50,12 +63,14 @@ def page_data(profile: Profile, baseline: Profile | None) -> dict[str, Any]:
     }
 
 
-def _step(step: Step) -> dict[str, Any]:
+def _step(step: Step, splits: Mapping[str, set[str]]) -> dict[str, Any]:
     busy_tiles, mean_cycles = Balance.of(step)
     return {
         "name": step.name,
         "operators": [row for row, _ in step.shares],
         "split": step.split,
+        "plan": step.plan and _plan(*step.plan, splits),
+        "slowest": {"compute": int(step.compute_cycles.argmax()), "exchange": int(step.exchange_cycles.argmax())},
         "chips": step.chips,
         "trips": step.trips,
         **step.trip_cycles._asdict(),
@@ -66,6 +81,12 @@ def _step(step: Step) -> dict[str, Any]:
         "offchip_bytes": step.offchip_bytes,
         "is_background": step.is_background,
     }
+
+
+def _plan(product: str, split: str, splits: Mapping[str, set[str]]) -> dict[str, Any]:
+    """The words for a shell, and whether other products of the node are split otherwise."""
+    flag = f"--split {shlex.quote(f'{product}={split}')}"
+    return {"flag": flag, "node": shlex.quote(product), "is_shared": len(splits[product]) > 1}
 
 
 def _events(profile: Profile) -> dict[str, list[int]]:
@@ -84,8 +105,10 @@ def _operators(profile: Profile) -> list[dict[str, Any]]:
     """`cycles` are those on the critical path. The other figures are for all that one replica does."""
     rows: list[dict[str, Any]] = [
         {"name": operator.name, "type": operator.type, "cycles": phases.total, **phases._asdict()}
+        | {"own_cycles": own_cycles, "pass": operator.pass_name, "node": operator.node}
+        | {"path": (path := path_of(operator.node)), "merged_path": merged(path)}
         | {"joined": operator.joined, "flops": 0, "received_bytes": 0, "work_cycles": 0, "longest_step": None}
-        for operator, phases in zip(profile.operators, profile.operator_cycles(), strict=True)
+        for operator, phases, own_cycles in operator_costs(profile)
     ]
     longest = [0] * len(rows)
     for number, step in enumerate(profile.steps):
@@ -95,46 +118,12 @@ def _operators(profile: Profile) -> list[dict[str, Any]]:
         work_cycles = 0 if step.link_bytes or step.is_transfer else cycles
         work = {"flops": step.flops, "received_bytes": received_bytes, "work_cycles": work_cycles}
         for key, amount in work.items():
-            for (row, _), part in zip(step.shares, shared(step, amount * step.trips), strict=True):
+            for (row, _), part in zip(step.shares, step.shared(amount * step.trips), strict=True):
                 rows[row][key] += part
         for row, _ in step.shares:
             if cycles * step.trips > longest[row]:
                 longest[row], rows[row]["longest_step"] = cycles * step.trips, number
     return rows
-
-
-def _memory(profile: Profile) -> dict[str, Any]:
-    memory = profile.memory
-    return {
-        "peak_bytes": memory.peak_bytes.tolist(),
-        "resident_bytes": memory.resident_bytes.tolist(),
-        "code_bytes": memory.code_bytes.tolist(),
-        "fullest_tile": memory.fullest_tile,
-        "fullest_name": name_tile(profile.chip, memory.fullest_tile),
-        "fullest_step": memory.fullest_step,
-        "peak_moment": peak_moment(profile),
-        "fullest_tensors": [asdict(item) for item in memory.fullest_tensors],
-        "lifetimes": [
-            (life.name, life.kind, life.first_step, life.last_step, life.fullest_tile_bytes * life.copies)
-            for life in memory.lifetimes
-            if life.fullest_tile_bytes
-        ],
-        "liveness": list(_liveness(profile)),
-    }
-
-
-def _liveness(profile: Profile) -> Iterator[dict[str, int]]:
-    """The fullest tile at each step of its chip."""
-    chip, tile = divmod(profile.memory.fullest_tile, profile.chip.tiles)
-    code_bytes = int(profile.memory.code_bytes[profile.memory.fullest_tile])
-    for number, step in enumerate(profile.steps):
-        if chip in step.chips:
-            position = step.chips.index(chip) * profile.chip.tiles + tile
-            yield {
-                "step": number,
-                "held_bytes": int(step.live_bytes[position]) + code_bytes,
-                "received_bytes": int(step.received_bytes[position]) * (len(step.chips) == 1),
-            }
 
 
 def _comparison(before: Profile, after: Profile) -> dict[str, Any]:

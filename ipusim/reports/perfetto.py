@@ -10,7 +10,6 @@ from typing import Any
 
 from ipusim.profiling.profile import Event, Profile, check_profile
 from ipusim.profiling.words import printable
-from ipusim.reports.tables import shared
 from ipusim.support.files import write_whole
 
 FORMAT = 1
@@ -119,7 +118,7 @@ def _operators(profile: Profile, events: Sequence[Event]) -> Iterator[_Slice]:
     """The operators of a fused step divide its time."""
     for event in events:
         step, clock = profile.steps[event.step], event.start_cycle
-        phases = (shared(step, cycles * event.trips) for cycles in step.trip_cycles)
+        phases = (step.shared(cycles * event.trips) for cycles in step.trip_cycles)
         for (row, _), cycles in zip(step.shares, map(sum, zip(*phases, strict=True)), strict=True):
             operator = profile.operators[row]
             args = {"operator": row, "type": _text(operator.type), **_part(event)}

@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Iterable, Sequence
 
+from ipusim.profiling.breakdown import operator_costs
 from ipusim.profiling.profile import Profile, Step, check_profile
 from ipusim.support.files import write_whole
 
@@ -23,6 +24,9 @@ _OPERATOR_COLUMNS = (
     "chips",
     "split",
     "joined",
+    "pass",
+    "node",
+    "own_cycles",
 )
 # What a spreadsheet takes for the start of a formula. East Asian editions accept the full-width forms too.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
@@ -34,12 +38,12 @@ def save_operators(profile: Profile, path: str | os.PathLike[str]) -> None:
     chip, total = profile.chip, profile.cycles.total
     parts: list[list[tuple[Step, int, int]]] = [[] for _ in profile.operators]
     for step in profile.steps:
-        flops = shared(step, chip.copies * step.flops * step.trips)
-        moved = shared(step, (step.link_bytes or chip.copies * int(step.received_bytes.sum())) * step.trips)
+        flops = step.shared(chip.copies * step.flops * step.trips)
+        moved = step.shared((step.link_bytes or chip.copies * int(step.received_bytes.sum())) * step.trips)
         for (row, _), own_flops, own_bytes in zip(step.shares, flops, moved, strict=True):
             parts[row].append((step, own_flops, own_bytes))
     rows = []
-    for operator, cycles, own in zip(profile.operators, profile.operator_cycles(), parts, strict=True):
+    for (operator, cycles, own_cycles), own in zip(operator_costs(profile), parts, strict=True):
         steps = list(dict.fromkeys(step for step, _, _ in own))
         busiest = max(steps, key=lambda step: step.trips * step.trip_cycles.compute, default=None)
         rows.append(
@@ -56,16 +60,12 @@ def save_operators(profile: Profile, path: str | os.PathLike[str]) -> None:
                 " ".join(map(str, sorted({number for step in steps for number in step.chips}))),
                 busiest.split if busiest else "",
                 " + ".join(operator.joined),
+                operator.pass_name,
+                operator.node,
+                own_cycles,
             )
         )
     save_table(_OPERATOR_COLUMNS, rows, path)
-
-
-def shared(step: Step, amount: int) -> list[int]:
-    """Divides an amount among a step's `shares`, as `Profile.operator_cycles` divides each phase."""
-    whole = sum(weight for _, weight in step.shares)
-    parts = [int(amount * weight / whole) for _, weight in step.shares[:-1]]
-    return [*parts, amount - sum(parts)]
 
 
 def save_table(headings: Sequence[str], rows: Iterable[Sequence[object]], path: str | os.PathLike[str]) -> None:

@@ -227,6 +227,7 @@ class Compiler:
             profile,
             notes=(*profile.notes, *operators.notes),
             model=source.name,
+            program=profile.program if graph.emitted else "tile graph",
             settings=tuple((name, getattr(value, "__name__", str(value))) for name, value in settings.items()),
             samples=operators.samples,
             exact=profile.exact and not operators.sizes,

@@ -110,7 +110,7 @@ def _add_gradients(graph: Builder, tensors: Mapping[str, Tensor], names: Sequenc
         if is_float(y.dtype) and name not in graph.options["state"]:
             seed = graph.batch_input(f"{name}.grad", y.shape, y.dtype, graph.cuts.get(name), default=1)
             if parts > 1 and name not in graph.cuts:  # Each part computes all of it, and the parts' gradients add up.
-                with graph.scope(f"{name}.grad", "GradSum"):
+                with graph.in_pass("backward"), graph.scope_for(name, "grad", "GradSum"):
                     seed = map(lambda seed: seed / parts, seed)
             seeds.append((Tensor(graph, y), seed))
     found = dict(zip(names, gradients_from(seeds, [tensors[name] for name in names]), strict=True))
@@ -118,10 +118,10 @@ def _add_gradients(graph: Builder, tensors: Mapping[str, Tensor], names: Sequenc
     graph.cuts |= {f"{name}.grad": cut for name, cut in cuts.items()}
     shared = [name for name in names if parts > 1 and name not in cuts]
     for name in shared:
-        with graph.scope(f"{name}.accumulate", "Accumulate"):
+        with graph.in_pass("backward"), graph.scope_for(name, "accumulate", "Accumulate"):
             found[name] = total_over_parts(found[name])
     for name in shared:
-        with graph.scope(f"{name}.grad", "GradSum"):
+        with graph.in_pass("backward"), graph.scope_for(name, "grad", "GradSum"):
             found[name] = cast(found[name], tensors[name].dtype)
     for name, gradient in found.items():
         graph.output(f"{name}.grad", gradient)

@@ -26,7 +26,7 @@ class Accumulation:
         self.sums: dict[Weight, Tensor] = {}
         self._batches = scalar(graph, "accumulated batches", dtype="int32")
         self.terms, self.unit = scalar(graph, "accumulated terms"), graph.full((), 1)
-        with graph.scope("accumulation", "Accumulate"):
+        with graph.in_pass("optimizer"), graph.scope("accumulation", "Accumulate"):
             self._row = graph.origin()
             if has_half_state(graph):
                 self.unit = unit = scalar(graph, "accumulation unit", 1)
@@ -34,9 +34,9 @@ class Accumulation:
 
     def add(self, weight: Weight, gradient: Tensor, terms: Tensor) -> None:
         """The gradient is that of a mean of so many terms."""
-        with self._graph.scope(f"{weight.name}.accumulate", "Accumulate"):
+        with self._graph.scope_for(weight.name, "accumulate", "Accumulate"):
             if weight not in self.sums:
-                self.sums[weight] = weight.zeros("accumulated gradient", may_be_half=True, may_be_offchip=False)
+                self.sums[weight] = weight.zeros("accumulated gradient", may_be_half=True, role="gradients")
             is_half = has_half_state(self._graph)
             operands = self.sums[weight], gradient, terms, self.unit
             assign(self.sums[weight], lambda total, g, n, unit: total + g * (n / unit if is_half else n), *operands)

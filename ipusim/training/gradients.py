@@ -30,7 +30,7 @@ class BackwardPass:
     def __init__(self, loss: Loss, y: Tensor, scale: Tensor, row: Origin, weights: Mapping[Variable, Weight]) -> None:
         self.loss, self._y, self._row, self._weights = loss, y, row, weights
         self._sums: list[Tensor] = []
-        with y.graph.scope("loss.grad", "LossGrad"):
+        with y.graph.scope_for("loss", "grad", "LossGrad"):
             self.row = y.graph.origin()
             self._factor = wide_scalar(y.graph, "loss factor", lambda s, n: s / expr.maximum(n, 1), scale, loss.count)
 
@@ -82,7 +82,7 @@ def shared_out(gradients: Mapping[Weight, Tensor]) -> dict[Weight, Tensor]:
     """Each replica gets its share of the sum of the replicas' gradients."""
     found: dict[Weight, Tensor] = {}
     for weight, gradient in gradients.items():
-        with gradient.graph.scope(f"{weight.name}.accumulate", "Accumulate"):
+        with gradient.graph.scope_for(weight.name, "accumulate", "Accumulate"):
             shared = SharedWeight.of(weight, gradient)
         found[shared] = shared.gradient
     return found
@@ -96,7 +96,7 @@ def _over_parts(backward: BackwardPass, count: Tensor, unit: Tensor) -> dict[Wei
             share = wide_scalar(graph, "share of the part", lambda count, unit: count / unit, count, unit)
 
     def add(weight: Weight, term: Tensor) -> None:
-        with graph.scope(f"{weight.name}.accumulate", "Accumulate"):
+        with graph.scope_for(weight.name, "accumulate", "Accumulate"):
             if weight not in sums:
                 sums[weight] = weight.temporary("gradient of the batch", may_be_half=True)
             total_over_parts(term, share, sums[weight], of_replicas=not is_sharded(graph))

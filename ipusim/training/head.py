@@ -69,7 +69,7 @@ class Head:
             if len(term.view.parts) > 1:  # A slice between zeros, which only needs joining.
                 seeds.append((Tensor(graph, View.of(variable)), term))
                 return
-            with graph.scope(f"{variable.name}.grad", "GradSum"):
+            with graph.scope_for(variable.name, "grad", "GradSum"):
                 if variable not in sums:
                     sums[variable] = graph.new(term.shape, term.dtype, wide=True)
                 assign(sums[variable], lambda total, term: total + term, sums[variable], term)

@@ -113,37 +113,48 @@ class TrainingSource(OnnxSource):
         weights = {variable: Weight(name, Tensor(graph, View.of(variable))) for name, variable in pieces}
         is_in_parts, size, count = graph.deployment.parts > 1, loss.size, loss.count
         accumulation = Accumulation(graph, size) if method.accumulate > 1 and not is_in_parts else None
-        backward = BackwardPass(loss, y, scale, row, weights)
-        sums, total = summed_gradients(backward, accumulation), backward.total()
+        with graph.in_pass("backward"):
+            backward = BackwardPass(loss, y, scale, row, weights)
+            sums, total = summed_gradients(backward, accumulation), backward.total()
         if not sums.gradients:
             raise Error(f"no gradient reaches a trainable weight from the output {method.output}")
         _update_statistics(method, tensors)
         if is_in_parts:
-            with graph.scope("loss.accumulate", "Accumulate"):
+            with graph.in_pass("backward"), graph.scope_for("loss", "accumulate", "Accumulate"):
                 total, count = total_over_parts(total), total_over_parts(count)
-            sums = Sums(shared_out(sums.gradients) if is_sharded(graph) else sums.gradients, count, sums.unit)
+            with graph.in_pass("optimizer"):
+                sums = Sums(shared_out(sums.gradients) if is_sharded(graph) else sums.gradients, count, sums.unit)
         with graph.attributed(row):
             graph.output("loss", ops.map(lambda total, n: total / expr.maximum(n, 1), total, count, wide=True))
             graph.output("loss_scale", wide_scalar(graph, "loss scale used", lambda x: x, scale))
 
-        graph.output("updated", updated := graph.new((), BOOL, "(updated)"))
-        if method.accumulate == 1:
-            graph.output("is_due", graph.full((), True, BOOL))
-            _update_if_finite(method, sums, scale, updated)
-            return
-        if accumulation is None:  # The batch's sums are complete only after its last part.
-            accumulation = Accumulation(graph, size * graph.deployment.parts)
-            for weight, gradient in sums.gradients.items():
-                accumulation.add(weight, gradient, sums.unit)
-        graph.output("is_due", is_due := accumulation.count(count, int(method.accumulate)))
-        with graph.body() as body:
-            _update_if_finite(method, Sums(accumulation.sums, accumulation.terms, accumulation.unit), scale, updated)
-        accumulation.end_if(is_due, body)
+        with graph.in_pass("optimizer"):
+            _update_if_due(method, sums, scale, accumulation, count, size)
+
+
+def _update_if_due(
+    method: Method, sums: Sums, scale: Tensor, accumulation: Accumulation | None, count: Tensor, size: int
+) -> None:
+    """The batch's loss has `count` terms, and that of one of its parts at most `size`."""
+    graph = scale.graph
+    graph.output("updated", updated := graph.new((), BOOL, "(updated)"))
+    if method.accumulate == 1:
+        graph.output("is_due", graph.full((), True, BOOL))
+        _update_if_finite(method, sums, scale, updated)
+        return
+    if accumulation is None:  # The batch's sums are complete only after its last part.
+        accumulation = Accumulation(graph, size * graph.deployment.parts)
+        for weight, gradient in sums.gradients.items():
+            accumulation.add(weight, gradient, sums.unit)
+    graph.output("is_due", is_due := accumulation.count(count, int(method.accumulate)))
+    with graph.body() as body:
+        _update_if_finite(method, Sums(accumulation.sums, accumulation.terms, accumulation.unit), scale, updated)
+    accumulation.end_if(is_due, body)
 
 
 def _update_statistics(method: Method, tensors: Mapping[str, Tensor]) -> None:
     for name, newer in method.statistics.items():
-        with (old := tensors[name]).graph.scope(f"{name}.update", "RunningStatistic"):
+        with (old := tensors[name]).graph.scope_for(name, "update", "RunningStatistic"):
             assign(old, lambda old, new: expr.where(expr.isfinite(new), new, old), old, tensors[newer])
 
 

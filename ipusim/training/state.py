@@ -15,7 +15,7 @@ from ipusim.kernels import expr
 from ipusim.kernels.formula import ExprFunction
 from ipusim.layout.mappings import ceil_div
 from ipusim.layout.shares import Group, Share
-from ipusim.layout.views import Variable
+from ipusim.layout.views import Role, Variable
 from ipusim.ops.primitives.assign import assign, map_alike
 from ipusim.ops.primitives.collectives import gathered, own_share, reduced, scattered
 from ipusim.ops.primitives.map import map
@@ -26,7 +26,7 @@ def master_name(name: str) -> str:
 
 
 def scalar(graph: Builder, name: str, initial: float = 0, dtype: DTypeLike = FLOAT32) -> Tensor:
-    return graph.new_state((), dtype, lambda: np.array(initial, dtype), f"({name})", wide=True)
+    return graph.new_state((), dtype, lambda: np.array(initial, dtype), f"({name})", wide=True, role="optimizer")
 
 
 def wide_scalar(graph: Builder, name: str, function: ExprFunction, *scalars: Tensor) -> Tensor:
@@ -62,16 +62,13 @@ class Weight:
     def variable(self) -> Variable:
         return self.tensor.view.variables[0]
 
-    def temporary(self, role: str, *, may_be_half: bool = False) -> Tensor:
-        dtype = self._type(may_be_half=may_be_half)
-        return map_alike(self.tensor.graph.new(self._like.shape, dtype, f"{self.name} ({role})", wide=True), self._like)
+    def temporary(self, label: str, *, may_be_half: bool = False) -> Tensor:
+        dtype, name = self._type(may_be_half=may_be_half), f"{self.name} ({label})"
+        return map_alike(self.tensor.graph.new(self._like.shape, dtype, name, wide=True), self._like)
 
-    def zeros(self, role: str, *, may_be_half: bool = False, may_be_offchip: bool = True) -> Tensor:
+    def zeros(self, label: str, *, may_be_half: bool = False, role: Role = "optimizer") -> Tensor:
         dtype, shape = self._type(may_be_half=may_be_half), self.variable.whole_shape
-        name = f"{self.name} ({role})"
-        return self._state(
-            name, dtype, lambda: np.broadcast_to(np.zeros((), dtype), shape), may_be_offchip=may_be_offchip
-        )
+        return self._state(f"{self.name} ({label})", dtype, lambda: np.broadcast_to(np.zeros((), dtype), shape), role)
 
     def master(self) -> Tensor:
         """What the optimiser updates: a float32 copy if the weight is narrower, which would lose small updates."""
@@ -79,7 +76,7 @@ class Weight:
         if has_half_state(graph) or storage_of(self.tensor.dtype, graph.options) == dtype:
             return self._own_values()
         load = graph.state[self.variable]
-        return self._state(master_name(self.name), dtype, lambda: load().astype(dtype, copy=False), may_be_offchip=True)
+        return self._state(master_name(self.name), dtype, lambda: load().astype(dtype, copy=False), "optimizer")
 
     def take(self, master: Tensor) -> None:
         """Gives the weight the values of its updated master."""
@@ -100,11 +97,11 @@ class Weight:
     def _type(self, *, may_be_half: bool) -> DType:
         return FLOAT16 if may_be_half and has_half_state(self.tensor.graph) else compute_type(self.tensor.dtype)
 
-    def _state(self, name: str, dtype: DType, load: Loader, *, may_be_offchip: bool) -> Tensor:
+    def _state(self, name: str, dtype: DType, load: Loader, role: Role) -> Tensor:
         graph = self.tensor.graph
-        is_offchip = may_be_offchip and "optimizer" in graph.options["offload"]
+        is_offchip = role == "optimizer" and "optimizer" in graph.options["offload"]
         (variable,) = graph.new(self._like.shape, dtype, name, wide=True).view.variables
-        variable = replace(variable, is_offchip=is_offchip, shares=self._shares)
+        variable = replace(variable, is_offchip=is_offchip, shares=self._shares, role=role)
         return map_alike(graph.keep(graph.state, variable, load), self._like)
 
 

@@ -55,7 +55,7 @@ def update(optimizer: Optimizer, gradients: Mapping[Weight, Tensor], factor: Ten
     # Without norms, each piece is done with before the next begins.
     has_norms = isinstance(optimizer, LAMB | LARS)
     for weights in by_name.values() if has_norms else ([weight] for weight in gradients):
-        with graph.scope(f"{weights[0].name}.update", kind):
+        with graph.scope_for(weights[0].name, "update", kind):
             rule(pieces := [piece(weight) for weight in weights])
             for weight, master, _ in pieces:
                 weight.take(master)

@@ -42,7 +42,8 @@ def gradients_of_views(
     """Each of `xs` shows its variables' elements once. The pass does not look behind the variables in `stop`."""
     if not xs:
         return []
-    found = backpropagate(xs[0].graph, seeds, [variable for x in xs for variable in x.view.variables], stop)
+    with (graph := xs[0].graph).in_pass("backward"):
+        found = backpropagate(graph, seeds, [variable for x in xs for variable in x.view.variables], stop)
     return [_seen_as(x, found) for x in xs]
 
 
@@ -79,7 +80,7 @@ def backpropagate(
     def drain() -> None:
         while sink and fresh:
             variable = next(iter(fresh))
-            with graph.scope(f"{variable.name}.grad", "GradSum"):
+            with graph.scope_for(variable.name, "grad", "GradSum"):
                 term = total(fresh.pop(variable))
             sink(variable, term)
 
@@ -89,17 +90,17 @@ def backpropagate(
         return _seen_as(y, found) if reached else None
 
     for y, seed in seeds:
-        with graph.scope("outputs.grad", "GradSum"):
+        with graph.scope_for("outputs", "grad", "GradSum"):
             send(y, seed)
     node = None
     for each in reversed(history):
         if isinstance(each, Variable):
-            with graph.scope(f"{each.name}.grad", "GradSum"):
+            with graph.scope_for(each.name, "grad", "GradSum"):
                 collect(Tensor(graph, View.of(each)))
             continue
         if node != (node := each.origin):
             drain()
-        with graph.attributed(each.origin.renamed(".grad", "Grad")):
+        with graph.attributed(each.origin.renamed(".grad", "Grad", "backward")):
             inputs, incoming = graph.tensors(each.inputs), [collect(y) for y in graph.tensors(each.outputs)]
             needed = [not active.isdisjoint(x.view.variables) for x in inputs]
             if any(incoming) and not active.isdisjoint(each.primitive.sources(each)):

@@ -16,7 +16,7 @@ from ipusim.dtypes import BOOL, Shape
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
 from ipusim.ir.builder import Builder
-from ipusim.ir.operators import Lane, Origin, Primitive
+from ipusim.ir.operators import Lane, Primitive
 from ipusim.ir.tensor import Tensor, check_tensors, is_wide, normal_axis
 from ipusim.kernels.collective import OPERATIONS, Collective, in_pieces
 from ipusim.kernels.elementwise import copy_vertices
@@ -105,7 +105,7 @@ def _row(graph: Builder, name: str) -> Iterator[None]:
     """Within a node, a collective has a row of its own."""
     kind = name.title().replace("-", "").replace(" ", "")
     node = graph.origin(name, kind)
-    with graph.attributed(Origin(f"{node.name} ({name})", kind, node.number) if graph.scope_name else node):
+    with graph.attributed(node.further(f"{node.name} ({name})", kind) if graph.scope_name else node):
         yield
 
 

@@ -51,7 +51,8 @@ def own_constant(x: Tensor, label: str) -> Tensor:
 
 def piece_scope(graph: Builder, whole: Origin, number: int, count: int) -> contextlib.AbstractContextManager[None]:
     """Each piece has a row of its own, which is placed as a node is."""
-    return graph.attributed(Origin(whole.name + label_of(number, count), whole.type, graph.next_number()))
+    row = whole.further(whole.name + label_of(number, count), whole.type)
+    return graph.attributed(replace(row, number=graph.next_number()))
 
 
 def may_cut(options: Options) -> bool:

@@ -9,7 +9,7 @@ from ipusim.dtypes import device_bytes
 from ipusim.errors import Error
 from ipusim.graph.mappings import tile_counts
 from ipusim.graph.tile_graph import Place, Task, TileGraph
-from ipusim.ir.operators import Origin
+from ipusim.ir.operators import Origin, Pass
 from ipusim.kernels.collective import Collective, in_pieces
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
@@ -23,7 +23,10 @@ _BATCH_SHARE = 1 / 32
 def all_reduce(
     graph: TileGraph, deployment: Deployment, variables: Sequence[Variable], homes: Mapping[Variable, int]
 ) -> Iterator[Task]:
-    shares = ((Origin("all-reduce", "AllReduce", -1), 1.0),)
+    """It counts to the last pass that the program has, since that needs the totals."""
+    passes = {task.shares[-1][0].pass_name for task in graph.tasks}
+    last: Pass = "optimizer" if "optimizer" in passes else "backward" if "backward" in passes else "forward"
+    shares = ((Origin("all-reduce", "AllReduce", -1, pass_name=last), 1.0),)
     for chip in range(deployment.chips):
         for batch in _batches(graph, [variable for variable in variables if homes[variable] == chip]):
             for kernel in in_pieces("replicas", deployment.replicas, "sum"):

@@ -9,7 +9,7 @@ import numpy as np
 
 from ipusim.graph.mappings import bytes_by_tile
 from ipusim.graph.tile_graph import Block, Place, Task, TileGraph
-from ipusim.ir.operators import Origin
+from ipusim.ir.operators import Origin, Pass
 from ipusim.kernels.elementwise import copy_vertices
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.regions import disjoint
@@ -42,6 +42,8 @@ class Linker:
         self._duplicates: dict[tuple[Variable, int], Variable] = {}
         #: By the task that they go before, and where they run: pairs of what crosses and its copy.
         self._links: dict[int, dict[tuple[Place, tuple[Block, ...]], dict[View, Variable]]] = defaultdict(dict)
+        #: The pass of the first task that each of those copies serves.
+        self._passes: dict[tuple[int, Place], Pass] = {}
         self._positions: dict[object, list[int]] = defaultdict(list)
         for position, task in enumerate(tasks):
             self._positions[task.blocks].append(position)
@@ -65,7 +67,7 @@ class Linker:
                 parts[part] = in_copy(part, piece, copies[key, piece])
             for sender, pairs in wanted.items():
                 ready = max(written.get(piece.variables[0], -1) for piece in pairs) + 1
-                self._link(*self._moment(task, sender, ready)).update(pairs)
+                self._link(task, *self._moment(task, sender, ready)).update(pairs)
             tasks.append(with_parts(task, parts) if parts else task)
             written.update(dict.fromkeys(task.writes, position))
             for flag in self._flags & task.writes.keys():
@@ -108,11 +110,11 @@ class Linker:
         """Every tile must take the same path."""
         for chip in range(self._chips):
             if chip != writer.place.chip:
-                self._link(position, Place(chip, writer.place.chip), writer.blocks)[View.of(flag)] = self._duplicate(
-                    flag, chip
-                )
+                pairs = self._link(writer, position, Place(chip, writer.place.chip), writer.blocks)
+                pairs[View.of(flag)] = self._duplicate(flag, chip)
 
-    def _link(self, position: int, place: Place, blocks: tuple[Block, ...]) -> dict[View, Variable]:
+    def _link(self, served: Task, position: int, place: Place, blocks: tuple[Block, ...]) -> dict[View, Variable]:
+        self._passes.setdefault((position, place), served.shares[-1][0].pass_name)
         return self._links[position].setdefault((place, blocks), {})
 
     def _twin(self, piece: View, chip: int, *, is_offchip: bool = False) -> Variable:
@@ -129,7 +131,8 @@ class Linker:
     def _before(self, position: int) -> list[Task]:
         tasks = []
         for (place, blocks), pairs in self._links.get(position, {}).items():
-            origin = Origin(f"chip {place.sender} to {place.chip}", "LinkCopy", -1)
+            name, pass_name = f"chip {place.sender} to {place.chip}", self._passes[position, place]
+            origin = Origin(name, "LinkCopy", -1, pass_name=pass_name)
             vertices = tuple(
                 copy_vertices(old, View.of(new), self._graph.mappings.of(new)) for old, new in pairs.items()
             )

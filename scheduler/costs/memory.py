@@ -1,7 +1,7 @@
 """The memory model: the bytes on each tile at each step."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,8 +10,9 @@ from ipusim.dtypes import Array, Ints
 from ipusim.graph.mappings import bytes_by_tile, tile_counts
 from ipusim.layout.memo import memo
 from ipusim.layout.views import Variable
-from ipusim.profiling.profile import Lifetime, LiveTensor, Memory
+from ipusim.profiling.profile import ROLES, Lifetime, LiveTensor, Memory, RoleMemory
 from ipusim.scheduler.chips.pipeline import Pipeline
+from ipusim.scheduler.costs.roles import bytes_in_steps, bytes_on_chips, roles_of
 from ipusim.scheduler.schedule import Schedule, Superstep
 from ipusim.targets import Target
 
@@ -25,8 +26,12 @@ def offchip_held_bytes(schedule: Schedule) -> list[int]:
     """For each chip."""
     placement, found = schedule.placement, [0] * schedule.placement.chips
     for variable in schedule.resident:
-        found[placement.home(variable)] += variable.is_offchip * variable.chip_bytes * placement.copies(variable)
+        found[placement.home(variable)] += _offchip_bytes(schedule, variable)
     return found
+
+
+def _offchip_bytes(schedule: Schedule, variable: Variable) -> int:
+    return variable.chip_bytes * schedule.placement.copies(variable) if variable.is_offchip else 0
 
 
 def own_code(target: Target, steps: Iterable[Superstep]) -> dict[int, Array]:
@@ -69,7 +74,12 @@ class MemoryModel:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, self._pipeline = schedule, Pipeline(schedule)
         self._chips = range(schedule.placement.chips)
-        self._resident_bytes = self._sum(Counter({each: schedule.placement.copies(each) for each in schedule.resident}))
+        self._roles = roles_of(schedule)
+        resident = defaultdict[str, Counter[Variable]](Counter)
+        for each in schedule.resident:
+            resident[self._roles[each]][each] = schedule.placement.copies(each)
+        self._resident_by_role = {role: self._sum(resident[role]) for role in ROLES}
+        self._resident_bytes: Ints = np.sum(list(self._resident_by_role.values()), axis=0)
         io, tiles = schedule.placement.io, schedule.target.tiles
         self._host_bytes = (np.arange(tiles) >= tiles - io.tiles) * io.host_bytes
         #: For each moment, a row for each of its chips: live variables, what the exchange delivers, and scratch.
@@ -136,18 +146,19 @@ class MemoryModel:
         # A step says more about the cause than the host's writing does, so it wins a tie.
         moment = next(filter(is_peak, range(len(schedule.steps) + 1)), -1)
         lives = dict(self._lifetimes(chip, tile))
-        sizes, others = Counter[tuple[str, str]](), self._pipeline.held_by_others(moment)
+        sizes, others = Counter[tuple[str, str, str]](), self._pipeline.held_by_others(moment)
         for variable, life in lives.items():
             copies = (life.first_step <= moment <= life.last_step) * schedule.placement.copies(variable) + others[
                 variable
             ]
-            sizes[life.name, life.kind] += copies * life.fullest_tile_bytes
-        held = [LiveTensor(name, kind, size) for (name, kind), size in sizes.items()]
-        held.append(LiveTensor("code and vertex state", "code", int(code[chip, tile])))
+            sizes[life.name, life.kind, life.role] += copies * life.fullest_tile_bytes
+        held = [LiveTensor(name, kind, size, role) for (name, kind, role), size in sizes.items()]
+        held.append(LiveTensor("code and vertex state", "code", int(code[chip, tile]), "code"))
         scratch_bytes = int(schedule.steps[moment].scratch_bytes[tile]) if 0 <= moment < len(schedule.steps) else 0
-        held.append(LiveTensor("received data", "exchange", int(self._buffer_bytes(moment)[tile]) - scratch_bytes))
-        held.append(LiveTensor("unrolled patches", "temporary", scratch_bytes))
-        held.append(LiveTensor("buffers for the host", "exchange", int(self._host_bytes[tile])))
+        received_bytes = int(self._buffer_bytes(moment)[tile]) - scratch_bytes
+        held.append(LiveTensor("received data", "exchange", received_bytes, "buffers"))
+        held.append(LiveTensor("unrolled patches", "temporary", scratch_bytes, "buffers"))
+        held.append(LiveTensor("buffers for the host", "exchange", int(self._host_bytes[tile]), "buffers"))
         return Memory(
             capacity_bytes=schedule.target.tile_memory_bytes,
             peak_bytes=(peak_bytes + code).reshape(-1),
@@ -160,7 +171,31 @@ class MemoryModel:
             ),
             lifetimes=tuple(lives.values()),
             offchip_bytes=tuple(offchip_held_bytes(schedule)),
+            roles=tuple(self._by_role(lives, code, chip, tile)),
         )
+
+    def _by_role(self, lives: Mapping[Variable, Lifetime], code: Ints, chip: int, tile: int) -> Iterator[RoleMemory]:
+        """`tile` of `chip` is the fullest. Buffers are what is live besides the variables."""
+        schedule, none = self._schedule, np.zeros(len(self._schedule.steps), np.int64)
+        most = [(-1, 0)] * len(self._chips)
+        on_tile, is_own = none.copy(), none.copy()
+        for moment, rows in self.live_bytes.items():
+            for own, row in zip(self._chips_at(moment), rows, strict=True):
+                most[own] = max(most[own], (int(row.sum()), moment))
+                if own == chip and 0 <= moment < len(none):
+                    on_tile[moment], is_own[moment] = row[tile], 1
+        on_chips = bytes_on_chips(schedule, self._pipeline, lives, [moment for _, moment in most])
+        in_steps = bytes_in_steps(schedule, self._pipeline, lives)
+        on_chips["buffers"] = np.array([size_bytes for size_bytes, _ in most]) - sum(on_chips.values())
+        in_steps["buffers"] = on_tile - sum(in_steps.values())
+        on_chips["code"], in_steps["code"] = code.sum(axis=1), none + code[chip, tile]
+        offchip = Counter[str]()
+        for variable in schedule.resident:
+            offchip[self._roles[variable]] += _offchip_bytes(schedule, variable)
+        for role, resident in self._resident_by_role.items():
+            chip_bytes, step_bytes = on_chips[role].tolist(), (in_steps[role] * is_own).tolist()
+            if any(chip_bytes) or any(step_bytes) or offchip[role]:
+                yield RoleMemory(role, resident.reshape(-1), tuple(chip_bytes), tuple(step_bytes), offchip[role])
 
     def _lifetimes(self, chip: int, tile: int) -> Iterator[tuple[Variable, Lifetime]]:
         schedule, inputs = self._schedule, set(self._schedule.inputs.values())
@@ -170,7 +205,8 @@ class MemoryModel:
             home, sizes = schedule.placement.home(variable), tile_bytes(schedule, variable)
             share = int(sizes[tile]) if home == chip else 0
             copies = schedule.placement.copies(variable) + self._pipeline.held_by_others(last)[variable]
-            yield variable, Lifetime(variable.name, kind, home, first, last, int(sizes.sum()), share, copies)
+            role = self._roles[variable]
+            yield variable, Lifetime(variable.name, kind, home, first, last, int(sizes.sum()), share, copies, role)
 
 
 _last_model = memo(MemoryModel, size=1)

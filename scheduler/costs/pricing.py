@@ -3,19 +3,21 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ipusim.dtypes import FLOAT16, device_bytes
 from ipusim.ir.operators import Origin
 from ipusim.kernels.matrix import is_float8, matrix_mode
-from ipusim.profiling.profile import Chip, Operator, Profile, Step
+from ipusim.profiling.profile import Chip, Operator, Profile, Step, TargetChange
 from ipusim.scheduler.costs.descriptions import describe_split
 from ipusim.scheduler.costs.memory import MemoryModel
 from ipusim.scheduler.costs.steps import for_each_step, step_cost
 from ipusim.scheduler.costs.timeline import timed
 from ipusim.scheduler.loop import depends_on_data, expected_trips
 from ipusim.scheduler.schedule import Schedule, Superstep
+from ipusim.targets import Target
+from ipusim.targets.changes import changes_of
 
 
 def price(schedule: Schedule) -> Profile:
@@ -48,12 +50,13 @@ def price(schedule: Schedule) -> Profile:
             group=step.place.collective.group if step.place.collective else "",
             offchip_bytes=step.exchange.offchip_bytes,
             is_background=step.place.is_background,
+            plan=next((origin.plan for origin, _ in step.shares if origin.plan), None),
         )
         for number, step in enumerate(schedule.steps)
     )
     host_cycles, wait_cycles = _host_cycles(schedule)
     profile = Profile(
-        chip=_chip(schedule, flops),
+        chip=with_changes(_chip(schedule, flops), target),
         operators=tuple(_operator(origin, own) for origin, own in places.items()),
         steps=steps,
         memory=memory.summary,
@@ -61,6 +64,7 @@ def price(schedule: Schedule) -> Profile:
         host_wait_cycles=wait_cycles,
         notes=tuple(_notes(schedule, places)),
         micro_batches=placement.micro_batches,
+        program=_program({origin.pass_name for origin in places}),
     )
     trips = expected_trips(schedule.program, functools.cache(lambda step: costs[step].total))
     for number, step in enumerate(schedule.steps):
@@ -77,6 +81,16 @@ def step_cycles(schedule: Schedule) -> list[int]:
     once = for_each_step(schedule.steps, lambda step: step_cost(step, schedule.target, schedule.placement).total)
     trips = expected_trips(schedule.program, once.__getitem__)
     return [cycles * trips[number] for number, cycles in enumerate(once)]
+
+
+def with_changes(chip: Chip, target: Target) -> Chip:
+    """Records how the target differs from a built-in one."""
+    base, changes = changes_of(target)
+    return replace(chip, base=base, changes=tuple(TargetChange(*change) for change in changes))
+
+
+def _program(passes: Collection[str]) -> str:
+    return "training" if "optimizer" in passes else "gradients" if "backward" in passes else "inference"
 
 
 def _chip(schedule: Schedule, step_flops: Sequence[int]) -> Chip:
@@ -110,7 +124,7 @@ def _chip(schedule: Schedule, step_flops: Sequence[int]) -> Chip:
 def _operator(origin: Origin, steps: list[Superstep]) -> Operator:
     """An operator that is one map in place is named so. Backward work keeps its name."""
     in_place = len(steps) == 1 and steps[0].is_in_place and not origin.type.endswith(("Grad", "GradSum", "Recompute"))
-    return Operator(origin.name, origin.type + "Inplace" * in_place, origin.joined)
+    return Operator(origin.name, origin.type + "Inplace" * in_place, origin.joined, origin.pass_name, origin.owner)
 
 
 def _link_bytes(step: Superstep, members: int) -> int:

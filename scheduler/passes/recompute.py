@@ -137,5 +137,5 @@ def _counters(task: Task) -> list[Variable]:
 
 
 def _named_again(task: Task) -> Task:
-    shares = ((o.renamed(".recompute", "Recompute"), weight) for o, weight in task.shares)
+    shares = ((o.renamed(".recompute", "Recompute", "recompute"), weight) for o, weight in task.shares)
     return replace(task, shares=tuple(shares))

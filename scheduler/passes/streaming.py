@@ -11,7 +11,6 @@ from dataclasses import replace
 from ipusim.dtypes import device_bytes
 from ipusim.graph.instructions import Branch, Loop
 from ipusim.graph.tile_graph import Block, Place, Task, TileGraph
-from ipusim.ir.operators import Origin
 from ipusim.kernels.elementwise import copy_vertices
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.mappings import blocked, ceil_div
@@ -128,7 +127,7 @@ class Streamer:
 
     def _transfer(self, like: Task, name: str, copies: _Copies) -> Task:
         node, word = like.shares[0][0], "store" if name == "store" else "load"
-        origin = Origin(f"{node.name}.{word}", f"Offchip{word.title()}", node.number)
+        origin = node.further(f"{node.name}.{word}", f"Offchip{word.title()}")
         vertices = tuple(copy_vertices(old, new, self._graph.mappings.of_view(new)) for old, new in copies)
         # A copy that comes in two steps counts as whole from the first, since nothing reads it in between.
         writes = {new.variables[0]: name != "store" or new.whole is not None for _, new in copies}

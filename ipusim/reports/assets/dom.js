@@ -19,6 +19,27 @@ const plainButton = (text, onclick) => element("button", { className: "plain", o
 const swatch = (colour) => element("span", { className: "swatch", style: `background: var(--${colour})` });
 const joined = (items, separator) => items.flatMap((item, index) => (index ? [separator, item] : [item]));
 
+/** The children of a legend, from pairs of a colour and its meaning. */
+const legendOf = (pairs) => pairs.map(([colour, text]) => element("span", {}, swatch(colour), text));
+
+/** A figure, marked with its key in what --json prints. */
+function figure(key, text) {
+  const span = element("span", {}, text);
+  span.dataset.key = key;
+  return span;
+}
+
+/** Text for a shell. A notebook's frame has no clipboard API, so the button copies a selection. */
+function copyable(text) {
+  const code = element("code", {}, text);
+  const button = element("button", {}, "Copy");
+  button.onclick = () => {
+    getSelection().selectAllChildren(code);
+    if (document.execCommand("copy")) fill(button, "Copied");
+  };
+  return element("span", { className: "copyable" }, code, button);
+}
+
 /** The children of a <dl>, from pairs of a term and its value. */
 const facts = (pairs) =>
   pairs.filter(Boolean).map(([term, value]) => [element("dt", {}, term), element("dd", {}, value)]);
@@ -30,8 +51,9 @@ function bar(parts, whole) {
   return element("div", { className: "bar" }, parts.map(part));
 }
 
-/** Asks the timeline to show a step. */
-const revealStep = (step) => document.dispatchEvent(new CustomEvent("reveal-step", { detail: step }));
+/** Asks the timeline to show a step: its first run, or the one for a micro-batch. */
+const revealStep = (step, microBatch) =>
+  document.dispatchEvent(new CustomEvent("reveal-step", { detail: { step, microBatch } }));
 
-const operatorLink = ({ name, longest_step }) =>
-  longest_step === null ? name : plainButton(name, () => revealStep(longest_step));
+const operatorLink = ({ name, longest_step }, text = name) =>
+  longest_step === null ? text : plainButton(text, () => revealStep(longest_step));

@@ -1,26 +1,17 @@
-// The fullest tile's memory over the steps, and what is live on it.
+// The fullest tile's memory over the steps of its chip, and what is live on it.
 
-const KINDS = {
-  resident: ["resident", "weight or state"],
-  input: ["temporary", "input"],
-  temporary: ["temporary", "temporary"],
-  exchange: ["exchange", "from other tiles"],
-  code: ["code", "code (estimated)"],
-};
+const STEP_TICKS = 8;
 
-async function showLiveness({ memory, summary, steps, operators }) {
-  const { liveness, lifetimes, fullest_step } = memory;
-  const [code, resident] = [memory.code_bytes, memory.resident_bytes].map((bytes) => bytes[memory.fullest_tile]);
+async function showLiveness(data) {
+  const { memory, summary, steps, operators } = data;
+  const { lifetimes, fullest_step, step_layers } = memory;
   const operatorAt = (step) => operators[steps[step].operators.at(-1)];
 
   function list(title, items, isPeak) {
-    const kind = (item) => {
-      const [colour, words] = KINDS[item.kind] ?? ["code", item.kind];
-      return [swatch(colour), words];
-    };
+    const role = ({ layer }) => [swatch(layer in step_layers ? layer : "code"), layerName(data, layer)];
     const columns = [
       textColumn("Tensor", "name"),
-      textColumn("Kind", "kind", kind),
+      textColumn("Role", "layer", role),
       figureColumn("On this tile", "size_bytes", size),
     ];
     showTable(byId("live-table"), columns, items, { shown: 8, sortedBy: 2 });
@@ -30,58 +21,59 @@ async function showLiveness({ memory, summary, steps, operators }) {
 
   const listPeak = () => list(`Live at the peak, ${memory.peak_moment}`, memory.fullest_tensors, true);
 
-  function listAt({ step, received_bytes }) {
+  /** The step's own tensors, and then what else each layer holds. */
+  function listAt(position) {
+    const step = memory.steps[position];
     if (step === fullest_step) return listPeak();
-    const items = [
-      ...lifetimes
-        .filter(([, , first, last]) => first <= step && step <= last)
-        .map(([name, kind, , , size_bytes]) => ({ name, kind, size_bytes })),
-      { name: "received data", kind: "exchange", size_bytes: received_bytes },
-      { name: "code and vertex state", kind: "code", size_bytes: code },
-    ];
+    const own = lifetimes
+      .filter(([, , first, last]) => first <= step && step <= last)
+      .map(([name, layer, , , size_bytes]) => ({ name, layer, size_bytes }));
+    const rest = Object.entries(step_layers).map(([layer, bytes]) => ({
+      name: { code: "code and vertex state", buffers: "received data and scratch" }[layer] ?? "of other micro-batches",
+      layer,
+      size_bytes: bytes[position] - sum(own.filter((item) => item.layer === layer).map((item) => item.size_bytes)),
+    }));
     const { name, type } = operatorAt(step);
-    list(
-      `Live in step ${step} (${type} ${name})`,
-      items.filter((item) => item.size_bytes),
-      false,
-    );
+    list(`Live in step ${step} (${type} ${name})`, [...own, ...rest.filter((item) => item.size_bytes > 0)], false);
   }
 
   fill(byId("liveness-title"), `What the fullest tile, ${memory.fullest_name}, holds at each step`);
   fill(
     byId("liveness-remarks"),
     lifetimes.length > 0 && "Click a step to list what is live in it. ",
-    liveness.length < steps.length && "Only the steps of this tile's chip are drawn.",
+    memory.steps.length < steps.length && "Only the steps of this tile's chip are drawn, so their numbers jump. ",
+    isPipelined(data) && "What other micro-batches hold meanwhile is included.",
   );
   byId("live-peak").onclick = listPeak;
   listPeak();
 
-  const x = liveness.map((moment) => moment.step);
-  const layer = (name, colour, bytes) => memoryLayer(name, colour, x, liveness.map(bytes));
-  const nameAt = (step) => literal(shortened(operatorAt(step).name, 50));
+  // A step's place is its rank among those of the chip, so that other chips' steps take no room.
+  const x = range(memory.steps.length);
+  const nameAt = (step) => `step ${step}: ${literal(shortened(operatorAt(step).name, 50))}`;
   const traces = [
-    layer("code", "code", () => code),
-    layer("weights", "resident", () => resident),
-    layer("temporary", "temporary", (moment) => moment.held_bytes - moment.received_bytes - resident - code),
-    layer("received", "exchange", (moment) => moment.received_bytes),
+    ...Object.entries(step_layers).map(([layer, bytes]) => memoryLayer(layerName(data, layer), layer, x, bytes)),
     {
       x,
       y: x.map(() => 0),
-      text: x.map(nameAt),
+      text: memory.steps.map(nameAt),
       mode: "none",
       showlegend: false,
       hovertemplate: "%{text}<extra></extra>",
     },
   ];
-  const layout = { ...memoryLayout(summary.memory), xaxis: countingAxis("step", steps.length) };
+  const tickvals = x.filter((position) => position % Math.ceil(x.length / STEP_TICKS) === 0);
+  const ticks = { tickvals, ticktext: tickvals.map((position) => count(memory.steps[position])) };
+  const xaxis = countingAxis("step", x.length, memory.steps.length < steps.length ? ticks : {});
+  const layout = { ...memoryLayout(summary.memory), xaxis: { ...xaxis, unifiedhovertitle: { text: " " } } };
   // A limit far above would leave the steps too flat to tell apart.
   if (summary.memory.max_tile_bytes < summary.memory.tile_capacity / 2) {
     layout.yaxis.range = [0, (1.25 * summary.memory.max_tile_bytes) / KIB];
     layout.annotations = [];
   }
   if (fullest_step !== null) {
-    layout.annotations.push({ text: "peak", x: fullest_step, y: summary.memory.max_tile_bytes / KIB, ax: 32, ay: -8 });
+    const peak = { x: memory.steps.indexOf(fullest_step), y: summary.memory.max_tile_bytes / KIB };
+    layout.annotations.push({ text: "peak", ...peak, ax: 32, ay: -8 });
   }
   const chart = await draw("liveness-chart", MEMORY_HEIGHT, traces, layout);
-  if (lifetimes.length) chart.on("plotly_click", ({ points }) => listAt(liveness[x.indexOf(points[0].x)]));
+  if (lifetimes.length) chart.on("plotly_click", ({ points }) => listAt(points[0].x));
 }

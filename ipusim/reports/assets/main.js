@@ -11,11 +11,12 @@ async function showReport() {
     summary: showSummary,
     comparison: data.comparison && showComparison,
     findings: showFindings,
+    operators: data.operators.length > 0 && showOperators,
     chips: data.chip.ipus > 1 && showChips,
+    pipeline: data.events.step.length > 0 && (isPipelined(data) || hasPasses(data)) && showPipeline,
     timeline: data.events.step.length > 0 && showTimeline,
     memory: showMemory,
-    liveness: data.memory.liveness.length > 0 && showLiveness,
-    operators: data.operators.length > 0 && showOperators,
+    liveness: data.memory.steps.length > 0 && showLiveness,
     roofline: data.operators.some(isOnRoofline) && showRoofline,
   };
   for (const [id, show] of Object.entries(sections)) {

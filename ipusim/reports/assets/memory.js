@@ -16,26 +16,22 @@ function showMemory(data) {
     `The average tile needs ${share(sum(peak_bytes) / peak_bytes.length, tile_capacity)} of its memory.`,
     data.offchip && ` Off-chip memory ${data.offchip}.`,
   );
-  return Promise.all([drawTileMemory(data), drawChipMap(data)]);
+  return Promise.all([showRoles(data), drawTileMemory(data), drawChipMap(data)]);
 }
 
-function drawTileMemory({ chip, chips, summary, memory: { peak_bytes, resident_bytes, code_bytes } }) {
+function drawTileMemory(data) {
+  const { chip, chips, summary } = data;
+  const { peak_bytes, tile_layers } = data.memory;
   const bin = Math.ceil(peak_bytes.length / MAX_MEMORY_POINTS);
   const tiles = range(Math.ceil(peak_bytes.length / bin)).map((index) => {
     const own = peak_bytes.slice(index * bin, (index + 1) * bin);
     return index * bin + own.indexOf(greatest(own));
   });
   fill(byId("memory-remarks"), bin > 1 && `Of each ${bin} neighbouring tiles, the fullest is drawn.`);
-  const layer = (name, colour, bytes) => memoryLayer(name, colour, tiles, tiles.map(bytes));
-  const layers = [
-    layer("code", "code", (tile) => code_bytes[tile]),
-    layer("weights", "resident", (tile) => resident_bytes[tile]),
-    layer(
-      "temporary and received data",
-      "temporary",
-      (tile) => peak_bytes[tile] - resident_bytes[tile] - code_bytes[tile],
-    ),
-  ];
+  const layers = Object.entries(tile_layers).map(([layer, bytes]) => {
+    const own = tiles.map((tile) => bytes[tile]);
+    return memoryLayer(layerName(data, layer), layer, tiles, own);
+  });
   const middles = {
     tickvals: chips.map((_, number) => (number + 0.5) * chip.tiles - 0.5),
     ticktext: range(chips.length),

@@ -1,11 +1,29 @@
 // The step that is picked: its operator, its split, and the balance of its tiles.
 
+function planOf({ flag, node, is_shared }) {
+  return [
+    copyable(flag),
+    quiet(
+      is_shared ? "The node has other products, and this flag forces them all. " : "Other numbers force another plan. ",
+      element("code", {}, "ipusim plans"),
+      ` MODEL ${node} lists some, with their cycles.`,
+    ),
+  ];
+}
+
 function showStep(data, number, microBatch) {
   const step = data.steps[number];
   const operators = [...new Set(step.operators)].map((row) => data.operators[row]);
   const tiles = data.chip.tiles * step.chips.length;
   const phases = PHASES.toReversed().filter((phase) => step[phase]);
   const balance = `the slowest takes ${count(step.compute)} cycles, the average ${count(step.mean_cycles)}`;
+  const slowest = (phase) => {
+    const position = step.slowest[phase];
+    const [chip, tile] = [step.chips[Math.floor(position / data.chip.tiles)], position % data.chip.tiles];
+    return `tile ${tile}${data.chips.length > 1 ? ` of chip ${chip}` : ""} in ${phase}`;
+  };
+  const timed = ["compute", "exchange"].filter((phase) => step[phase]);
+  const passes = [...new Set(operators.map((each) => data.words.passes[each.pass]))];
   fill(byId("step-title"), `Step ${number}: ${step.name}`);
   fill(
     byId("step-facts"),
@@ -14,6 +32,7 @@ function showStep(data, number, microBatch) {
         operators.length > 1 ? "Operators, fused" : "Operator",
         operators.map((each) => `${each.name} (${each.type})`).join(", "),
       ],
+      hasPasses(data) && ["Pass", passes.join(" and ")],
       data.chips.length > 1 && ["Where", step.chips.map((chip) => `chip ${chip}`).join(" to ")],
       microBatch >= 0 && data.summary.micro_batches > 1 && ["Micro-batch", count(microBatch)],
       [
@@ -22,7 +41,9 @@ function showStep(data, number, microBatch) {
       ],
       step.trips > 1 && ["Repeats", `${count(step.trips)} times; these figures are for one`],
       step.split && ["Work is split", step.split],
+      step.plan && ["Plan", planOf(step.plan)],
       step.busy_tiles > 0 && ["Balance", `${count(step.busy_tiles)} of ${counted(tiles, "tile")} compute; ${balance}`],
+      timed.length > 0 && ["Slowest", timed.map(slowest).join(", and ")],
       step.link_bytes ? ["Over links", size(step.link_bytes)] : ["Exchanged", size(step.received_bytes)],
       step.offchip_bytes > 0 && [
         "On or off the chip",

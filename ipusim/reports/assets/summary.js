@@ -1,19 +1,62 @@
-// The headline figures and the findings.
+// The headline figures, and how the cycles divide.
 
-function showSummary({ model, machine, settings, samples, chip, summary, limiting_side }) {
+const hasPasses = ({ summary }) => Object.keys(summary.cycles_by_pass).length > 1;
+const isPipelined = ({ summary }) => summary.micro_batches > 1;
+
+/** A bar and its parts. A part has a `name`, its `cycles` and their `key` in the JSON, a `meaning` and a `colour`. */
+function showDivision(id, parts) {
+  const coloured = parts.filter((part) => part.colour);
+  const whole = sum(coloured.map((part) => part.cycles));
+  const item = ({ name, cycles, key, meaning, colour }) => {
+    const heading = element("b", {}, `${capitalised(name)} ${colour ? share(cycles, whole) : ""}`);
+    const amount = [" · ", figure(key, count(cycles)), " cycles"];
+    return element("div", {}, colour && swatch(colour), heading, amount, quiet(meaning));
+  };
+  const amounts = coloured.map((part) => [part.colour, part.cycles]);
+  fill(byId(id), bar(amounts, whole), element("div", { className: "parts" }, parts.map(item)));
+}
+
+function showPasses({ summary, words }) {
+  const meanings = {
+    forward: summary.program === "training" ? "the model and its loss" : "the model",
+    recompute: "activations that were not kept",
+    backward: "gradients, and their sums",
+    optimizer: summary.replicas > 1 ? "the replicas' sums, and the update" : "the update of the weights",
+  };
+  const part = ([pass, cycles]) => {
+    return { name: words.passes[pass], cycles, key: `cycles_by_pass.${pass}`, meaning: meanings[pass], colour: pass };
+  };
+  showDivision("passes", Object.entries(summary.cycles_by_pass).map(part));
+}
+
+/** A decoder's page is of one program. This says what that is of a whole request. */
+function showRequest({ summary, chip, request: { prompt_tokens, chunks, decode_steps, decode_cycles } }) {
+  const { cycles } = summary.request;
+  const time = (amount) => metric(amount / chip.clock_hz, "s");
+  const part = (program, name, meaning) => {
+    const own = program === summary.program ? "; this page is of one" : "";
+    return { name, cycles: cycles[program], key: `request.cycles.${program}`, meaning: meaning + own, colour: program };
+  };
+  const prompt = `a prompt of ${counted(prompt_tokens, "token")}`;
+  showDivision("request", [
+    part("prefill", "prefill", `${prompt} takes ${time(cycles.prefill)}, in ${counted(chunks, "chunk")}`),
+    part("decode", "decoding", `${counted(decode_steps, "step")} of ${time(decode_cycles)} fill the context`),
+  ]);
+}
+
+function showSummary(data) {
+  const { model, program, machine, changes, settings, samples, chip, summary, limiting_side } = data;
   const { cycles, memory } = summary;
   document.title = model ? `${model} · ipusim report` : document.title;
-  fill(byId("model"), model || "Profile");
-  fill(byId("machine"), joined([`Simulated on ${machine}`, ...settings.map((pair) => pair.join(" = "))], " · "));
+  fill(byId("model"), model || "Profile", program && element("span", { className: "tag" }, program));
+  fill(byId("changes"), changes && [element("span", { className: "tag" }, "Changed target"), " ", changes]);
+  const options = settings.filter(([name]) => !(program && name === "program")).map((pair) => pair.join(" = "));
+  fill(byId("machine"), joined([`Simulated on ${machine}`, ...options], " · "));
 
-  // A figure is marked with its key in what --json prints.
-  const figure = (key, text) => {
-    const span = element("span", {}, text);
-    span.dataset.key = key;
-    return span;
-  };
   const card = (title, value, remark, className = "") =>
     element("div", { className: "card" }, quiet(title), element("b", { className }, value), quiet(remark));
+  const isTraining = summary.program === "training";
+  const unit = { prefill: "chunks", decode: "tokens" }[summary.program] ?? "samples";
   const flopRate = summary.flops / (summary.seconds || 1);
   const peak = chip.peak_flops_per_second * chip.ipus;
   const perSecond = (value) => decimal(value, value < 100 ? 2 : 0);
@@ -37,16 +80,16 @@ function showSummary({ model, machine, settings, samples, chip, summary, limitin
     ),
     summary.micro_batches > 1
       ? [
-          card("Whole batch", time, total),
+          card(isTraining ? "One step" : "Whole batch", time, total),
           card("Latency", latency, `for one of ${summary.micro_batches} micro-batches`),
         ]
-      : card("Latency", latency, [total, " in ", figure("supersteps", count(summary.supersteps)), " steps"]),
+      : card(isTraining ? "One step" : "Latency", latency, [total, " in ", figure("supersteps", count(summary.supersteps)), " steps"]),
     rate
       ? card(
           "Throughput",
           figure("samples_per_second", perSecond(rate)),
           [
-            `samples a second, in batches of ${count(samples)}; `,
+            `${unit} a second, in batches of ${count(samples)}; `,
             figure("samples_per_second_with_host", perSecond(summary.samples_per_second_with_host)),
             ` with the host, and the ${limiting_side} is the limit`,
           ],
@@ -82,20 +125,12 @@ function showSummary({ model, machine, settings, samples, chip, summary, limitin
     sync: "tiles meet before each exchange",
     host: "inputs and outputs; not in the total",
   };
-  const phase = (name) => {
-    const isTimed = PHASES.includes(name);
-    const heading = `${name[0].toUpperCase()}${name.slice(1)} ${isTimed ? share(cycles[name], cycles.total) : ""}`;
-    const amount = [" · ", figure(`cycles.${name}`, count(cycles[name])), " cycles"];
-    return element("div", {}, isTimed && swatch(name), element("b", {}, heading), amount, quiet(meanings[name]));
+  const phase = ([name, meaning]) => {
+    return { name, cycles: cycles[name], key: `cycles.${name}`, meaning, colour: PHASES.includes(name) && name };
   };
-  fill(
-    byId("phase-bar"),
-    bar(
-      PHASES.map((name) => [name, cycles[name]]),
-      cycles.total,
-    ),
-  );
-  fill(byId("phases"), Object.keys(meanings).map(phase));
+  showDivision("phases", Object.entries(meanings).map(phase));
+  if (hasPasses(data)) showPasses(data);
+  if (data.request) showRequest(data);
 
   const notes = [
     ...summary.notes,
@@ -106,38 +141,4 @@ function showSummary({ model, machine, settings, samples, chip, summary, limitin
     byId("notes"),
     notes.filter(Boolean).map((note) => element("p", {}, note)),
   );
-}
-
-// An option, with its value if that is a placeholder or one of the words that advice uses.
-const OPTION = /(--[a-z-]+(?: (?:\S+=[A-Z]+|N\b|float16|auto|weights))?)/;
-
-function showFindings({ findings, operators, summary }) {
-  const { cycles, memory } = summary;
-  const stake = (finding) => {
-    if (finding.cycles) {
-      const part = `${share(finding.cycles, cycles.total)} ${finding.kind === "host" ? "on top" : "of the run"}`;
-      return [`${count(finding.cycles)} cycles`, `at stake: ${part}`];
-    }
-    const part = share(finding.size_bytes, memory.tile_capacity);
-    return [size(finding.size_bytes), memory.fits ? `${part} of a tile` : "too much on one tile"];
-  };
-  const item = (finding) => {
-    const [amount, meaning] = stake(finding);
-    const className = finding.kind === "does-not-fit" ? "bad" : "";
-    const links = finding.operators.map((row) => operatorLink(operators[row]));
-    const advice = finding.advice.split(OPTION).map((part, index) => (index % 2 ? element("code", {}, part) : part));
-    return element(
-      "li",
-      {},
-      element("div", {}, element("b", { className }, amount), quiet(meaning)),
-      element(
-        "div",
-        {},
-        element("h3", { className }, finding.title),
-        quiet(finding.evidence, links.length > 0 && [" See ", joined(links, ", "), "."]),
-        element("p", {}, advice),
-      ),
-    );
-  };
-  fill(byId("finding-list"), findings.map(item));
 }

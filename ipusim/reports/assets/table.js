@@ -1,10 +1,12 @@
 // A table that sorts, searches, and shows its rows a few at a time.
 
 const MORE_ROWS = 200;
+const COLLATOR = new Intl.Collator("en", { numeric: true });
 
 /**
  * A column has a `title` and `show(row)`; `key(row)` makes it sortable, and `isText` aligns it left.
  * `search(row)` is the text that the search box looks in. `sortedBy` is a position in `columns`.
+ * A row with `children` is a group. They follow it while it `isOpen`, and `show` also gets a function to toggle that.
  */
 function showTable(container, columns, rows, { shown = 15, search, sortedBy } = {}) {
   const [body, status] = [element("tbody"), element("span", { className: "quiet" })];
@@ -24,14 +26,24 @@ function showTable(container, columns, rows, { shown = 15, search, sortedBy } = 
     update();
   }
 
+  function sorted(own) {
+    if (sortedBy === undefined) return own;
+    const { key, isText } = columns[sortedBy];
+    const order = isText ? COLLATOR.compare : (a, b) => a - b;
+    return own.toSorted((a, b) => order(key(a), key(b)) * (descending ? -1 : 1));
+  }
+
+  const listed = (own) => sorted(own).flatMap((row) => (row.isOpen ? [row, ...listed(row.children)] : [row]));
+
+  function toggle(row) {
+    row.isOpen = !row.isOpen;
+    if (row.isOpen) shown += Math.min(row.children.length, MORE_ROWS);
+    update();
+  }
+
   function update() {
     const wanted = box.value.trim().toLowerCase();
-    const found = rows.filter((row) => !wanted || search(row).toLowerCase().includes(wanted));
-    if (sortedBy !== undefined) {
-      const { key, isText } = columns[sortedBy];
-      const order = isText ? new Intl.Collator("en", { numeric: true }).compare : (a, b) => a - b;
-      found.sort((a, b) => order(key(a), key(b)) * (descending ? -1 : 1));
-    }
+    const found = listed(rows.filter((row) => !wanted || search(row).toLowerCase().includes(wanted)));
     headings.forEach((heading, index) => {
       heading.ariaSort = index !== sortedBy ? null : descending ? "descending" : "ascending";
     });
@@ -39,7 +51,7 @@ function showTable(container, columns, rows, { shown = 15, search, sortedBy } = 
       element(
         "tr",
         {},
-        columns.map((column) => cell("td", column, column.show(row))),
+        columns.map((column) => cell("td", column, column.show(row, () => toggle(row)))),
       );
     fill(body, found.slice(0, shown).map(line));
     more.hidden = found.length <= shown;

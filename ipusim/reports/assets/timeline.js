@@ -119,10 +119,7 @@ async function showTimeline(data) {
   const legend = { compute: "compute", exchange: "exchange", sync: "sync", waiting: "waiting for other tiles" };
   const away = [data.links.length > 0 && "copy between chips", data.offchip && "off-chip memory"].filter(Boolean);
   if (away.length) Object.assign(legend, { waiting: "waiting", link: away.join(", or ") });
-  fill(
-    byId("timeline-legend"),
-    Object.entries(legend).map(([colour, text]) => element("span", {}, swatch(colour), text)),
-  );
+  fill(byId("timeline-legend"), legendOf(Object.entries(legend)));
   const binning =
     data.tiles_per_bin > 1 &&
     `To keep this page small, each ${data.tiles_per_bin} neighbouring tiles are drawn as their slowest.`;
@@ -149,7 +146,8 @@ async function showTimeline(data) {
   chart.addEventListener("mousemove", (move) => {
     const { index, tile, cycle } = pointedAt(move);
     const doing = () => `step ${events.step[index]}, ${stepOf(index).name}, of ${operatorOf(index).name}`;
-    fill(byId("pointed"), index >= 0 && `Cycle ${count(cycle)}, tile ${tile}: ${doing()}`);
+    const part = isPipelined(data) && events.micro_batch[index] >= 0 ? `, micro-batch ${events.micro_batch[index]}` : "";
+    fill(byId("pointed"), index >= 0 && `Cycle ${count(cycle)}, tile ${tile}${part}: ${doing()}`);
   });
 
   const actions = {
@@ -163,8 +161,9 @@ async function showTimeline(data) {
     "step-zoom": zoomToPicked,
   };
   for (const [id, action] of Object.entries(actions)) byId(id).onclick = action;
-  document.addEventListener("reveal-step", ({ detail }) => {
-    pick(events.step.indexOf(detail));
+  document.addEventListener("reveal-step", ({ detail: { step, microBatch } }) => {
+    const isWanted = (each, index) => each === step && [undefined, events.micro_batch[index]].includes(microBatch);
+    pick(events.step.findIndex(isWanted));
     zoomToPicked();
     byId("timeline").scrollIntoView();
   });

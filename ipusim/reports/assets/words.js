@@ -6,6 +6,7 @@ const FORMATS = [0, 1, 2].map(
 const decimal = (value, digits) => FORMATS[digits].format(value);
 const count = (value) => decimal(value, 0);
 const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 const signed = (value) => (value > 0 ? "+" : "") + count(value);
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const greatest = (values) => values.reduce((most, value) => Math.max(most, value), 0);

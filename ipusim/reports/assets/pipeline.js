@@ -1,0 +1,122 @@
+// Each chip's passes over time, with a block for each micro-batch, and the way of one through the chips.
+
+const MAX_BLOCKS = 2000;
+const ARROWS = { forward: "→", recompute: "↻", backward: "←" };
+
+/** A block is a chip's consecutive steps of one pass for one micro-batch. Copies between chips lie between blocks. */
+function blocksOf(data) {
+  const events = unpackEvents(data);
+  const [blocks, latest] = [[], []];
+  events.step.forEach((number, index) => {
+    const step = data.steps[number];
+    if (step.is_background || step.chips.length > 1) return;
+    const [chip, part, start, end] = [step.chips[0], events.micro_batch[index], events.start[index], events.end[index]];
+    const [pass, last] = [data.operators[step.operators.at(-1)].pass, latest[chip]];
+    if (last?.pass === pass && last.part === part && last.end === start) last.end = end;
+    else blocks.push((latest[chip] = { chip, part, pass, start, end, step: number }));
+  });
+  return blocks;
+}
+
+/** Of a long pipeline, the micro-batches at both ends, where it fills and drains. */
+function thinned(blocks, parts) {
+  if (blocks.length <= MAX_BLOCKS) return { drawn: blocks };
+  const perPart = greatest([...Map.groupBy(blocks, (block) => block.part).values()].map((own) => own.length));
+  const kept = Math.max(Math.floor(MAX_BLOCKS / perPart / 2), 1);
+  const drawn = blocks.filter(({ part }) => part < kept || part >= parts - kept);
+  return { drawn, kept: drawn.length < blocks.length && kept };
+}
+
+async function showPipeline(data) {
+  const { summary, words, chip } = data;
+  const [chips, hasParts] = [data.chips.length, isPipelined(data)];
+  const blocks = blocksOf(data);
+  const { drawn, kept } = thinned(blocks, summary.micro_batches);
+  const passName = (pass) => words.passes[pass] ?? "work";
+  const label = ({ part, pass }) => (hasParts && part >= 0 ? `${part}${ARROWS[pass] ?? ""}` : passName(pass));
+  const describe = ({ chip, part, pass, start, end }) =>
+    `${hasParts && part >= 0 ? `micro-batch ${part}, ` : ""}${passName(pass)} on chip ${chip}<br>` +
+    `${count(end - start)} cycles from cycle ${count(start)}`;
+  let followed = hasParts ? 0 : null;
+
+  function redraw() {
+    const way = blocks.filter((block) => block.part === followed).sort((a, b) => a.start - b.start);
+    const shown = [...new Set([...drawn, ...way])];
+    const isPale = (block) => way.length > 0 && block.part >= 0 && block.part !== followed;
+    const bars = {
+      type: "bar",
+      orientation: "h",
+      base: shown.map((block) => block.start),
+      x: shown.map((block) => block.end - block.start),
+      y: shown.map((block) => block.chip),
+      width: 0.72,
+      customdata: shown.map((block) => [block.part, block.pass, block.step]),
+      text: shown.map(label),
+      textposition: "inside",
+      insidetextanchor: "middle",
+      textangle: 0,
+      textfont: { color: shown.map((block) => (isPale(block) || isLight(block.pass) ? theme("ink") : "white")) },
+      hovertext: shown.map(describe),
+      hoverinfo: "text",
+      marker: {
+        color: shown.map((block) => theme(block.pass || "forward")),
+        opacity: shown.map((block) => (isPale(block) ? 0.45 : 1)),
+        line: { color: "white", width: shown.length < 400 ? 0.5 : 0 },
+      },
+    };
+    const hops = way.slice(1).flatMap((block, index) => (block.chip === way[index].chip ? [] : [[way[index], block]]));
+    const arrow = ([from, to]) => ({
+      ...{ ax: from.end, ay: from.chip, axref: "x", ayref: "y", x: to.start, y: to.chip },
+      ...{ text: "", arrowhead: 2, arrowwidth: 1.5, arrowcolor: theme("ink") },
+    });
+    tell(way);
+    const rows = { tickvals: range(chips), ticktext: range(chips).map((each) => `chip ${each}`) };
+    const layout = {
+      margin: { l: 64, r: 10, t: 4, b: 44 },
+      xaxis: axis("cycles", { tickformat: ",d", showgrid: false, ticks: "outside", automargin: false }),
+      yaxis: axis("", { ...rows, range: [chips - 0.5, -0.5], fixedrange: true, showgrid: false }),
+      annotations: hops.map(arrow),
+      uniformtext: { mode: "hide", minsize: 11 },
+      uirevision: "kept",
+    };
+    return draw("pipeline-chart", clamp(50 + 46 * chips, 100, 640), [bars], layout, { showTips: false });
+  }
+
+  function tell(way) {
+    if (!way.length) return fill(byId("followed"));
+    const [start, end] = [way[0].start, greatest(way.map((block) => block.end))];
+    const working = sum(way.map((block) => block.end - block.start));
+    fill(
+      byId("followed"),
+      element("b", {}, `Micro-batch ${followed}`),
+      ` runs from cycle ${count(start)} to ${count(end)}, which is ${metric((end - start) / chip.clock_hz, "s")}. `,
+      `Chips work on it for ${count(working)} cycles, ${share(working, end - start)} of that. `,
+      plainButton("Show its first step", () => revealStep(way[0].step, followed)),
+    );
+  }
+
+  const passes = Object.keys(summary.cycles_by_pass);
+  const meaning = (pass) => `${passName(pass)} ${(hasParts && ARROWS[pass]) || ""}`;
+  fill(byId("pipeline-title"), hasParts ? "Micro-batches on their way through the chips" : "The passes over time");
+  fill(byId("pipeline-legend"), legendOf(passes.map((pass) => [pass, meaning(pass)])));
+  fill(
+    byId("pipeline-caption"),
+    hasParts
+      ? "Each block has the number and the direction of its micro-batch. Click one to follow that micro-batch. "
+      : "Click a block to find its first step on the timeline. ",
+    chips > 1 && "In the gaps a chip copies to another, or waits. ",
+    "Drag to zoom, and double-click to see all. ",
+    kept && `Only the first and the last ${count(kept)} micro-batches are drawn, and the one you follow.`,
+  );
+  byId("follow-label").hidden = byId("followed").hidden = !hasParts;
+  const input = Object.assign(byId("follow"), { value: followed, max: summary.micro_batches - 1 });
+  input.oninput = () => ((followed = input.value === "" ? null : input.valueAsNumber), redraw());
+  (await redraw()).on("plotly_click", ({ points: [{ customdata }] }) => {
+    const [part, , step] = customdata;
+    if (!hasParts || part < 0) return revealStep(step);
+    input.value = followed = part;
+    redraw();
+  });
+}
+
+const isLight = (pass) => pass === "recompute" || pass === "optimizer";
