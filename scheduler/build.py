@@ -41,6 +41,7 @@ def build_schedule(graph: TileGraph, options: Options, progress: Progress = sile
         replicas=deployment.replicas,
         tensor_parallel=deployment.tensor_parallel,
         io=IoTiles.of(graph, int(options["io_tiles"])),
+        per_part=graph.per_part,
         shared_outputs=graph.shared_outputs,
     )
     if deployment.chips == deployment.parts == 1 and not deployment.recompute:
@@ -140,7 +141,6 @@ def _deployed(
         micro_batches=deployment.micro_batches,
         homes=homes,
         originals=linker.originals,
-        per_part=graph.per_part,
         split_inputs=graph.split_inputs,
         joined_outputs=graph.joined_outputs,
     )

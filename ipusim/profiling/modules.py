@@ -37,10 +37,11 @@ def costliest_modules(costs: Sequence[Cost], count: int) -> list[tuple[int, str,
 
     A module that holds just one other makes one row with that.
     """
-    totals = totals_by(costs, lambda operator: _prefixes(merged(path_of(operator.node))))
+    paths = {cost.operator.node: _without_type(merged(path_of(cost.operator.node))) for cost in costs}
+    totals = totals_by(costs, lambda operator: _prefixes(paths[operator.node]))
     wrappers = {path[:-1] for path in totals if path[1:] and totals[path[:-1]].operators == totals[path].operators}
-    nodes = {path_of(cost.operator.node) for cost in costs} - {path[:-1] for path in totals}
-    groups = (path for path, total in totals.items() if total.operators > 1 and not (path in wrappers or path in nodes))
+    nodes = {path_of(node) for node in paths} - {path[:-1] for path in totals}
+    groups = (path for path in totals if path not in wrappers and path not in nodes)
     ranked = sorted(groups, key=lambda path: (-totals[path].phases.total, len(path)))[:count]
     lineage = {path: [each for each in _prefixes(path) if each in ranked] for path in ranked}
     rows = []
@@ -48,6 +49,11 @@ def costliest_modules(costs: Sequence[Cost], count: int) -> list[tuple[int, str,
         *parents, _ = lineage[path]
         rows.append((len(parents), "/".join(path[len(parents[-1]) if parents else 0 :]), totals[path]))
     return rows
+
+
+def _without_type(path: Path) -> Path:
+    """ONNX's exporters end a name in the node's type, such as `MatMul_1`, which is no module."""
+    return path[:-1] if path[-1][:1].isupper() else path
 
 
 def _prefixes(path: Path) -> list[Path]:

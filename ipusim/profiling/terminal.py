@@ -118,10 +118,8 @@ def _chips(profile: Profile) -> Iterator[RenderableType]:
     if profile.chip.shown_ipus > 1:
         for chip, load in enumerate(chip_loads(profile)):
             first = profile.operators[load.ends[0]].node if load.ends else "-"
-            held = (
-                size(load.resident_bytes if load.weight_bytes is None else load.weight_bytes),
-                size(load.max_tile_bytes),
-            )
+            weight_bytes = load.resident_bytes if load.weight_bytes is None else load.weight_bytes
+            held = size(weight_bytes), size(load.max_tile_bytes)
             rows.append((str(chip), first, f"{len(load.operators):,}", share(load.busy_cycles, total), *held))
         weights = "Weights" if profile.memory.roles else "Resident"
         yield table(["Chip", "Starts at", "Operators", "Busy", weights, "Fullest tile"], rows, text_columns=2)
@@ -190,7 +188,8 @@ def _memory(profile: Profile) -> Iterator[RenderableType]:
     over = int((memory.peak_bytes > capacity).sum())
     verdict = "fits" if memory.fits else f"DOES NOT FIT: {over:,} of {counted(tiles, 'tile')} would overflow"
     excess = "" if memory.fits else f": {size(fullest - capacity)} too much"
-    mean, resident = float(memory.peak_bytes.mean()), int(memory.resident_bytes.sum())
+    mean, copies = float(memory.peak_bytes.mean()), profile.chip.copies
+    resident, room = size(copies * int(memory.resident_bytes.sum())), size(copies * capacity * tiles)
     facts = Table.grid(padding=(0, 2))
     facts.add_column(no_wrap=True)
     facts.add_column(overflow="fold")
@@ -198,7 +197,7 @@ def _memory(profile: Profile) -> Iterator[RenderableType]:
         ("Fullest tile", f"{tile} needs {size(fullest)}, {_of(fullest, capacity)}{excess}"),
         ("When", peak_moment(profile)),
         ("Average tile", f"needs {size(mean)}, {_of(mean, capacity)}"),
-        ("Resident", f"{size(resident)} in all; the tiles have {size(capacity * tiles)} together"),
+        ("Resident", f"{resident} in all; the tiles have {room} together"),
         ("Off the chip", describe_offchip(profile)),
     ):
         if fact:

@@ -86,7 +86,7 @@ def _step(step: Step, splits: Mapping[str, set[str]]) -> dict[str, Any]:
 def _plan(product: str, split: str, splits: Mapping[str, set[str]]) -> dict[str, Any]:
     """The words for a shell, and whether other products of the node are split otherwise."""
     flag = f"--split {shlex.quote(f'{product}={split}')}"
-    return {"flag": flag, "node": shlex.quote(product), "is_shared": len(splits[product]) > 1}
+    return {"flag": flag, "is_shared": len(splits[product]) > 1}
 
 
 def _events(profile: Profile) -> dict[str, list[int]]:

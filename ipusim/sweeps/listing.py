@@ -1,11 +1,23 @@
 """A sweep's rows as people read them, for the terminal and the page."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
 
 from ipusim.profiling.words import counted, metric, size
 from ipusim.sweeps.study import COLUMNS, DOES_NOT_FIT, FAILED, FITS, GENERATION_COLUMNS, Row
+
+_COLUMNS = {
+    "Chips": "total_ipus",
+    "Cycles": "cycles",
+    "Time": "seconds",
+    "Samples/s": "samples_per_second",
+    "First token": "time_to_first_token_seconds",
+    "Per token": "time_per_token_seconds",
+    "Tokens/s": "samples_per_second",
+    "Fullest tile": "max_tile_bytes",
+}
 
 
 def varied_keys(rows: Sequence[Row]) -> list[str]:
@@ -60,6 +72,27 @@ def listed(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
     return [*keys, "Status", *shown], body
 
 
+def best_point(rows: Sequence[Row]) -> Row | None:
+    """Of those that fit, the one with the most throughput; of equals, the quickest on the fewest chips."""
+    fitting = (row for row in rows if row["status"] == FITS)
+    return min(fitting, key=lambda r: (-(r["samples_per_second"] or 0), r["seconds"], r["total_ipus"]), default=None)
+
+
+def sort_keys(row: Row, headings: Sequence[str]) -> list[float | str | None]:
+    """What the cells of `listed` are sorted by. None is for a figure that the point lacks."""
+    keys, own = varied_keys([row]), figures(row)
+    values = [
+        row[key] if type(row[key]) in (int, float) and math.isfinite(row[key]) else value_text(row[key]) for key in keys
+    ]
+
+    def figure(heading: str) -> float | None:
+        if not own.get(heading):
+            return None
+        return float(row["max_tile_bytes"] / row["tile_capacity"] if heading == "Of limit" else row[_COLUMNS[heading]])
+
+    return [*values, row["status"], *map(figure, headings[len(keys) + 1 :])]
+
+
 def conclusions(rows: Sequence[Row]) -> list[str]:
     counts = Counter(row["status"] for row in rows)
     words = {FITS: "fitting", DOES_NOT_FIT: "not fitting", FAILED: "failed"}
@@ -69,9 +102,9 @@ def conclusions(rows: Sequence[Row]) -> list[str]:
     def best(row: Row, heading: str) -> str:
         return f"{figures(row)[heading]}, with {point_text(row, keys)}"
 
-    if fitting := [row for row in rows if row["status"] == FITS]:
+    if busiest := best_point(rows):
+        fitting = [row for row in rows if row["status"] == FITS]
         quickest = min(fitting, key=lambda row: row["seconds"])
-        busiest = max(fitting, key=lambda row: row["samples_per_second"] or 0)
         time, time_heading, unit = "time", "Time", "samples"
         if is_generation(quickest):
             time, time_heading, unit = "time per token", "Per token", "tokens"

@@ -17,10 +17,21 @@ from plotly.offline import get_plotlyjs
 
 from ipusim.profiling.words import printable
 from ipusim.support.files import write_whole
-from ipusim.sweeps.listing import conclusions, figures, is_generation, listed, point_text, value_text, varied_keys
+from ipusim.sweeps.listing import (
+    best_point,
+    conclusions,
+    figures,
+    is_generation,
+    listed,
+    point_text,
+    sort_keys,
+    value_text,
+    varied_keys,
+)
 from ipusim.sweeps.study import DOES_NOT_FIT, FAILED, FITS, Row
 
-_RED, _GREY = "#c62828", "#666666"
+_BEST = "the best that fits"
+_RED, _GREY, _GOLD = "#c62828", "#666666", "#f5c400"
 # Red is kept for what does not fit.
 _COLOURS = [colour for colour in qualitative.D3 if colour != "#D62728"]
 _DASHES = ("solid", "dot", "dashdot")
@@ -40,16 +51,19 @@ class _Measure(NamedTuple):
 
 def save_page(model: str, rows: Sequence[Row], path: str | os.PathLike[str]) -> None:
     headings, cells = listed(rows)
-    body = (
-        f'<tr class="{row["status"].replace(" ", "-")}">{_tags("td", [*own, row["message"]])}</tr>'
-        for row, own in zip(rows, cells, strict=True)
-    )
+    best = best_point(rows)
+
+    def line(row: Row, own: Sequence[str]) -> str:
+        kind, remark = ("best", f"★ {_BEST}") if row is best else (row["status"].replace(" ", "-"), row["message"])
+        keys = html.escape(json.dumps([*sort_keys(row, headings), remark]))
+        return f'<tr class="{kind}" data-keys="{keys}">{_tags("td", [*own, remark])}</tr>'
+
     charts = [chart for measure in _measures(rows) if (chart := _chart(rows, measure))]
     page = Template(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")).substitute(
         title=_escaped(f"Sweep of {model}"),
         conclusions=_tags("li", conclusions(rows)),
-        headings=_tags("th", [*headings, "Why" if any(row["message"] for row in rows) else ""]),
-        body="\n".join(body),
+        headings="".join(f"<th><button>{_escaped(heading)}</button></th>" for heading in (*headings, "Remark")),
+        body="\n".join(map(line, rows, cells)),
         # Nothing in a script may look like a tag.
         charts=json.dumps(charts).replace("<", "\\u003c"),
         plotly=get_plotlyjs(),
@@ -79,7 +93,7 @@ def _measures(rows: Sequence[Row]) -> Iterator[_Measure]:
 
 def _chart(rows: Sequence[Row], measure: _Measure) -> dict[str, Any] | None:
     """The first key is the horizontal axis, and each combination of the others is a line."""
-    key, *others = varied_keys(rows)
+    (key, *others), best = varied_keys(rows), best_point(rows)
     x_axis, x = _x_axis(rows, key)
     if x_axis["type"] != "category":
         rows = sorted(rows, key=x)
@@ -112,6 +126,9 @@ def _chart(rows: Sequence[Row], measure: _Measure) -> dict[str, Any] | None:
     if over := [row for row in rows if row["status"] == DOES_NOT_FIT and y(row) is not None]:
         cross = {"symbol": "x-thin", "size": 12, "line": {"color": _RED, "width": 2.5}}
         traces.append(trace(DOES_NOT_FIT, over, mode="markers", marker=cross))
+    if best and y(best) is not None:
+        star = {"symbol": "star", "size": 17, "color": _GOLD, "line": {"color": "black", "width": 1}}
+        traces.append(trace(_BEST, [best], mode="markers", marker=star))
     if lost := [row for row in rows if row["cycles"] is None]:
         mark = {"symbol": "triangle-up", "size": 11, "color": _GREY}
         traces.append(trace("no estimate", lost, mode="markers", marker=mark, y=[0.02] * len(lost), yaxis="y2"))

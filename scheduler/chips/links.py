@@ -132,7 +132,7 @@ class Linker:
         tasks = []
         for (place, blocks), pairs in self._links.get(position, {}).items():
             name, pass_name = f"chip {place.sender} to {place.chip}", self._passes[position, place]
-            origin = Origin(name, "LinkCopy", -1, pass_name=pass_name)
+            origin = Origin(name, "LinkCopy", -1, pass_name=pass_name, owner="copies between chips")
             vertices = tuple(
                 copy_vertices(old, View.of(new), self._graph.mappings.of(new)) for old, new in pairs.items()
             )

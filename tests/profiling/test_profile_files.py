@@ -32,7 +32,10 @@ def test_a_file_of_version_2_opens_and_gives_the_summary_that_was_saved_with_it(
     profile = ipusim.load_profile(VERSION_2)
     saved = json.loads(VERSION_2.with_suffix(".json").read_text())
     saved["memory"]["offchip_bytes"] = 0  # Its summary has gained that key.
-    assert {key: profile.summary()[key] for key in saved} == saved
+    summary = profile.summary()
+    summary["ops"] = [{key: op[key] for key in saved["ops"][0]} for op in summary["ops"]]  # And its operators some.
+    assert {key: summary[key] for key in saved} == saved
+    assert (summary["program"], summary["cycles_by_pass"], summary["memory_by_role"]) == (None, {}, {})
     assert (profile.model, dict(profile.settings)["batch"], len(profile.memory.peak_bytes)) == ("mlp", "8", 2 * 4)
     assert {step.chips for step in profile.steps} == {(0,), (0, 1), (1,)}
     assert {event.micro_batch for event in profile.events()} == {0, 1}

@@ -14,21 +14,15 @@ from ipusim.cli import main
 from ipusim.profiling.comparison import comparison
 from ipusim.profiling.findings import findings
 from ipusim.reports import tile_arrays
-from support.browser import chromium, open_page
+from support.browser import open_page
+from support.pages import chart, check_figures, drawn, in_bytes, place, press, rows, show_view
 
 NAMES = ["</script><img src=x onerror=alert(1)>", "[red]", "=1+1", "<b>%{x}&amp;$data</b>", "last"]
 MODEL = """<ir_version: 9, opset_import: ["": 18]>
 g (float[batch, 64] x, float[64, 96] v, float[96, 64] w) => (float[batch] y) <int64[1] axes = {1}> {
     a = MatMul(x, v)  b = Softmax(a)  c = MatMul(b, w)  d = Tanh(c)  y = ReduceSum<keepdims=0>(d, axes)
 }"""
-UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9, "%": 0.01, "": 1}
 COLOURS = {"2f6fb3": "compute", "ee9b3a": "exchange", "6b7280": "sync", "eceef1": "waiting", "a23b97": "link"}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +47,7 @@ def opened(browser, profiles, tmp_path_factory):
     ipusim.save_report(profiles[1], path, baseline=profiles[0])
     page, problems = open_page(browser, path)
     drawn(page)
+    show_view(page, "Operators")
     return page, problems
 
 
@@ -62,34 +57,6 @@ def page(opened):
     yield page
     found, problems[:] = problems[:], []
     assert found == []
-
-
-def drawn(page):
-    is_over = "() => document.querySelector('#status:is([hidden], .bad)')"
-    page.wait_for_function(is_over, polling=250)
-    assert page.is_hidden("#status"), page.inner_text("#status")
-
-
-def press(page, selector):
-    """Playwright's own click waits for several frames, which are slow without a graphics card."""
-    page.dispatch_event(selector, "click")
-
-
-def rows(page, table):
-    cells = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
-    return page.locator(f"#{table} tbody tr").evaluate_all(cells)
-
-
-def chart(page, name, part):
-    return page.locator(f"#{name}").evaluate(f"chart => chart.{part}")
-
-
-def place(page, name, x, y):
-    """Where a point of a chart lies in the window."""
-    page.locator(f"#{name}").evaluate("chart => chart.scrollIntoView({block: 'center'})")
-    box = page.locator(f"#{name} .nsewdrag").bounding_box()
-    (left, right), (bottom, top) = (chart(page, name, f"layout.{axis}.range") for axis in ("xaxis", "yaxis"))
-    return box["x"] + box["width"] * (x - left) / (right - left), box["y"] + box["height"] * (y - top) / (bottom - top)
 
 
 def painted(page, points):
@@ -108,26 +75,6 @@ def painted(page, points):
     return [COLOURS.get(code) for code in page.locator("#timeline-chart").evaluate(read, json.dumps(points)).split(",")]
 
 
-def in_bytes(text):
-    number, unit = text.replace(",", "").split()
-    return float(number) * UNITS[unit]
-
-
-def check_figures(page, summary):
-    """Each figure is the JSON's, to the last digit that is shown. Returns their keys."""
-    shown = page.locator("[data-key]").evaluate_all("all => all.map(each => [each.dataset.key, each.textContent])")
-    for key, text in shown:
-        value = summary
-        for part in key.split("."):
-            value = value[part]
-        if isinstance(value, bool):
-            assert text == ("Fits" if value else "Does not fit")
-            continue
-        number, decimals, unit = re.fullmatch(r"(\d+(?:\.(\d+))?) ?(.*)", text.replace(",", "")).groups("")
-        assert abs(float(number) - value / UNITS[unit]) <= 0.5 * 10 ** -len(decimals), key
-    return {key for key, _ in shown}
-
-
 def test_the_figures_are_those_of_the_json(page, profile):
     summary = profile.summary()
     keys = check_figures(page, summary)
@@ -143,7 +90,7 @@ def test_the_findings_are_listed_in_order_with_their_advice(page, profile):
     found = findings(profile)
     assert found[0].kind == "does-not-fit"
     assert page.locator("#finding-list h3").all_text_contents() == [finding.title for finding in found]
-    assert page.locator("#finding-list p").all_text_contents() == [finding.advice for finding in found]
+    assert page.locator("#finding-list p").all_text_contents() == [each.advice for each in found if each.advice]
 
 
 def check_timeline(page, profile):
@@ -206,13 +153,13 @@ def test_operators_sort_and_are_searched_and_lead_to_their_step(page, profile):
     types = [row[1] for row in rows(page, "operator-table")]
     assert types == sorted(types)
     for wanted, found in (("matmul", {NAMES[0], NAMES[2]}), ("absent", set()), ("[red", {"[red]"})):
-        page.fill("#operator-table input", wanted)
+        page.fill("#operator-search", wanted)
         assert set(names()) == found
     press(page, "#operator-table td button")
     assert "[red] (Softmax)" in page.inner_text("#step-facts")
     left, right = chart(page, "timeline-chart", "layout.xaxis.range")
     assert right - left < profile.cycles.total
-    page.fill("#operator-table input", "")
+    page.fill("#operator-search", "")
 
 
 def test_the_memory_chart_and_the_map_show_each_tiles_peak(page, profile):
@@ -267,14 +214,15 @@ def test_an_idiom_is_found_by_any_node_that_was_joined_in_it(browser, tmp_path):
     ipusim.save_report(ipusim.estimate(model, tiles=7, dims={"batch": 4}), tmp_path / "report.html")
     page, problems = open_page(browser, tmp_path / "report.html")
     drawn(page)
-    page.fill("#operator-table input", NAMES[1])
+    show_view(page, "Operators")
+    page.fill("#operator-search", NAMES[1])
     assert [row[:2] for row in rows(page, "operator-table")] == [[NAMES[2], "Attention (joined)"]]
     assert page.get_attribute("#operator-table td span[title]", "title") == ", ".join(NAMES[:3])
     assert problems == []
 
 
 def test_names_stay_text_in_the_page_and_in_its_charts(page, profile):
-    assert page.inner_text("h1") == NAMES[0]
+    assert page.inner_text("#model") == NAMES[0]
     assert page.locator("img").count() == 0
     hover = "(chart, point) => Plotly.Fx.hover(chart, [point])"
     groups = chart(page, "roofline-chart", "data")
@@ -287,7 +235,7 @@ def test_names_stay_text_in_the_page_and_in_its_charts(page, profile):
     for number, step in enumerate(profile.steps):
         page.locator("#liveness-chart").evaluate("(chart, xval) => Plotly.Fx.hover(chart, {xval})", number)
         page.locator("#liveness-chart .hoverlayer", has_text=profile.operators[step.operator].name).wait_for()
-    press(page, f"#operator-table td button:text-is('{NAMES[0]}')")
+    press(page, f"#operator-table td button:has-text('{NAMES[0]}')")
     assert NAMES[0] in page.locator("#timeline-chart .annotation-text").all_text_contents()
 
 
@@ -308,9 +256,11 @@ def test_a_pipeline_of_replicas_has_its_chips_links_and_a_band_for_each_chip(bro
     assert {"seconds", "latency_seconds", "samples_per_second", "bubble_share"} <= check_figures(page, summary)
     bubbles = [f"{summary['cycles']['total'] - chip['busy_cycles']:,} cycles" for chip in summary["chips"]]
     assert [row[6] for row in rows(page, "chip-table")] == bubbles
-    links = {row[0]: in_bytes(row[1]) for row in rows(page, "link-table")}
+    links = {row[0]: in_bytes(row[2]) for row in rows(page, "link-table")}
     assert {"chip 0 to chip 1", "chip 1 to chip 0", "chip 0 to its replicas"} <= set(links)
     assert sum(links.values()) == pytest.approx(summary["link_bytes"], abs=0.05 * 2**20 * len(links))
+    for _, one, both, *_ in rows(page, "link-table"):
+        assert 2 * in_bytes(one) == pytest.approx(in_bytes(both), rel=0.05)
     assert {"link", "exchange", "compute"} <= check_timeline(page, profile)
 
     own = [event for event in profile.events() if event.micro_batch == 1 and profile.steps[event.step].chips == (1,)]

@@ -24,7 +24,8 @@ def operators(profile, folder):
 def test_the_columns_add_up_to_the_summary(tmp_path, make):
     profile = make()
     rows, summary = operators(profile, tmp_path), profile.summary()
-    assert [{key: row[key] for key in ("name", "type", "cycles")} for row in rows] == summary["ops"]
+    keys = "name", "type", "cycles", "own_cycles", "node", "pass"
+    assert [[row[key] for key in keys] for row in rows] == [[op[key] or "" for key in keys] for op in summary["ops"]]
     for phase in ("compute", "exchange", "sync"):
         assert sum(row[f"{phase}_cycles"] for row in rows) == summary["cycles"][phase]
     for key in ("flops", "exchange_bytes"):

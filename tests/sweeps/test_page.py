@@ -15,6 +15,8 @@ def test_the_page_draws_the_rows_offline_and_names_stay_text(tmp_path):
     model.graph.node[0].name = model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = NAME
     rows = ipusim.sweep(model, {NAME: [10_000, 1, 100], "precision": ["float32", NAME]}, tiles=2)
     over, small, middle = rows[::2]
+    best = max(small, middle, key=lambda row: row["samples_per_second"])
+    assert over["samples_per_second"] > best["samples_per_second"]
     save_page(NAME, rows, tmp_path / "sweep.html")
     with chromium() as browser:
         page, problems = open_page(browser, tmp_path / "sweep.html")
@@ -36,5 +38,11 @@ def test_the_page_draws_the_rows_offline_and_names_stay_text(tmp_path):
         assert NAME in cells[-1]
         page.locator("#time .point").first.hover(force=True)
         assert f"{NAME}=1, precision=float32" in page.text_content("#time .hovertext")
+        assert time["the best that fits"]["y"] == [pytest.approx(best["seconds"] * 1e3)]
+        assert page.locator("tr.best td").all_inner_texts()[:2] == [str(best[NAME]), "float32"]
+        lost = [""] * 3
+        for order in ((small, middle, over), (over, middle, small)):
+            page.dispatch_event("th button:text-is('Cycles')", "click")
+            assert page.locator("td:nth-child(4)").all_inner_texts() == [f"{row['cycles']:,}" for row in order] + lost
         assert page.locator("img").count() == 0
     assert problems == []

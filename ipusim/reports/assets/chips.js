@@ -65,7 +65,7 @@ function showChips({ chip, chips, links, operators, busiest_wire, summary: { cyc
       { title: "Cycles", show: (link) => count(link.cycles) },
       { title: "Busy", show: (link) => share(link.cycles, cycles.total) },
     ].filter(Boolean),
-    links,
+    links.toSorted((a, b) => b.cycles - a.cycles),
     { shown: CHIP_ROWS },
   );
 }

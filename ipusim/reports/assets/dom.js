@@ -55,5 +55,8 @@ function bar(parts, whole) {
 const revealStep = (step, microBatch) =>
   document.dispatchEvent(new CustomEvent("reveal-step", { detail: { step, microBatch } }));
 
+/** A long name wraps after its slashes. */
+const breakable = (name) => name.split(/(?<=.\/)/).flatMap((part, index) => [index > 0 && element("wbr"), part]);
+
 const operatorLink = ({ name, longest_step }, text = name) =>
-  longest_step === null ? text : plainButton(text, () => revealStep(longest_step));
+  longest_step === null ? text : plainButton(breakable(text), () => revealStep(longest_step));

@@ -72,7 +72,9 @@ async function showLiveness(data) {
   }
   if (fullest_step !== null) {
     const peak = { x: memory.steps.indexOf(fullest_step), y: summary.memory.max_tile_bytes / KIB };
-    layout.annotations.push({ text: "peak", ...peak, ax: 32, ay: -8 });
+    const isLate = peak.x > x.length / 2;
+    for (const limit of layout.annotations) limit.x = isLate ? 0 : 1;
+    layout.annotations.push({ text: "peak", ...peak, ax: isLate ? -32 : 32, ay: -12 });
   }
   const chart = await draw("liveness-chart", MEMORY_HEIGHT, traces, layout);
   if (lifetimes.length) chart.on("plotly_click", ({ points }) => listAt(points[0].x));

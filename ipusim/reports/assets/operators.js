@@ -56,8 +56,11 @@ function operatorColumns(data, parts, longest, isFlat) {
   };
   const kind = ({ operator, operators, types }) => {
     if (operator) return typeAndJoined(operator);
-    return quiet(types?.size === 1 ? `${count(operators)} × ${[...types][0]}` : counted(operators, "operator"));
+    return quiet(new Set(types).size === 1 ? `${count(types.length)} × ${types[0]}` : counted(operators, "operator"));
   };
+  const title = (part) => capitalised(words.passes[part] ?? part);
+  const orDash = (cycles) => (cycles ? count(cycles) : "–");
+  const hasRoom = isFlat || !hasPasses(data);
   const amounts = (row) => parts.map((part) => [part, row[part]]);
   const busyTiles = (row) => steps[row.operator.longest_step]?.busy_tiles ?? 0;
   return [
@@ -67,10 +70,10 @@ function operatorColumns(data, parts, longest, isFlat) {
     { title: "Share", show: (row) => fineShare(row.cycles, summary.cycles.total) },
     { title: "", show: (row) => bar(amounts(row), longest) },
     hides_work && figureColumn("Own cycles", "own_cycles"),
-    ...(isFlat ? PHASES : parts).map((part) => figureColumn(capitalised(words.passes[part] ?? part), part)),
+    ...(isFlat ? PHASES : parts).map((part) => figureColumn(title(part), part, orDash)),
     isFlat && { title: "Busy tiles", show: (row) => count(busyTiles(row)), key: busyTiles },
-    figureColumn("Arithmetic", "flops", (flops) => metric(flops, "FLOP")),
-    (isFlat || !hasPasses(data)) && figureColumn("Exchanged", "received_bytes", size),
+    hasRoom && figureColumn("Arithmetic", "flops", (flops) => metric(flops, "FLOP")),
+    hasRoom && !hides_work && figureColumn("Exchanged", "received_bytes", size),
   ].filter(Boolean);
 }
 

@@ -1,12 +1,12 @@
 // The step that is picked: its operator, its split, and the balance of its tiles.
 
-function planOf({ flag, node, is_shared }) {
+function planOf({ flag, is_shared }) {
   return [
     copyable(flag),
     quiet(
       is_shared ? "The node has other products, and this flag forces them all. " : "Other numbers force another plan. ",
       element("code", {}, "ipusim plans"),
-      ` MODEL ${node} lists some, with their cycles.`,
+      " lists some, with their cycles.",
     ),
   ];
 }
@@ -22,6 +22,7 @@ function showStep(data, number, microBatch) {
     const [chip, tile] = [step.chips[Math.floor(position / data.chip.tiles)], position % data.chip.tiles];
     return `tile ${tile}${data.chips.length > 1 ? ` of chip ${chip}` : ""} in ${phase}`;
   };
+  const copies = data.chip.replicas * data.chip.tensor_parallel;
   const timed = ["compute", "exchange"].filter((phase) => step[phase]);
   const passes = [...new Set(operators.map((each) => data.words.passes[each.pass]))];
   fill(byId("step-title"), `Step ${number}: ${step.name}`);
@@ -44,7 +45,7 @@ function showStep(data, number, microBatch) {
       step.plan && ["Plan", planOf(step.plan)],
       step.busy_tiles > 0 && ["Balance", `${count(step.busy_tiles)} of ${counted(tiles, "tile")} compute; ${balance}`],
       timed.length > 0 && ["Slowest", timed.map(slowest).join(", and ")],
-      step.link_bytes ? ["Over links", size(step.link_bytes)] : ["Exchanged", size(step.received_bytes)],
+      step.link_bytes ? ["Over links", size(step.link_bytes / copies)] : ["Exchanged", size(step.received_bytes)],
       step.offchip_bytes > 0 && [
         "On or off the chip",
         size(step.offchip_bytes) + (step.is_background ? ", by the I/O tiles while the others go on" : ""),

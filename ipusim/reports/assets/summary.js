@@ -9,8 +9,8 @@ function showDivision(id, parts) {
   const whole = sum(coloured.map((part) => part.cycles));
   const item = ({ name, cycles, key, meaning, colour }) => {
     const heading = element("b", {}, `${capitalised(name)} ${colour ? share(cycles, whole) : ""}`);
-    const amount = [" · ", figure(key, count(cycles)), " cycles"];
-    return element("div", {}, colour && swatch(colour), heading, amount, quiet(meaning));
+    const amount = [figure(key, count(cycles)), " cycles: ", meaning];
+    return element("div", {}, colour && swatch(colour), heading, quiet(amount));
   };
   const amounts = coloured.map((part) => [part.colour, part.cycles]);
   fill(byId(id), bar(amounts, whole), element("div", { className: "parts" }, parts.map(item)));
@@ -34,13 +34,13 @@ function showRequest({ summary, chip, request: { prompt_tokens, chunks, decode_s
   const { cycles } = summary.request;
   const time = (amount) => metric(amount / chip.clock_hz, "s");
   const part = (program, name, meaning) => {
-    const own = program === summary.program ? "; this page is of one" : "";
+    const own = program === summary.program ? "; this page shows one" : "";
     return { name, cycles: cycles[program], key: `request.cycles.${program}`, meaning: meaning + own, colour: program };
   };
-  const prompt = `a prompt of ${counted(prompt_tokens, "token")}`;
+  const prompt = `${counted(prompt_tokens, "token")} in ${counted(chunks, "chunk")}`;
   showDivision("request", [
-    part("prefill", "prefill", `${prompt} takes ${time(cycles.prefill)}, in ${counted(chunks, "chunk")}`),
-    part("decode", "decoding", `${counted(decode_steps, "step")} of ${time(decode_cycles)} fill the context`),
+    part("prefill", "prefill of a whole request", `${time(cycles.prefill)} for ${prompt}`),
+    part("decode", "its decoding", `${counted(decode_steps, "step")} of ${time(decode_cycles)} fill the context`),
   ]);
 }
 
@@ -48,7 +48,8 @@ function showSummary(data) {
   const { model, program, machine, changes, settings, samples, chip, summary, limiting_side } = data;
   const { cycles, memory } = summary;
   document.title = model ? `${model} · ipusim report` : document.title;
-  fill(byId("model"), model || "Profile", program && element("span", { className: "tag" }, program));
+  fill(byId("model"), model || "Profile");
+  fill(byId("program"), program).hidden = !program;
   fill(byId("changes"), changes && [element("span", { className: "tag" }, "Changed target"), " ", changes]);
   const options = settings.filter(([name]) => !(program && name === "program")).map((pair) => pair.join(" = "));
   fill(byId("machine"), joined([`Simulated on ${machine}`, ...options], " · "));
@@ -63,6 +64,7 @@ function showSummary(data) {
   const rate = summary.samples_per_second;
   const total = [summary.exact ? "" : "about ", figure("cycles.total", count(cycles.total)), " cycles"];
   const latency = figure("latency_seconds", metric(summary.latency_seconds, "s"));
+  const supersteps = figure("supersteps", count(summary.supersteps));
   const time = figure("seconds", metric(summary.seconds, "s"));
 
   fill(
@@ -80,10 +82,10 @@ function showSummary(data) {
     ),
     summary.micro_batches > 1
       ? [
-          card(isTraining ? "One step" : "Whole batch", time, total),
+          card(isTraining ? "Training step" : "Whole batch", time, total),
           card("Latency", latency, `for one of ${summary.micro_batches} micro-batches`),
         ]
-      : card(isTraining ? "One step" : "Latency", latency, [total, " in ", figure("supersteps", count(summary.supersteps)), " steps"]),
+      : card(isTraining ? "Training step" : "Latency", latency, [total, " in ", supersteps, " steps"]),
     rate
       ? card(
           "Throughput",

@@ -146,7 +146,8 @@ async function showTimeline(data) {
   chart.addEventListener("mousemove", (move) => {
     const { index, tile, cycle } = pointedAt(move);
     const doing = () => `step ${events.step[index]}, ${stepOf(index).name}, of ${operatorOf(index).name}`;
-    const part = isPipelined(data) && events.micro_batch[index] >= 0 ? `, micro-batch ${events.micro_batch[index]}` : "";
+    const microBatch = isPipelined(data) ? events.micro_batch[index] : -1;
+    const part = microBatch >= 0 ? `, micro-batch ${microBatch}` : "";
     fill(byId("pointed"), index >= 0 && `Cycle ${count(cycle)}, tile ${tile}${part}: ${doing()}`);
   });
 

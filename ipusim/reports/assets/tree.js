@@ -33,7 +33,8 @@ function treeOf(operators, pathOf, level = 0, depth = 0) {
       ...totalOf(own),
       label,
       depth,
-      types: new Set(own.map((operator) => operator.type)),
+      // Those of the nodes themselves, without their gradients and other further work.
+      types: own.filter((operator) => operator.name === operator.node).map((operator) => operator.type),
       get children() {
         return (children ??= treeOf(own, pathOf, end, depth + 1));
       },
