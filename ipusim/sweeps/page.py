@@ -30,7 +30,7 @@ from ipusim.sweeps.listing import (
 )
 from ipusim.sweeps.study import DOES_NOT_FIT, FAILED, FITS, Row
 
-_BEST = "the best that fits"
+_BEST = "best throughput that fits"
 _RED, _GREY, _GOLD = "#c62828", "#666666", "#f5c400"
 # Red is kept for what does not fit.
 _COLOURS = [colour for colour in qualitative.D3 if colour != "#D62728"]

@@ -96,8 +96,9 @@ def test_gradients_alone_have_no_optimiser_also_with_replicas():
 def test_an_optimisers_state_is_not_called_weights(optimizer, options, weights, state):
     profile = training(optimizer, **options)
     held = Counter({each.role: profile.chip.copies * each.resident_bytes.sum() for each in profile.memory.roles})
+    # To take its share of each of the 12 weights, each of two replicas holds its own number as a constant.
+    assert held["weights"] == weights * WEIGHT_BYTES + 12 * 2 * 4 * ("shard_optimizer" in options)
     few_scalars = 64
-    assert held["weights"] == pytest.approx(weights * WEIGHT_BYTES, abs=few_scalars)
     assert held["optimizer"] == pytest.approx(state * WEIGHT_BYTES, abs=few_scalars)
     assert held["gradients"] == WEIGHT_BYTES * ("accumulate" in options)
 

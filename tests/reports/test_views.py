@@ -94,7 +94,7 @@ def test_modules_open_and_have_the_totals_of_the_json(step):
     assert sum(number(row["Cycles"]) for row in top.values()) == summary["cycles"]["total"]
     press(page, "#operator-table button:text-is('blocks.2')")
     assert cycles_of(listed(page)["up"]) == sums([modules["blocks.2/up"]])
-    assert set(listed(page)) - set(top) == {"up", "Tanh", "down/MatMul"}
+    assert set(listed(page)) - set(top) == {"up", "Tanh", "down"}
 
 
 def test_types_and_any_search_are_totalled(step):

@@ -38,7 +38,7 @@ def test_the_page_draws_the_rows_offline_and_names_stay_text(tmp_path):
         assert NAME in cells[-1]
         page.locator("#time .point").first.hover(force=True)
         assert f"{NAME}=1, precision=float32" in page.text_content("#time .hovertext")
-        assert time["the best that fits"]["y"] == [pytest.approx(best["seconds"] * 1e3)]
+        assert time["best throughput that fits"]["y"] == [pytest.approx(best["seconds"] * 1e3)]
         assert page.locator("tr.best td").all_inner_texts()[:2] == [str(best[NAME]), "float32"]
         lost = [""] * 3
         for order in ((small, middle, over), (over, middle, small)):

@@ -45,7 +45,8 @@ function showFindings(data) {
   const item = (finding) => {
     const [amount, meaning] = stake(finding);
     const className = finding.kind === "does-not-fit" ? "bad" : "";
-    const links = finding.operators.map((row) => operatorLink(operators[row]));
+    const named = Map.groupBy(finding.operators, (row) => operators[row].name);
+    const links = [...named.values()].map(([row]) => operatorLink(operators[row]));
     const advice = finding.advice.split(OPTION).map((part, index) => (index % 2 ? element("code", {}, part) : part));
     return element(
       "li",

@@ -17,7 +17,7 @@ function showRoles(data) {
       { title: "Role", show: ({ role }) => [swatch(role), layerName(data, role)], isText: true },
       { title: "Fullest tile at its peak", show: amount("fullest_tile_bytes") },
       { title: "Share", show: (row) => share(row.fullest_tile_bytes, summary.memory.max_tile_bytes) },
-      { title: chip.ipus > 1 ? `All ${chip.ipus} chips` : "Whole chip", show: amount("chip_bytes") },
+      { title: chip.ipus > 1 ? "All chips" : "Whole chip", show: amount("chip_bytes") },
       summary.memory.offchip_bytes > 0 && { title: "Off the chip", show: amount("offchip_bytes") },
     ].filter(Boolean),
     roles,

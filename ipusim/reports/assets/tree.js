@@ -28,10 +28,12 @@ function treeOf(operators, pathOf, level = 0, depth = 0) {
     while (end < path.length && own.every((operator) => pathOf(operator)[end] === path[end])) end++;
     const label = path.slice(level, end).join("/");
     if (own.length === 1) return operatorRow(own[0], depth, depth ? label + workOf(own[0]) : own[0].name);
+    // An exporter ends a name in the node's type, which the next column has.
+    const endsInType = end === path.length && end > level + 1 && /^[A-Z]/.test(path.at(-1));
     let children; // A large model has many groups that nobody opens.
     return {
       ...totalOf(own),
-      label,
+      label: endsInType ? path.slice(level, -1).join("/") : label,
       depth,
       // Those of the nodes themselves, without their gradients and other further work.
       types: own.filter((operator) => operator.name === operator.node).map((operator) => operator.type),
