@@ -103,7 +103,7 @@ def tune(
     fixed |= {"grad": grad, "optimizer": options.optimizer, "loss": options.loss, **(generate or {}), **given}
     start = _command(model.model, "generate" if generate else "train" if trains else "estimate", fixed)
     if options.report is not None:
-        save_page(model.model, tuner, start, options.report)
+        save_page(model.model, tuner, found, _finished(start, found[0]), options.report)
     _print_json(tuner, found, start) if options.json else _print_table(tuner, found, start)
     if not tuner.is_complete:
         say(f"The search stopped after {len(tuner.trials)} estimates, so there may be better.")
@@ -124,11 +124,15 @@ def _command(model: str, name: str, fixed: dict[str, Any]) -> str:
     return f"{words} {flags_of(given)}".rstrip()
 
 
+def _finished(start: str, tuned: "Tuned") -> str:
+    return f"{start} {tuned.flags}".rstrip()
+
+
 def _print_json(tuner: "Tuner", found: "list[Tuned]", start: str) -> None:
     import json
 
     results = [
-        {"command": f"{start} {each.flags}".rstrip()}
+        {"command": _finished(start, each)}
         | {key: value for key, value in vars(each).items() if key != "overflow"}
         for each in found
     ]
@@ -146,4 +150,4 @@ def _print_table(tuner: "Tuner", found: "list[Tuned]", start: str) -> None:
 
     Console().print(table(headings(tuner), [cells(each) for each in found[:_SHOWN]]))
     # Not through rich, which would break the command's line.
-    typer.echo(f"\n{conclusion(tuner)} The best:\n\n  {printable(f'{start} {found[0].flags}'.rstrip())}")
+    typer.echo(f"\n{conclusion(tuner)} The best:\n\n  {printable(_finished(start, found[0]))}")

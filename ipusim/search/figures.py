@@ -64,7 +64,7 @@ def figures_of(profile: Profile, fullest: Profile, cache_bytes: int) -> Figures:
 
     resident_fill = fill(memory.resident_bytes)
     cache_fill = resident_fill * min(1, cache_bytes / max(resident_bytes, 1))
-    backward = [n for n, step in enumerate(profile.steps) if "Grad" in profile.operators[step.operator].type]
+    backward = [n for n, step in enumerate(profile.steps) if profile.operators[step.operator].pass_name == "backward"]
     return Figures(
         _times(profile, backward[-1] + 1 if backward else len(profile.steps)),
         profile.cycles.total,

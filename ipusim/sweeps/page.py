@@ -1,22 +1,15 @@
-"""A sweep as one HTML file, with its charts and the library that draws them inside."""
+"""A sweep's page: a chart for each measure, and all points in a table."""
 
-import html
 import itertools
-import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from importlib import resources
 from operator import itemgetter
-from string import Template
 from typing import Any, NamedTuple
 
 from plotly.colors import qualitative
-from plotly.offline import get_plotlyjs
 
-from ipusim.profiling.words import printable
-from ipusim.support.files import write_whole
 from ipusim.sweeps.listing import (
     best_point,
     conclusions,
@@ -28,16 +21,14 @@ from ipusim.sweeps.listing import (
     value_text,
     varied_keys,
 )
+from ipusim.sweeps.sheet import CROSS, GREY, RED, STAR, Line, Sheet, axis_for, escaped, save_sheet
 from ipusim.sweeps.study import DOES_NOT_FIT, FAILED, FITS, Row
 
 _BEST = "best throughput that fits"
-_RED, _GREY, _GOLD = "#c62828", "#666666", "#f5c400"
 # Red is kept for what does not fit.
 _COLOURS = [colour for colour in qualitative.D3 if colour != "#D62728"]
 _DASHES = ("solid", "dot", "dashdot")
 _MAX_TICKS = 12
-# Values that span more than this factor get a logarithmic axis.
-_LINEAR_SPAN = 30
 
 
 class _Measure(NamedTuple):
@@ -53,23 +44,13 @@ def save_page(model: str, rows: Sequence[Row], path: str | os.PathLike[str]) -> 
     headings, cells = listed(rows)
     best = best_point(rows)
 
-    def line(row: Row, own: Sequence[str]) -> str:
+    def line(row: Row, own: Sequence[str]) -> Line:
         kind, remark = ("best", f"★ {_BEST}") if row is best else (row["status"].replace(" ", "-"), row["message"])
-        keys = html.escape(json.dumps([*sort_keys(row, headings), remark]))
-        return f'<tr class="{kind}" data-keys="{keys}">{_tags("td", [*own, remark])}</tr>'
+        return Line(kind, [*own, remark], [*sort_keys(row, headings), remark])
 
     charts = [chart for measure in _measures(rows) if (chart := _chart(rows, measure))]
-    page = Template(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")).substitute(
-        title=_escaped(f"Sweep of {model}"),
-        conclusions=_tags("li", conclusions(rows)),
-        headings="".join(f"<th><button>{_escaped(heading)}</button></th>" for heading in (*headings, "Remark")),
-        body="\n".join(map(line, rows, cells)),
-        # Nothing in a script may look like a tag.
-        charts=json.dumps(charts).replace("<", "\\u003c"),
-        plotly=get_plotlyjs(),
-    )
-    with write_whole(path) as file:
-        file.write(page.encode())
+    lines = list(map(line, rows, cells))
+    save_sheet(Sheet(f"Sweep of {model}", conclusions(rows), charts, [*headings, "Remark"], lines), path)
 
 
 def _measures(rows: Sequence[Row]) -> Iterator[_Measure]:
@@ -108,7 +89,7 @@ def _chart(rows: Sequence[Row], measure: _Measure) -> dict[str, Any] | None:
     def trace(name: str, own: Sequence[Row], **style: Any) -> dict[str, Any]:
         points = {"x": [x(row) for row in own], "y": [y(row) for row in own]}
         return {
-            "name": _escaped(name),
+            "name": escaped(name),
             **points,
             "hovertext": [_hover(row) for row in own],
             "hoverinfo": "text",
@@ -124,41 +105,31 @@ def _chart(rows: Sequence[Row], measure: _Measure) -> dict[str, Any] | None:
         line, marker = {"color": colour, "dash": dash}, {"size": 8, "color": colour}
         traces.append(trace(name or "estimate", own, mode=mode, line=line, marker=marker))
     if over := [row for row in rows if row["status"] == DOES_NOT_FIT and y(row) is not None]:
-        cross = {"symbol": "x-thin", "size": 12, "line": {"color": _RED, "width": 2.5}}
-        traces.append(trace(DOES_NOT_FIT, over, mode="markers", marker=cross))
+        traces.append(trace(DOES_NOT_FIT, over, mode="markers", marker=CROSS))
     if best and y(best) is not None:
-        star = {"symbol": "star", "size": 17, "color": _GOLD, "line": {"color": "black", "width": 1}}
-        traces.append(trace(_BEST, [best], mode="markers", marker=star))
+        traces.append(trace(_BEST, [best], mode="markers", marker=STAR))
     if lost := [row for row in rows if row["cycles"] is None]:
-        mark = {"symbol": "triangle-up", "size": 11, "color": _GREY}
+        mark = {"symbol": "triangle-up", "size": 11, "color": GREY}
         traces.append(trace("no estimate", lost, mode="markers", marker=mark, y=[0.02] * len(lost), yaxis="y2"))
     shapes = []
     if measure.limit is not None:
         heights.append(measure.limit)
         across = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": measure.limit, "y1": measure.limit}
-        shapes.append(across | {"name": "what a tile has", "showlegend": True, "line": {"color": _RED, "dash": "dash"}})
-    is_log = min(heights) > 0 and max(heights) > _LINEAR_SPAN * min(heights)
-    y_axis = {
-        "type": "log" if is_log else "linear",
-        "title": {"text": measure.unit + " (log scale)" * is_log, "standoff": 8},
-        "rangemode": "tozero",
-        "tickformat": ",~r",
-        **({"dtick": "D2" if max(heights) < 1e4 * min(heights) else 1} if is_log else {}),
-    }
-    layout = {"xaxis": x_axis, "yaxis": y_axis, "shapes": shapes}
+        shapes.append(across | {"name": "what a tile has", "showlegend": True, "line": {"color": RED, "dash": "dash"}})
+    layout = {"xaxis": x_axis, "yaxis": axis_for(heights, measure.unit), "shapes": shapes}
     return {"name": measure.name, "title": measure.title, "data": traces, "layout": layout}
 
 
 def _x_axis(rows: Sequence[Row], key: str) -> tuple[dict[str, Any], Callable[[Row], Any]]:
     """The axis, and a row's place on it."""
     if not all(type(row[key]) in (int, float) for row in rows):
-        names = list(dict.fromkeys(_escaped(value_text(row[key])) for row in rows))
-        axis = {"type": "category", "title": {"text": _escaped(key), "standoff": 8}, "categoryarray": names}
-        return axis, lambda row: _escaped(value_text(row[key]))
+        names = list(dict.fromkeys(escaped(value_text(row[key])) for row in rows))
+        axis = {"type": "category", "title": {"text": escaped(key), "standoff": 8}, "categoryarray": names}
+        return axis, lambda row: escaped(value_text(row[key]))
     values = sorted({row[key] for row in rows})
     gaps = [after - before for before, after in itertools.pairwise(values)]
     is_log = values[0] > 0 and len(gaps) > 1 and max(gaps) >= 4 * min(gaps)
-    title = {"text": _escaped(key) + " (log scale)" * is_log, "standoff": 8}
+    title = {"text": escaped(key) + " (log scale)" * is_log, "standoff": 8}
     axis = {"type": "log" if is_log else "linear", "title": title}
     if len(values) <= _MAX_TICKS:
         axis |= {"tickvals": values, "ticktext": [value_text(value) for value in values]}
@@ -169,13 +140,4 @@ def _hover(row: Row) -> str:
     lines = [point_text(row, varied_keys([row])), *(f"{name}: {text}" for name, text in figures(row).items() if text)]
     if row["status"] != FITS:
         lines.append(f"{row['status']}; the table says why" if row["status"] == FAILED else row["status"])
-    return "<br>".join(map(_escaped, lines))
-
-
-def _tags(tag: str, texts: Sequence[str]) -> str:
-    return "".join(f"<{tag}>{_escaped(text)}</{tag}>" for text in texts)
-
-
-def _escaped(text: str) -> str:
-    """For an element's content, and for plotly, which obeys some tags in its labels."""
-    return html.escape(printable(text.replace("\n", " ")), quote=False)
+    return "<br>".join(map(escaped, lines))

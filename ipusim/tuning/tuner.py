@@ -83,7 +83,7 @@ class _Work:
 
 class Tuner:
     def __init__(self, study: Study, variables: Variables, space: Space, goal: str, most_seconds: float | None) -> None:
-        self._work, self._space, self._most_seconds = _Work(study, variables), space, most_seconds
+        self._work, self._space, self.most_seconds = _Work(study, variables), space, most_seconds
         self.search = Search(space, self._goal(goal, most_seconds))
         #: Whether the search ran to its end, and was not stopped by Ctrl-C or the limit on estimates.
         self.is_complete = self.is_interrupted = False
@@ -161,7 +161,7 @@ class Tuner:
         if fitting := [trial.result for trial in self.trials if trial.fits]:
             nearest = min(fitting, key=lambda each: each.latency_seconds)
             return Error(
-                f"no configuration that fits has a latency of at most {metric(self._most_seconds or 0, 's')}. "
+                f"no configuration that fits has a latency of at most {metric(self.most_seconds or 0, 's')}. "
                 f"The nearest has {metric(nearest.latency_seconds, 's')}, with {nearest.flags or 'the given options'}"
             )
         tried = f"none of the {len(self._space):,} configurations fits; {len(self.trials):,} were estimated."

@@ -6,6 +6,7 @@ import shlex
 import onnx
 import pytest
 
+from support.browser import chromium, open_page
 from support.chips import residual_network
 
 SMALL = "--tiles 8 --set tile_memory_bytes=60000"
@@ -41,6 +42,25 @@ def test_the_table_ends_with_the_command_on_one_line(cli):
     assert out.endswith(
         "\n  ipusim estimate 'a net.onnx' --set tile_memory_bytes=60000 --tiles 8 --dim batch=64 --replicas 2\n"
     )
+
+
+def test_the_page_plots_the_results_and_names_stay_text(cli, tmp_path):
+    onnx.save(residual_network(4, 64), name := "<img src=x>.onnx")
+    flags = f"{SMALL} --vary batch=1:4096:x4 --vary replicas=1,2 --max-latency 2e-5 --report page.html --json"
+    document = json.loads(cli(f"tune {flags}", name).out)
+    results = document["results"]
+    with chromium() as browser:
+        page, problems = open_page(browser, tmp_path / "page.html")
+        page.wait_for_selector("#tuning .legendtext")
+        traces = {trace["name"]: trace for trace in page.evaluate("document.getElementById('tuning').data")}
+        assert traces["fits"]["x"] == [each["latency_seconds"] * 1e3 for each in results]
+        assert traces["fits"]["y"] == [each["throughput"] for each in results]
+        assert traces["best"]["y"] == [results[0]["throughput"]]
+        assert min(traces["too slow"]["x"]) > page.evaluate("document.getElementById('tuning').layout.shapes[0].x0")
+        assert page.inner_text("pre") == results[0]["command"]
+        assert page.locator("tbody tr").count() == document["estimates"]
+        assert (page.inner_text("h1"), page.locator("img").count()) == (f"Tuning of {name}", 0)
+    assert problems == []
 
 
 def test_nothing_that_fits_is_status_3(cli):

@@ -83,7 +83,7 @@ def test_a_pipeline_has_findings_about_its_chips_and_links():
 
 
 @pytest.mark.parametrize(("change", "samples"), [({"dims": {"batch": 64}}, 64), ({"precision": "float16"}, 1)])
-def test_the_advice_for_exchange_bound_operators_helps(change, samples):
+def test_a_larger_batch_or_half_precision_helps_exchange_bound_operators(change, samples):
     before = ipusim.estimate("example:mlp", tiles=256)
     assert "exchange-bound" in [each.kind for each in findings(before)]
     assert ipusim.estimate("example:mlp", tiles=256, **change).cycles.exchange / samples < before.cycles.exchange

@@ -87,11 +87,10 @@ def test_the_figures_are_those_of_the_json(page, profile):
     assert listed == sorted([op["name"], op["type"], f"{op['cycles']:,}"] for op in summary["ops"])
 
 
-def test_the_findings_are_listed_in_order_with_their_advice(page, profile):
+def test_the_findings_are_listed_in_order(page, profile):
     found = findings(profile)
     assert found[0].kind == "does-not-fit"
     assert page.locator("#finding-list h3").all_text_contents() == [finding.title for finding in found]
-    assert page.locator("#finding-list p").all_text_contents() == [each.advice for each in found if each.advice]
 
 
 def check_timeline(page, profile):

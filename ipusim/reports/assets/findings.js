@@ -28,9 +28,6 @@ function showSuggestions({ summary: { suggestions, memory }, chip }) {
   fill(outcome, `Each change was estimated, and fits. Its throughput is given as a multiple of ${against}.`);
 }
 
-// An option, with its value if that is a number, a placeholder or one of the words that advice uses.
-const OPTION = /(--[a-z-]+(?: (?:\S+=\w+|\d+(?:\.\d+)?|N\b|float\d+|auto|weights))?)/;
-
 function showFindings(data) {
   const { findings, operators, summary } = data;
   const { cycles, memory } = summary;
@@ -47,7 +44,6 @@ function showFindings(data) {
     const className = finding.kind === "does-not-fit" ? "bad" : "";
     const named = Map.groupBy(finding.operators, (row) => operators[row].name);
     const links = [...named.values()].map(([row]) => operatorLink(operators[row]));
-    const advice = finding.advice.split(OPTION).map((part, index) => (index % 2 ? element("code", {}, part) : part));
     return element(
       "li",
       {},
@@ -57,7 +53,6 @@ function showFindings(data) {
         {},
         element("h3", { className }, finding.title),
         quiet(finding.evidence, links.length > 0 && [" See ", joined(links, ", "), "."]),
-        finding.advice && element("p", {}, advice),
       ),
     );
   };
