@@ -223,6 +223,23 @@ def estimate_at_batch_32(make: Make, folder: Path) -> Result:
     return race(large, small, rounds=3)
 
 
+def advice_at_batch_400(folder: Path) -> Result:
+    """With the first estimate, which finds that it does not fit."""
+    work = resnet50(folder)
+    reference = ReferenceEvaluator(onnx.load(work.path))
+
+    def advise() -> None:
+        assert ipusim.estimate(work.path, dims={"batch": 400}, advice=True).suggestions
+
+    return race(advise, lambda: reference.run(None, work.inputs), rounds=2)
+
+
+def advice_for_many_nodes(folder: Path) -> Result:
+    work = layers(folder, NODES)
+    estimate = partial(ipusim.estimate, work.path, work.inputs)
+    return race(partial(estimate, advice=True), estimate, rounds=1)
+
+
 def estimate_of_96_layers(folder: Path) -> Result:
     many, few = (partial(ipusim.estimate, equal_layers(folder, count)) for count in (96, 6))
     return race(many, few, rounds=5)
@@ -325,6 +342,8 @@ ROWS = {
     "estimate/resnet50": Row(partial(estimate_time, resnet50), "onnx.reference run", 1),
     "estimate/batch32": Row(partial(estimate_at_batch_32, resnet50), "estimate at batch 1", 1.5),
     "estimate/layers": Row(estimate_of_96_layers, "6 equal layers", 4),
+    "advice/resnet50": Row(advice_at_batch_400, "onnx.reference run", 10),
+    "advice/nodes": Row(advice_for_many_nodes, "its estimate", 10),
     "llama/time": Row(llama_time, "ResNet-50's estimate", 20),
     "llama/space": Row(llama_memory, "2 GB", 1),
     **{

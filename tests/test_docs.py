@@ -36,7 +36,7 @@ def test_the_tutorials_commands_run(tmp_path, monkeypatch):
     commands = [
         shlex.split(line) for block in blocks(ROOT / "docs" / "tutorial.md", "sh") for line in block.splitlines()
     ]
-    assert [main(arguments) for _, *arguments in commands] == [0] * 8
+    assert [main(arguments) for _, *arguments in commands] == [0] * 9
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -132,8 +132,7 @@ def _print_json(tuner: "Tuner", found: "list[Tuned]", start: str) -> None:
     import json
 
     results = [
-        {"command": _finished(start, each)}
-        | {key: value for key, value in vars(each).items() if key != "overflow"}
+        {"command": _finished(start, each)} | {key: value for key, value in vars(each).items() if key != "overflow"}
         for each in found
     ]
     counts = {"configurations": len(tuner.search.space), "estimates": len(tuner.trials), "complete": tuner.is_complete}

@@ -30,7 +30,7 @@ from ipusim.scheduler.costs.pricing import with_changes
 from ipusim.search.advice import Subject, suggestions
 from ipusim.search.space import BATCH, Point
 from ipusim.search.trial import Trial, attempt
-from ipusim.sessions.compiler import Compiled, trial_of
+from ipusim.sessions.compiler import trial_of
 from ipusim.sessions.turns import in_turn
 from ipusim.support.arguments import check_types
 from ipusim.support.kinds import is_whole, whole

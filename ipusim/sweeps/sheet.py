@@ -42,7 +42,9 @@ class Sheet(NamedTuple):
 
 def save_sheet(sheet: Sheet, path: str | os.PathLike[str]) -> None:
     def row(line: Line) -> str:
-        return f'<tr class="{line.kind}" data-keys="{html.escape(json.dumps(line.keys))}">{_tags("td", line.cells)}</tr>'
+        return (
+            f'<tr class="{line.kind}" data-keys="{html.escape(json.dumps(line.keys))}">{_tags("td", line.cells)}</tr>'
+        )
 
     page = Template(resources.files(__package__).joinpath("sheet.html").read_text(encoding="utf-8")).substitute(
         title=escaped(sheet.title),

@@ -26,7 +26,9 @@ def conclusion(tuner: Tuner) -> str:
 
 def save_page(model: str, tuner: Tuner, found: Sequence[Tuned], command: str, path: str) -> None:
     """The page also has the estimates that do not fit or are too slow."""
-    others = [trial.result for trial in tuner.trials if trial.result and not any(trial.result is each for each in found)]
+    others = [
+        trial.result for trial in tuner.trials if trial.result and not any(trial.result is each for each in found)
+    ]
     slow, over = ([each for each in others if bool(each.overflow) == is_over] for is_over in (False, True))
     lines = [
         _line(found[0], "best", "★ best"),

@@ -53,6 +53,13 @@ def test_actors_give_the_local_rows_with_the_users_operators_and_a_death_costs_o
     assert {row["status"] for row in rest} == {"fits", "does not fit", "failed"}
 
 
+def test_actors_tune_as_this_process_does():
+    keywords = {"tiles": 8, "max_ipus": 2, "max_latency_seconds": 2e-4}
+    local = ipusim.tune("example:mlp", **keywords)
+    assert len(local) > 2
+    assert ipusim.tune("example:mlp", backend="ray", actors=2, **keywords) == local
+
+
 def test_a_function_that_cannot_travel_is_an_error():
     lock = threading.Lock()
     with pytest.raises(ipusim.Error, match="use the local backend"):
