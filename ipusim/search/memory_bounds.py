@@ -33,7 +33,8 @@ _SHARES: dict[str, Callable[[Any], Shares]] = {
     "recompute": lambda is_on: Shares(activations=0.4 if is_on else 1),
     "memory_proportion": lambda share: Shares(activations=0.75 + 0.25 * share**0.5),
     "offload": _offloaded,
-    "context": lambda tokens: Shares(cache=tokens, activations=tokens**0.25),
+    # A short context is read in one chunk, and so bounds that too.
+    "context": lambda tokens: Shares(cache=tokens, activations=tokens**0.25 * min(tokens, 128) ** 0.75),
 }
 
 

@@ -48,7 +48,13 @@ def test_an_estimate_shows_and_saves_both_programs(cli):
         assert dict(profile.settings)["tokens"] == tokens
         assert f"Cycles: {profile.cycles.total:,} " in text
         assert all(Path(name.format(suffix)).stat().st_size for name in ("t{}.json", "o{}.csv", "r{}.html"))
-    assert "--batch-size N" in " ".join(cli("report p").out.split())
+    assert "Program: one step of decoding" in cli("report p").out
+
+
+def test_a_decoders_advice_names_its_own_flags(cli):
+    advised = cli("generate model/config.json --estimate --tiles 2 --advice").out
+    assert "--batch-size" in advised
+    assert "--dim" not in advised
 
 
 def test_a_model_that_does_not_fit_says_what_would(cli):

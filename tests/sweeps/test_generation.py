@@ -43,9 +43,8 @@ def test_the_pages_of_a_sweep_and_of_a_program(rows, estimate, tmp_path):
             assert drawn == pytest.approx([row[column] * scale for row in rows[::2]])
         report, others = open_page(browser, tmp_path / "prefill.html")
         report.wait_for_selector("#cards .card")
-        assert "program = prefill · context = 32 · batch_size = 1" in report.inner_text("#machine")
-        assert "--batch-size N" in report.inner_text("body")
-        assert "--dim" not in report.inner_text("body")
+        assert "prefill" in report.inner_text("#program").lower()
+        assert "context = 32 · batch_size = 1" in report.inner_text("#machine")
     assert problems == others == []
 
 
