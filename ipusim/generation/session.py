@@ -98,6 +98,7 @@ class GenerationSession:
         self._is_telling = False
 
     @in_turn
+    @compiling()
     def estimate(self, prompt_tokens: int = 1) -> GenerationEstimate:
         """It needs no weights."""
         whole(1, self._context).check("prompt_tokens, which must fit the context,", prompt_tokens)

@@ -366,7 +366,7 @@ class Profile:
 
     @property
     def cycles(self) -> Phases:
-        return Phases(*(sum(step.cycles[phase] for step in self.steps) for phase in range(3)))
+        return Phases(*map(sum, zip((0, 0, 0), *(step.cycles for step in self.steps), strict=True)))
 
     @property
     def cycles_with_host(self) -> int:

@@ -65,7 +65,9 @@ def memory_outlook(space: Space, trial: Trial) -> Outlook:
         return Outlook(needs_more & (more_parts >= 1), np.ones(len(space)), np.full(len(space), np.inf))
     needs_more &= more_parts >= 1 if figures.cache_fill else waiting >= 1 if figures.is_training else True
     weights, cache = weights * fewer_ipus * fewer_ranks, cache * fewer_ipus * fewer_ranks * growth * more_parts
-    activations = activations * growth * fewer_ranks * (waiting * fewer_ipus if figures.is_training else 1)
+    # About half of the activations are whole on every chip of a tensor-parallel group.
+    activations = activations * growth * (1 + 1 / space.ranks) / (1 + 1 / point["tensor_parallel"])
+    activations = activations * (waiting * fewer_ipus if figures.is_training else 1)
     resident_fill = figures.weights_fill * weights + figures.cache_fill * cache
     mean_fill = resident_fill * _evenness(trial)
     return Outlook(
