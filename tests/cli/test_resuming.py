@@ -30,6 +30,7 @@ def _files():
         np.savez(name, **inputs, labels=labels)
 
 
+@pytest.mark.thorough
 def test_training_on_ray_outlives_a_killed_actor_and_a_killed_driver(cli, start):
     command = f"{TRAIN} {HALF} --steps 60 --checkpoint state --checkpoint-every 7 --save out.onnx"
     # Not under tmp_path, which is too long for Ray's sockets.

@@ -11,6 +11,7 @@ from onnx import helper
 
 import ipusim
 from ipusim import ops
+from support import effort
 from support.effort import examples
 from support.nodes import (
     Constant,
@@ -93,7 +94,7 @@ def test_the_gradients_of_a_strided_convolution_do_little_more_than_its_own_work
 
 
 @mock.patch("ipusim.ops.primitives.convolution._WIDE_WINDOW", 1)
-@settings(max_examples=examples(60))
+@settings(max_examples=60 if effort.is_thorough else 12)
 @given(randoms, st.sampled_from(["Conv", "ConvTranspose"]))
 def test_long_and_widely_dilated_windows_and_their_gradients(random, op):
     rank = random.choice([1, 2])

@@ -133,6 +133,7 @@ print(ipusim.sweep(show_variables, {"tiles": [2]}, backend="ray", address=sys.ar
 """
 
 
+@pytest.mark.thorough
 def test_a_ray_job_may_set_the_variables_that_our_actors_set(cluster):
     # This is how `ray job submit` hands its runtime environment to the driver.
     job = {"runtime_env": {"env_vars": {"OMP_NUM_THREADS": "3", "JOBS_OWN": "kept"}}}
@@ -224,6 +225,7 @@ def test_training_outlives_an_actor_that_dies_between_steps(cluster, remote, mon
         assert_same_bits(session.weights(), calm.weights())
 
 
+@pytest.mark.thorough
 def test_repeated_losses_are_an_error_and_the_state_outlives_that_too(cluster, remote, monkeypatch, caplog):
     saboteur, calm = Saboteur(), ipusim.Session(random_walk, **SMALL)
     with ipusim.Session(random_walk, actors=1, progress=saboteur, **SMALL, **remote) as session:

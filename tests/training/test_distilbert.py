@@ -49,6 +49,7 @@ def weights_of(path):
     return {tensor.name: numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer}
 
 
+@pytest.mark.thorough
 def test_it_fits(command, capsys):
     save = command.index("--save")
     assert main([*command[:save], *command[save + 2 :], "--estimate"]) == 0
