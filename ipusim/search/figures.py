@@ -46,7 +46,9 @@ class Figures:
     weights_fill: float
     #: Of the state that each sample has, such as a decoder's cache.
     cache_fill: float
+    #: Of all that comes and goes, and of that what surely grows with the batch: a weight's gradient does not.
     activations_fill: float
+    samples_fill: float
     #: How many chips a replica's weights and cache would fill.
     resident_chips: float
     is_training: bool
@@ -64,6 +66,8 @@ def figures_of(profile: Profile, fullest: Profile, cache_bytes: int) -> Figures:
 
     resident_fill = fill(memory.resident_bytes)
     cache_fill = resident_fill * min(1, cache_bytes / max(resident_bytes, 1))
+    activations_fill = fill(memory.peak_bytes - memory.resident_bytes - memory.code_bytes)
+    samples_bytes = sum(item.size_bytes for item in memory.fullest_tensors if item.role == "activations")
     backward = [n for n, step in enumerate(profile.steps) if profile.operators[step.operator].pass_name == "backward"]
     return Figures(
         _times(profile, backward[-1] + 1 if backward else len(profile.steps)),
@@ -76,7 +80,8 @@ def figures_of(profile: Profile, fullest: Profile, cache_bytes: int) -> Figures:
         fill(memory.code_bytes),
         resident_fill - cache_fill,
         cache_fill,
-        fill(memory.peak_bytes - memory.resident_bytes - memory.code_bytes),
+        activations_fill,
+        min(activations_fill, samples_bytes / memory.capacity_bytes),
         resident_bytes / (chip.tiles * memory.capacity_bytes),
         bool(backward),
     )

@@ -40,8 +40,9 @@ _SHARES: dict[str, Callable[[Any], Shares]] = {
 
 class Outlook(NamedTuple):
     cannot_fit: Array
-    #: The likely fill of the fullest tile, and by how far that is extrapolated.
+    #: The fill of the fullest tile that is likely, the least that may be hoped for, and how far they are extrapolated.
     fill: Array
+    least_fill: Array
     distance: Array
 
 
@@ -62,7 +63,8 @@ def memory_outlook(space: Space, trial: Trial) -> Outlook:
     waiting = np.minimum(space.micro_batches, 2 * space.ipus) / min(point["micro_batches"], 2 * point["ipus"])
     needs_more = is_alike & (np.min([*shares, fewer_ipus, fewer_ranks, growth], axis=0) >= 1)
     if not figures:
-        return Outlook(needs_more & (more_parts >= 1), np.ones(len(space)), np.full(len(space), np.inf))
+        unknown = np.ones(len(space))
+        return Outlook(needs_more & (more_parts >= 1), unknown, unknown, np.full(len(space), np.inf))
     needs_more &= more_parts >= 1 if figures.cache_fill else waiting >= 1 if figures.is_training else True
     weights, cache = weights * fewer_ipus * fewer_ranks, cache * fewer_ipus * fewer_ranks * growth * more_parts
     # About half of the activations are whole on every chip of a tensor-parallel group.
@@ -70,9 +72,11 @@ def memory_outlook(space: Space, trial: Trial) -> Outlook:
     activations = activations * (waiting * fewer_ipus if figures.is_training else 1)
     resident_fill = figures.weights_fill * weights + figures.cache_fill * cache
     mean_fill = resident_fill * _evenness(trial)
+    fill = figures.code_fill + resident_fill + figures.activations_fill * activations
     return Outlook(
         (needs_more & (not trial.fits)) | (is_alike & (shares[:2].min(axis=0) >= 1) & (mean_fill > 1)),
-        figures.code_fill + resident_fill + figures.activations_fill * activations,
+        fill,
+        fill - (figures.activations_fill - figures.samples_fill) * np.maximum(activations - 1, 0),
         np.abs(np.log([weights, activations, growth, cache if figures.cache_fill else weights])).sum(axis=0)
         + 10 * ~is_alike,
     )

@@ -31,6 +31,8 @@ class Goal:
     tolerance: float = 1.0
     #: A configuration is not tried if its fullest tile is likely to need more than this share.
     most_fill: float = np.inf
+    #: Whether it is tried all the same, if a trial that fits gives hope that it does too.
+    is_hopeful: bool = False
 
 
 THROUGHPUT = Goal(lambda space, times: space.batch / times.run)
@@ -48,6 +50,7 @@ class Search:
         size = len(space)
         self._is_open, self._bounds = np.ones(size, bool), Bounds(np.zeros(size), np.zeros(size))
         self._fill, self._distance = np.zeros(size), np.full(size, np.inf)
+        self._least_fill = np.full(size, np.inf)
         for trial in known:
             self.record(trial)
 
@@ -102,7 +105,8 @@ class Search:
 
     def _is_worthy(self, hopes: Array) -> Array:
         """Those that may be clearly better than the best, or as good and preferred."""
-        is_worthy: Array = (hopes > 0) & (self._fill <= self._goal.most_fill)
+        may_fit = (self._fill <= self._goal.most_fill) | (self._goal.is_hopeful & (self._least_fill <= 1))
+        is_worthy: Array = (hopes > 0) & may_fit
         if not self._scores:
             return is_worthy
         top, tolerance, ranks = max(self._scores.values()), self._goal.tolerance, self.space.preference
@@ -121,6 +125,8 @@ class Search:
             outlook = memory_outlook(self.space, trial)
             self._is_open &= ~outlook.cannot_fit
             self._fill = np.where(outlook.distance < self._distance, outlook.fill, self._fill)
+            if trial.fits:
+                self._least_fill = np.minimum(outlook.least_fill, self._least_fill)
             self._distance = np.minimum(outlook.distance, self._distance)
         else:
             self._is_open &= ~self._refused_like(trial)

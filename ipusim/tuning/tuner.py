@@ -113,7 +113,7 @@ class Tuner:
             found = space.batch / times.run if name == "throughput" else 1 / latency
             return np.where(latency <= (most_seconds or np.inf), found, 0)
 
-        return Goal(score, _TOLERANCE, most_fill)
+        return Goal(score, _TOLERANCE, most_fill, is_hopeful=True)
 
     @contextlib.contextmanager
     def _estimator(

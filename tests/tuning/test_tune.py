@@ -79,6 +79,12 @@ def test_real_models_are_near_the_grids_best_with_a_fifth_of_its_estimates(name,
     assert_near_the_grids_best(model, {**sizes, "micro_batches": [1, 4], **CHIPS}, **keywords)
 
 
+def test_weights_that_come_and_go_do_not_keep_a_larger_batch_from_being_tried():
+    target = ipusim.load_target(tiles=8, overrides={"tile_memory_bytes": 200_000})
+    best, *_ = ipusim.tune("example:mlp", space={"batch": [4, 64]}, offload="weights", target=target)
+    assert best.flags == "--dim batch=64"
+
+
 def test_estimating_with_a_results_options_gives_its_summary():
     given = {"target": SMALL, "overrides": {"exchange.sync_cycles": 9}, "fuse": False}
     found = ipusim.tune(network(), max_ipus=2, **given)
