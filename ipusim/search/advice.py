@@ -81,7 +81,7 @@ class _Adviser:
         keywords = {**keywords, **{name: value for name, value in subject.settled.items() if name not in keywords}}
         return Suggestion(
             json.dumps(keywords),
-            flags_of(keywords, instead_of=self._base),
+            flags_of(keywords, instead_of={name: self._base[name] for name in self._base.keys() - subject.settled}),
             figures.cycles,
             figures.samples,
             figures.latency_cycles,

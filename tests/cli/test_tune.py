@@ -79,6 +79,13 @@ def test_each_suggestion_can_be_added_to_the_command(cli):
         assert (summary["memory"]["fits"], summary["cycles"]["total"]) == (True, each["cycles"])
 
 
+def test_a_suggestion_names_the_chips_that_auto_had_chosen(cli):
+    command = "estimate example:mlp --tiles 3 --ipus auto --json"
+    suggestions = json.loads(cli(f"{command} --advice").out)["suggestions"]
+    (half,) = (each for each in suggestions if each["changes_results"])
+    assert json.loads(cli(f"{command} {half['flags']}").out)["cycles"]["total"] == half["cycles"]
+
+
 def test_there_is_a_search_where_memory_is_short_or_saved_or_if_it_is_asked_for(cli):
     def searches(flags):
         return "suggestions" in json.loads(cli(f"estimate {SMALL} --json {flags}", "a net.onnx").out)
