@@ -58,12 +58,13 @@ def run_training(
         with opening(model, backend) as (shared, progress):
             shared["progress"] = partial(_within_step, stop, results, progress)
             with TrainingSession(model.model, **keywords, **shared) as session:
-                first, sample_dims = fixed, set[str]()
+                first, sample_dims, samples = fixed, set[str](), None
                 if arrays is not None:
                     arrays = _used(arrays, session, fixed, labels)
                     parts = model.options["micro_batches"] * model.options["replicas"]
                     batches = Batches.of(arrays, session.inputs, shared["dims"], data.batch_size, parts)
                     first, _ = _split(fixed | next(batches.endless(None)), session, labels)
+                    samples = batches.samples
                     leading = (spec.shape[0] for name, spec in session.inputs.items() if name in arrays and spec.shape)
                     sample_dims = {size for size in leading if isinstance(size, str) and size not in shared["dims"]}
                 profile = session.estimate(first)
@@ -90,7 +91,7 @@ def run_training(
         show(session.profile, showing, ops=ops)
         raise
     advise = if_wanted(
-        lambda: _for_data(session.advice(first), sample_dims), advice, model.options, fits=not is_refused
+        lambda: _for_data(session.advice(first), sample_dims, samples), advice, model.options, fits=not is_refused
     )
     extras = {} if only_estimate or is_refused else {"training": _record(results)}
     profile = show(profile, showing, extras=extras, ops=ops, advise=advise)
@@ -100,8 +101,10 @@ def run_training(
         say(f"Note: {why_not(profile, profile.suggestions)}")
 
 
-def _for_data(suggestions: Iterable[Suggestion], sample_dims: Collection[str]) -> tuple[Suggestion, ...]:
-    """With a data set, `--batch-size` sets the dimensions that count its samples."""
+def _for_data(
+    suggestions: Iterable[Suggestion], sample_dims: Collection[str], samples: int | None
+) -> tuple[Suggestion, ...]:
+    """With a data set, `--batch-size` sets the dimensions that count its samples, and no batch has more than it."""
 
     def reworded(each: Suggestion) -> Suggestion:
         dims = each.options.get("dims", {})
@@ -110,7 +113,7 @@ def _for_data(suggestions: Iterable[Suggestion], sample_dims: Collection[str]) -
         flags = each.flags.replace(flags_of({"dims": dims}), flags_of({"batch_size": max(dims.values())}))
         return dataclasses.replace(each, flags=flags)
 
-    return tuple(map(reworded, suggestions))
+    return tuple(reworded(each) for each in suggestions if samples is None or each.samples <= samples)
 
 
 def _check_options(

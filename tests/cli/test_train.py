@@ -86,6 +86,15 @@ def test_the_smaller_batch_that_is_offered_can_be_passed(cli, given, more):
     assert (status, json.loads(out)["memory"]["fits"]) == (0, True)
 
 
+def test_no_batch_is_offered_that_is_larger_than_the_data_set(cli):
+    def offered(size):
+        out = cli(f"{TRAIN} --estimate --advice --json --batch-size {size}").out
+        return {each["samples"] for each in json.loads(out)["suggestions"]}
+
+    assert 8 in offered(2)
+    assert offered(10) <= {10}
+
+
 def test_ctrl_c_saves_the_weights_so_far_under_another_name(start):
     process = start(f"{TRAIN} --steps 10000000 --save out.onnx")
     next(line for line in process.stderr if line.startswith("Step"))
