@@ -101,7 +101,7 @@ class Variables:
     def _named_axis(self, settings: Sequence[Setting]) -> list[Point]:
         kind, name = settings[0].kind, settings[0].name
         is_batch = (kind == "dim" and name in self._symbols) or (kind, name) == ("generate", "batch_size")
-        if (is_batch and self._batch is not None) or (kind == "option" and name in self._given):
+        if (is_batch and self._batch is not None) or self._given_of(kind).get(name) is not None:
             raise Error(f"{name} is given, and so stays fixed; it cannot be in the space too")
         values = [setting.value for setting in settings]
         if is_batch or (kind == "option" and name in _CHIPS):
@@ -110,6 +110,12 @@ class Variables:
         if kind != "option":
             return axis(BATCH if is_batch else f"{kind} {name}", values)
         return axis(name, [given_options({name: value}).get(name, OPTIONS[name].default) for value in values])
+
+    def _given_of(self, kind: str) -> Mapping[str, Any]:
+        """For the kind of a `Setting`."""
+        study = self._study
+        kinds = {"option": self._given, "dim": study.dims, "target": study.overrides, "generate": study.generate or {}}
+        return kinds.get(kind, self._given.get(kind, {}))
 
     def _chips(self, most: int) -> list[Point]:
         """With a free batch more replicas cost nothing but chips, so there is one or as many as can be."""

@@ -183,6 +183,8 @@ def test_ctrl_c_gives_the_best_so_far():
         ({"space": {"batch": [0]}}, "in a space, batch must be a whole number"),
         ({"space": {"micro_batches": ["two"]}}, "micro_batches must be a whole number"),
         ({"space": {"ipus": [1, 2]}, "ipus": 2}, "ipus is given, and so stays fixed"),
+        ({"space": {"clock_hz": [1e9]}, "overrides": {"clock_hz": 2e9}}, "clock_hz is given"),
+        ({"space": {"pin.first": [0]}, "pins": {"first": 0}}, "first is given"),
         ({"space": {"batch": [3], "replicas": [2]}}, "nothing to try"),
         ({"ipus": 4, "max_ipus": 2}, "at most 2 chip"),
         ({"backend": "cloud"}, "backend"),
