@@ -31,6 +31,8 @@ class Variables:
         self._is_decoder, self._is_training = study.generate is not None, study.method is not None
         self._options = all_options({"precision": "float16", **self._given} if self._is_decoder else self._given)
         self._batch, self._varied = self._given_batch(), list[str]()
+        #: Those of the space, with the names or paths that gave them.
+        self._targets: Sequence[Setting] = ()
         self._is_free = self._batch is None and (self._is_decoder or bool(self._symbols))
 
     def space(self, values: Mapping[str, Iterable[object]] | None, allow: Collection[str], most: int | None) -> Space:
@@ -80,7 +82,7 @@ class Variables:
             ((each.kind, each.name, each.value) for each in settings), key=lambda each: each[0]
         ):
             if kind == "generate" or (kind == "option" and value != self._options.get(name)):
-                keywords[name] = value
+                keywords[name] = next((each.cell for each in self._targets if each.value == value), value)
             elif kind != "option":
                 keywords.setdefault({"dim": "dims", "target": "set"}.get(kind, kind), {})[name] = value
         return flags_of(keywords)
@@ -107,6 +109,8 @@ class Variables:
         if is_batch or (kind == "option" and name in _CHIPS):
             for value in values:
                 whole(1, 1 << 40).check(f"in a space, {name}", value)
+        if (kind, name) == ("option", "target"):
+            self._targets = settings
         if kind != "option":
             return axis(BATCH if is_batch else f"{kind} {name}", values)
         return axis(name, [given_options({name: value}).get(name, OPTIONS[name].default) for value in values])

@@ -35,6 +35,11 @@ def test_the_best_command_gives_the_best_summary(cli, model, flags):
     assert json.loads(cli(command, *words, "--json", "--no-advice").out) == best["summary"]
 
 
+def test_the_command_names_the_file_of_a_target_that_was_varied(cli, tmp_path):
+    (tmp_path / "fast.toml").write_text('format = 1\nbase = "gc200"\nclock_hz = 9e9\n')
+    assert cli("tune --tiles 8 --dim batch=4 --vary target=gc200,fast.toml", "a net.onnx").out.endswith(" fast.toml\n")
+
+
 def test_the_table_ends_with_the_command_on_one_line(cli):
     status, out, _ = cli(f"tune {SMALL} --vary batch=1:64:x4 --vary replicas=1,2", "a net.onnx")
     assert status == 0
