@@ -78,6 +78,8 @@ def tune(
     trains = options.train or options.optimizer is not None
     if not options.generate and sizes != DecoderSizes():
         raise Error("--context, --batch-size and the counts of tokens are for --generate; --dim sets other sizes")
+    if options.generate and model.plugin:
+        raise Error("`generate` has no --plugin, so that does not go with --generate")
     if options.loss and not trains:
         raise Error("--loss is for --train")
     space = {key: parse_values(values) for key, values in pairs("--vary", "KEY=VALUES", options.vary).items()}

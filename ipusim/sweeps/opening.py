@@ -47,10 +47,10 @@ def open_study(
     names = [gradients] if isinstance(gradients, str) else list(dict.fromkeys(gradients or ()))
     is_built = ".py:" in os.fspath(model) if isinstance(model, str | os.PathLike) else callable(model)
     if optimizer is not None and (is_built or names):
-        raise Error("a sweep with an optimizer trains an ONNX model, and takes no gradients besides")
+        raise Error("an optimizer trains an ONNX model, and takes no gradients besides")
     if generate is not None:
         if inputs or dims or names or optimizer is not None:
-            raise Error("a sweep of generation takes no inputs, dims, gradients or optimizer")
+            raise Error("generation takes no inputs, dims, gradients or optimizer")
         return Study(_decoder(model, generate), {}, {}, {}, (), overrides or {}, base, generate=dict(generate))
     if is_built:
         # Its function runs for each point, since a tile graph is planned as it is built.

@@ -167,9 +167,11 @@ class Tuner:
         tried = f"none of the {len(self._space):,} configurations fits; {len(self.trials):,} were estimated."
         if not (trial := self.search.nearest()):
             return DoesNotFitError(f"{tried} The last was refused: {self.trials[-1].error}")
+        is_settled = "precision" in {*self._work.study.options, *self._space.varied}
+        may_halve = trial.point["precision"] != "float16" and not is_settled
         return DoesNotFitError(
             f"{tried} The nearest is with {trial.result.flags or 'the given options'}: {trial.result.overflow}\n"
-            "More chips (--max-ipus) or --allow precision may help."
+            f"More chips (--max-ipus){' or --allow precision' * may_halve} may help."
         )
 
 

@@ -68,10 +68,16 @@ def test_the_page_plots_the_results_and_names_stay_text(cli, tmp_path):
     assert problems == []
 
 
+def test_a_plugin_is_refused_where_the_printed_command_would_not_take_it(cli):
+    assert "has no --plugin" in cli("tune config.json --generate --plugin ops.py").err
+
+
 def test_nothing_that_fits_is_status_3(cli):
     status, out, err = cli("tune --tiles 1 --set tile_memory_bytes=9000", "a net.onnx")
     assert (status, out) == (3, "")
     assert "The nearest is with" in err
+    assert "--allow precision" in err
+    assert "--allow" not in cli("tune --tiles 1 --set tile_memory_bytes=999 --precision float16", "a net.onnx").err
 
 
 def test_each_suggestion_can_be_added_to_the_command(cli):
