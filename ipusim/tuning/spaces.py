@@ -31,6 +31,8 @@ class Variables:
         self._is_decoder, self._is_training = study.generate is not None, study.method is not None
         self._options = all_options({"precision": "float16", **self._given} if self._is_decoder else self._given)
         self._batch, self._varied = self._given_batch(), list[str]()
+        #: Those of the space, with the names or paths that gave them.
+        self._targets: Sequence[Setting] = ()
         self._is_free = self._batch is None and (self._is_decoder or bool(self._symbols))
 
     def space(self, values: Mapping[str, Iterable[object]] | None, allow: Collection[str], most: int | None) -> Space:
@@ -80,7 +82,7 @@ class Variables:
             ((each.kind, each.name, each.value) for each in settings), key=lambda each: each[0]
         ):
             if kind == "generate" or (kind == "option" and value != self._options.get(name)):
-                keywords[name] = value
+                keywords[name] = next((each.cell for each in self._targets if each.value == value), value)
             elif kind != "option":
                 keywords.setdefault({"dim": "dims", "target": "set"}.get(kind, kind), {})[name] = value
         return flags_of(keywords)
@@ -101,15 +103,23 @@ class Variables:
     def _named_axis(self, settings: Sequence[Setting]) -> list[Point]:
         kind, name = settings[0].kind, settings[0].name
         is_batch = (kind == "dim" and name in self._symbols) or (kind, name) == ("generate", "batch_size")
-        if (is_batch and self._batch is not None) or (kind == "option" and name in self._given):
+        if (is_batch and self._batch is not None) or self._given_of(kind).get(name) is not None:
             raise Error(f"{name} is given, and so stays fixed; it cannot be in the space too")
         values = [setting.value for setting in settings]
         if is_batch or (kind == "option" and name in _CHIPS):
             for value in values:
                 whole(1, 1 << 40).check(f"in a space, {name}", value)
+        if (kind, name) == ("option", "target"):
+            self._targets = settings
         if kind != "option":
             return axis(BATCH if is_batch else f"{kind} {name}", values)
         return axis(name, [given_options({name: value}).get(name, OPTIONS[name].default) for value in values])
+
+    def _given_of(self, kind: str) -> Mapping[str, Any]:
+        """For the kind of a `Setting`."""
+        study = self._study
+        kinds = {"option": self._given, "dim": study.dims, "target": study.overrides, "generate": study.generate or {}}
+        return kinds.get(kind, self._given.get(kind, {}))
 
     def _chips(self, most: int) -> list[Point]:
         """With a free batch more replicas cost nothing but chips, so there is one or as many as can be."""

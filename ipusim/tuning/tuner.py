@@ -113,7 +113,7 @@ class Tuner:
             found = space.batch / times.run if name == "throughput" else 1 / latency
             return np.where(latency <= (most_seconds or np.inf), found, 0)
 
-        return Goal(score, _TOLERANCE, most_fill)
+        return Goal(score, _TOLERANCE, most_fill, is_hopeful=True)
 
     @contextlib.contextmanager
     def _estimator(
@@ -167,9 +167,11 @@ class Tuner:
         tried = f"none of the {len(self._space):,} configurations fits; {len(self.trials):,} were estimated."
         if not (trial := self.search.nearest()):
             return DoesNotFitError(f"{tried} The last was refused: {self.trials[-1].error}")
+        is_settled = "precision" in {*self._work.study.options, *self._space.varied}
+        may_halve = trial.point["precision"] != "float16" and not is_settled
         return DoesNotFitError(
             f"{tried} The nearest is with {trial.result.flags or 'the given options'}: {trial.result.overflow}\n"
-            "More chips (--max-ipus) or --allow precision may help."
+            f"More chips (--max-ipus){' or --allow precision' * may_halve} may help."
         )
 
 

@@ -35,6 +35,11 @@ def test_the_best_command_gives_the_best_summary(cli, model, flags):
     assert json.loads(cli(command, *words, "--json", "--no-advice").out) == best["summary"]
 
 
+def test_the_command_names_the_file_of_a_target_that_was_varied(cli, tmp_path):
+    (tmp_path / "fast.toml").write_text('format = 1\nbase = "gc200"\nclock_hz = 9e9\n')
+    assert cli("tune --tiles 8 --dim batch=4 --vary target=gc200,fast.toml", "a net.onnx").out.endswith(" fast.toml\n")
+
+
 def test_the_table_ends_with_the_command_on_one_line(cli):
     status, out, _ = cli(f"tune {SMALL} --vary batch=1:64:x4 --vary replicas=1,2", "a net.onnx")
     assert status == 0
@@ -63,10 +68,16 @@ def test_the_page_plots_the_results_and_names_stay_text(cli, tmp_path):
     assert problems == []
 
 
+def test_a_plugin_is_refused_where_the_printed_command_would_not_take_it(cli):
+    assert "has no --plugin" in cli("tune config.json --generate --plugin ops.py").err
+
+
 def test_nothing_that_fits_is_status_3(cli):
     status, out, err = cli("tune --tiles 1 --set tile_memory_bytes=9000", "a net.onnx")
     assert (status, out) == (3, "")
     assert "The nearest is with" in err
+    assert "--allow precision" in err
+    assert "--allow" not in cli("tune --tiles 1 --set tile_memory_bytes=999 --precision float16", "a net.onnx").err
 
 
 def test_each_suggestion_can_be_added_to_the_command(cli):
@@ -77,6 +88,13 @@ def test_each_suggestion_can_be_added_to_the_command(cli):
         batch = [] if "dims" in each["options"] else ["--dim", "batch=2048"]
         summary = json.loads(cli(f"{command} {each['flags']}", "a net.onnx", *batch).out)
         assert (summary["memory"]["fits"], summary["cycles"]["total"]) == (True, each["cycles"])
+
+
+def test_a_suggestion_names_the_chips_that_auto_had_chosen(cli):
+    command = "estimate example:mlp --tiles 3 --ipus auto --json"
+    suggestions = json.loads(cli(f"{command} --advice").out)["suggestions"]
+    (half,) = (each for each in suggestions if each["changes_results"])
+    assert json.loads(cli(f"{command} {half['flags']}").out)["cycles"]["total"] == half["cycles"]
 
 
 def test_there_is_a_search_where_memory_is_short_or_saved_or_if_it_is_asked_for(cli):
