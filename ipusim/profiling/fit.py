@@ -33,14 +33,17 @@ def overflow(profile: Profile) -> str:
     )
 
 
+def caveats(suggestions: Sequence[Suggestion]) -> list[str]:
+    has_dims = any("--dim " in each.flags for each in suggestions)
+    return ["With --dim, any inputs that you give must have that size too."] * has_dims
+
+
 def why_not(profile: Profile, remedies: Sequence[Suggestion] | None) -> str:
     """`remedies` is None if there was no search."""
     lines = [f"the program does not fit: {overflow(profile)}"]
     if remedies:
         lines += ["It fits with any of:", *(f"  {remedy}" for remedy in remedies)]
-        lines += ["With --dim, any inputs that you give must have that size too."] * any(
-            "--dim " in remedy.flags for remedy in remedies
-        )
+        lines += caveats(remedies)
     elif remedies is not None:
         lines.append("No change that was tried fits. `ipusim tune` searches further.")
     return "\n".join([*lines, "To run it all the same, pass --allow-oom (in Python, allow_oom=True)."])

@@ -33,6 +33,8 @@ class Goal:
     most_fill: float = np.inf
     #: Whether it is tried all the same, if a trial that fits gives hope that it does too.
     is_hopeful: bool = False
+    #: What is unacceptable by its bounds is still tried, if it would be acceptable when so much quicker.
+    leeway: float = 1.0
 
 
 THROUGHPUT = Goal(lambda space, times: space.batch / times.run)
@@ -75,7 +77,9 @@ class Search:
 
     def proposals(self, count: int = 1) -> list[int]:
         """The configuration to estimate next, if there is one, and after it some that may follow."""
-        hopes = self._hopes(self._bounds)
+        hopes, leeway = self._hopes(self._bounds), self._goal.leeway
+        if leeway > 1:
+            hopes = np.where(hopes > 0, hopes, self._hopes(Bounds(*(each / leeway for each in self._bounds))) / leeway)
         is_worthy, found = self._is_open & self._is_worthy(hopes), list[int]()
         while len(found) < count and is_worthy.any():
             found.append(number := self._chosen(hopes, is_worthy))

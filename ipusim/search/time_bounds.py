@@ -26,6 +26,8 @@ _CROWDED_FILL, _CROWDED_GAIN = 0.9, 1.5
 _SLOPE_SHARE, _BALANCE_SHARE = 0.85, 0.98
 # A batch may happen to divide among the tiles so much better than its neighbours.
 _PLAN_GAIN = 1.05
+# A small batch leaves the matrix units partly idle, so further samples may add only this share of their arithmetic.
+_IDLE_SHARE = 0.35
 
 
 class Bounds(NamedTuple):
@@ -50,12 +52,17 @@ def time_bounds(space: Space, trial: Trial, earlier: Iterable[Trial]) -> Bounds:
             _shared(own, times.fixed, ranks / space.ranks),
         )
         if trial.fill > _CROWDED_FILL:
-            own /= np.where((growth < 1) | (space.ipus * space.ranks > ipus * ranks), _CROWDED_GAIN, 1)
+            is_roomier = (growth < 1) | (space.ipus * space.ranks > ipus * ranks)
+            own /= np.where(is_roomier, _CROWDED_GAIN, 1)
         if trial.figures.is_training and parts_of(point) > 1:  # A batch in one part has no gradients to add up.
             own *= space.micro_batches * space.replicas > 1
         part = np.maximum(part, own)
         update += times.update - times.all_reduce * (space.replicas < replicas)
         update *= np.minimum(1, ipus * ranks / (space.ipus * space.ranks))
+        # Master weights make the update longer in float16.
+        update *= space.holds("precision", partial(operator.eq, point["precision"]))
+        if trial.fill > _CROWDED_FILL and "optimizer" in point["offload"]:  # Its state then comes in small pieces.
+            update /= _CROWDED_GAIN**2
         if point["micro_batches"] > 1 and times.part:
             is_alike = (space.ipus == ipus) & (space.ranks == ranks)
             balance = np.maximum(balance, is_alike * _BALANCE_SHARE * times.slowest_chip / times.part)
@@ -76,7 +83,8 @@ def _part_seconds(space: Space, trial: Trial, earlier: Iterable[Trial]) -> Array
     assert trial.figures
     times, samples = trial.figures.times, space.part_batch
     growth = samples / trial.part_batch
-    found = np.where(growth < 1, _shared(times.part, times.fixed, growth), times.part + times.arithmetic * (growth - 1))
+    grown = np.maximum(times.part + _IDLE_SHARE * times.arithmetic * (growth - 1), times.arithmetic * growth)
+    found = np.where(growth < 1, _shared(times.part, times.fixed, growth), grown)
     for other in earlier:
         if other.figures and other.fits and other.part_batch != trial.part_batch and _is_alike(trial, other):
             (low, low_seconds), (high, high_seconds) = sorted(

@@ -24,7 +24,7 @@ from ipusim.tuning.spaces import Variables
 
 GOALS = ("throughput", "latency")
 MAX_ESTIMATES = 200
-_TOLERANCE, _MOST_FILL = 1.01, 1.7
+_TOLERANCE, _MOST_FILL, _LEEWAY = 1.01, 1.7, 1.05
 # When nothing will do, so many more estimates look for what comes nearest.
 _NEAREST_ESTIMATES, _MOST_ACTORS = 6, 64
 
@@ -113,7 +113,7 @@ class Tuner:
             found = space.batch / times.run if name == "throughput" else 1 / latency
             return np.where(latency <= (most_seconds or np.inf), found, 0)
 
-        return Goal(score, _TOLERANCE, most_fill, is_hopeful=True)
+        return Goal(score, _TOLERANCE, most_fill, is_hopeful=True, leeway=_LEEWAY)
 
     @contextlib.contextmanager
     def _estimator(

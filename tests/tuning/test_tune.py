@@ -1,6 +1,7 @@
 """`tune` against exhaustive grids, and what it promises of its results."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -83,6 +84,22 @@ def test_weights_that_come_and_go_do_not_keep_a_larger_batch_from_being_tried():
     target = ipusim.load_target(tiles=8, overrides={"tile_memory_bytes": 200_000})
     best, *_ = ipusim.tune("example:mlp", space={"batch": [4, 64]}, offload="weights", target=target)
     assert best.flags == "--dim batch=64"
+
+
+def test_a_larger_batch_that_happens_to_be_quicker_meets_a_tight_bound():
+    model, space = Path(__file__).parents[1] / "data/decoders/llama", {"batch_size": [1, 4], "replicas": [1, 2]}
+    keywords = {"generate": {"context": 64}, "tiles": 4}
+    quickest = min(row["seconds"] for row in ipusim.sweep(model, space, **keywords) if row["seconds"])
+    best, *_ = ipusim.tune(model, space=space, max_latency_seconds=quickest, **keywords)
+    assert best.latency_seconds == quickest
+
+
+def test_float32_is_found_where_master_weights_make_float16_slower():
+    space = {"batch": [16], "precision": ["float16", "float32"]}
+    keywords = {"optimizer": ipusim.Adam(), "loss": "mse", "offload": ["optimizer"], "tiles": 32}
+    half, full = ipusim.sweep("example:mlp", space, **keywords)
+    assert full["seconds"] < half["seconds"] / 1.03
+    assert ipusim.tune("example:mlp", space=space, **keywords)[0].options["precision"] == "float32"
 
 
 def test_estimating_with_a_results_options_gives_its_summary():
