@@ -209,8 +209,12 @@ class Following:
         if any(stride and not self.sameness.holds(view, stride) for view, stride in zip(views, strides, strict=True)):
             faults.append(Fault(origin, PLACE))
         node = origin.name if node is None else node
-        if self._part and origin.type not in PER_PART and self._part.differ(self._values, node, views, op):
-            faults.append(Fault(origin, SIZE))
+        if (part := self._part) and origin.type not in PER_PART:
+            pairs = zip(self._values.tensors(views), strides, strict=True)
+            if part.differ(self._values, node, views, op) or any(
+                self._values.is_constant(x) and part.changes(node, x, stride, self._samples) for x, stride in pairs
+            ):
+                faults.append(Fault(origin, SIZE))
         return min(faults, key=lambda fault: fault.deed == SIZE, default=None)
 
     def _blame(self, op: Op, fault: Fault | None) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from ipusim.ir.operators import Op, OperatorGraph, Ops, all_ops
 from ipusim.ir.tensor import Tensor
-from ipusim.layout.steps import Broadcast, Embed, Slice
+from ipusim.layout.steps import Broadcast, Embed, Slice, Step
 from ipusim.layout.views import Part, Variable, View
 from ipusim.ops.primitives.assign import Assign
 from ipusim.ops.primitives.control import Loop
@@ -22,12 +22,15 @@ from ipusim.tracing.tracer import Tracer
 class PartNumbers:
     """Those of the graph for one part, by node. The outputs count as a node without a name."""
 
-    def __init__(self, graph: OperatorGraph, values: Tracer, whole: Ops) -> None:
+    def __init__(self, graph: OperatorGraph, values: Tracer, whole: Ops, parts: int) -> None:
+        self._values, self._parts = values, parts
         #: The nodes that run more often for the whole batch, as in a loop whose trips are the batch's size.
         self._longer = _runs(whole) - _runs(graph.ops)
         self._numbers: dict[str, set[str]] = defaultdict(set)
         #: Each node's slices and small constants, by what stays the same for a part unless it follows the batch.
         self._details: dict[tuple[str, Hashable], set[Hashable]] = defaultdict(set)
+        #: Each node's constant operands, by their size.
+        self._operands: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
         for op in all_ops(graph.ops):
             self._note(op.origin.name, values, op.inputs, _parameters(values, op))
         self._note("", values, tuple(graph.outputs.values()), ())
@@ -36,6 +39,8 @@ class PartNumbers:
         self._numbers[node].update(parameters, _numbers(values, views))
         for key, detail in _details(values, views):
             self._details[node, key].add(detail)
+        for x in filter(values.is_constant, values.tensors(views)):
+            self._operands[node, x.size].append(x)
 
     def differ(self, values: Tracer, node: str, views: Sequence[View], op: Op | None) -> bool:
         """For some operands in the graph of the whole batch, and for their op if that is given."""
@@ -47,6 +52,23 @@ class PartNumbers:
             return True
         pairs = ((self._details.get((node, key)), detail) for key, detail in _details(values, views))
         return not own.issuperset(_numbers(values, views)) or any(known and each not in known for known, each in pairs)
+
+    def changes(self, node: str, x: Tensor, stride: int | None, samples: int) -> bool:
+        """Whether a constant operand of the whole batch, which is to hold it with this stride, is another for a part.
+
+        A crop or a pad by the batch's size may do nothing to the whole batch's, and so leave `differ` no step to see.
+        """
+        others = self._operands.get((node, x.size // self._parts if stride else x.size))
+        if not x.size or not others or any(_moves(other.view) == _moves(x.view) for other in others):
+            return False
+        if stride:
+            x = x.reshape((-1, self._parts, stride * samples // self._parts)).slice(1, 0, 1)
+        elements = x.graph.value(x).tobytes()
+        return all(self._values.value(other).tobytes() != elements for other in others)
+
+
+def _moves(view: View) -> list[list[Step]]:
+    return [[step for step in part.steps if not isinstance(step, Broadcast)] for part in view.parts]
 
 
 def _runs(ops: Ops, trips: int = 1) -> Counter[str]:
@@ -64,7 +86,9 @@ def _parameters(values: Tracer, op: Op) -> Iterator[str]:
     yield primitive.name
     formulas = primitive.formulas if isinstance(primitive, Assign) else ()
     formulas = (primitive.formula,) if isinstance(primitive, Map) else formulas
-    yield from (str(step.number) for each in formulas for step in each.instructions if step.function == "literal")
+    for number in (step.number for each in formulas for step in each.instructions if step.function == "literal"):
+        # A part may have a literal for the whole batch's constant, but a constant for its literal has other values too.
+        yield from (str(number), f"the literal {number}")
     lanes = list(primitive.lanes(*values.tensors(op.inputs)))
     for position, view in enumerate(() if primitive.is_elementwise or not primitive.is_pure else op.inputs):
         apart = {axes[position] for _, axes in lanes}

@@ -125,7 +125,8 @@ def _followed(job: Job, batch: Batch) -> tuple[Lowered, list[str]]:
         expanded = expand_composites(part.graph, job.options)
         _check_same_nodes(whole.graph, drop_dead_code(expanded, job.options))
         # A loop over the samples rightly takes more trips for more of them.
-        numbers = PartNumbers(expanded, Tracer(job.options, expanded), () if following.holdings.owners else live.ops)
+        counted = () if following.holdings.owners else live.ops
+        numbers = PartNumbers(expanded, Tracer(job.options, expanded), counted, parts)
         following = Following(live, setting, _by_variable(live, strides), numbers)
 
     def cut(name: str, stride: int | None) -> Cut | None:

@@ -151,6 +151,20 @@ MIXING = {
         "float[batch, 9] x",
         B + "nine = Constant<value_int = 9>() r = Range(zero, nine, one) c = Less(r, b) n = Neg(x) y = Where(c, x, n)",
     ),
+    "Mul node z computes with the size": (
+        "float[batch, 6] x",
+        (
+            "n = Shape<end = 1>(x) ones = ConstantOfShape<value = float[1] {1}>(n) to = Constant<value_ints = [6]>() "
+            "c = CenterCropPad(ones, to) z = Mul(x, c) y = Neg(z)"
+        ),
+    ),
+    "Gemm node y computes with the size": (
+        "float[batch, 600] x",
+        (
+            "s = Shape(x) to = Constant<value_ints = [6, 600]>() flat = Squeeze(six, a2) table = Expand(flat, to) "
+            "large = Sin(table) k = CenterCropPad(large, s) c = CenterCropPad(k, to) y = Gemm<transB = 1>(x, c)"
+        ),
+    ),
     "node y/n runs or not by the size": (
         X,
         B + "c = Equal(b, three) "
