@@ -1,6 +1,6 @@
 """The backward pass of a training step: the loss, and the sums of the weights' gradients."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from ipusim import ops
@@ -25,10 +25,21 @@ class Sums(NamedTuple):
 
 
 class BackwardPass:
-    """The loss, and the gradients of the scaled loss for the weights."""
+    """The loss, and the gradients of the scaled loss for the weights.
 
-    def __init__(self, loss: Loss, y: Tensor, scale: Tensor, row: Origin, weights: Mapping[Variable, Weight]) -> None:
-        self.loss, self._y, self._row, self._weights = loss, y, row, weights
+    The weights named in `always` have a gradient of zeros if none reaches them.
+    """
+
+    def __init__(
+        self,
+        loss: Loss,
+        y: Tensor,
+        scale: Tensor,
+        row: Origin,
+        weights: Mapping[Variable, Weight],
+        always: Collection[str],
+    ) -> None:
+        self.loss, self._y, self._row, self._weights, self._always = loss, y, row, weights, always
         self._sums: list[Tensor] = []
         with y.graph.scope_for("loss", "grad", "LossGrad"):
             self.row = y.graph.origin()
@@ -37,10 +48,12 @@ class BackwardPass:
     def append(self, sink: Callable[[Weight, Tensor], None] | None = None) -> dict[Weight, Tensor]:
         """Returns the gradients, unless a `sink` takes each node's term of them as soon as there is one."""
         y, labels, weights = self._y, self.loss.labels, self._weights
+        sunk: set[Variable] = set()
 
         def offer(variable: Variable, term: Tensor) -> bool:
             if sink and variable in weights:
                 sink(weights[variable], term)
+                sunk.add(variable)
             return sink is not None and variable in weights
 
         if head := Head.of(y):
@@ -49,6 +62,11 @@ class BackwardPass:
         else:
             seeds = [(y, self._seed(y, labels))]
         found = backpropagate(y.graph, seeds, weights, sink=offer if sink else None)
+        for variable, weight in weights.items():
+            if weight.name in self._always and variable not in found and variable not in sunk:
+                zeros = y.graph.full(variable.shape, 0, variable.dtype)
+                if not offer(variable, zeros):
+                    found[variable] = zeros
         return {weight: found[variable] for variable, weight in weights.items() if variable in found}
 
     def total(self) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -13,8 +13,9 @@ from ipusim.errors import Error
 from ipusim.frontend.onnx.coverage import function_key, local_functions
 from ipusim.frontend.onnx.hints import hints_of
 from ipusim.frontend.onnx.load import Model
-from ipusim.frontend.onnx.order import sorted_nodes
+from ipusim.frontend.onnx.order import node_inputs, sorted_nodes
 from ipusim.frontend.onnx.tensors import read_tensor
+from ipusim.ir.tensor import Tensor
 from ipusim.support.patterns import matches
 
 _ALL = range(8)
@@ -82,6 +83,18 @@ def running_statistics(proto: onnx.ModelProto) -> dict[str, str]:
     norms = (node for node in sorted_nodes(proto.graph) if node.op_type == "BatchNormalization")
     pairs = (pair for node in norms for pair in zip(node.input[3:5], node.output[1:3], strict=False))
     return {name: newer for name, newer in pairs if newer and name in initializers}
+
+
+def leading_to(proto: onnx.ModelProto, output: str, tensors: Mapping[str, Tensor]) -> set[str]:
+    """The values from which floats lead to an output. Unlike ops, nodes show that for empty tensors too."""
+    found = {output}
+    for node in reversed(sorted_nodes(proto.graph)):
+        names = node_inputs(node)
+        # With a mask for its second input, a Detach lets some of the gradient pass.
+        stops = node.op_type == "Detach" and not any(tensors[name].shape for name in names[1:])
+        if not stops and not found.isdisjoint(node.output):
+            found.update(name for name in names if name not in tensors or is_float(tensors[name].dtype))
+    return found
 
 
 def _holds_floats(tensor: onnx.TensorProto) -> bool:

@@ -1,5 +1,6 @@
 """The program of one training step."""
 
+import functools
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -26,7 +27,7 @@ from ipusim.training.accumulation import Accumulation
 from ipusim.training.gradients import BackwardPass, Sums, shared_out, summed_gradients
 from ipusim.training.losses import LOSSES
 from ipusim.training.optimizers import Optimizer
-from ipusim.training.parameters import running_statistics, trainable_names
+from ipusim.training.parameters import leading_to, running_statistics, trainable_names
 from ipusim.training.state import Weight, is_sharded, over_shares, scalar, wide_scalar
 from ipusim.training.updates import update
 
@@ -98,10 +99,10 @@ class TrainingSource(OnnxSource):
         outputs = [self._method.output, *options["state"]]
         job = Job(self.model, options, shapes, feeds, progress, outputs, self.changing, is_own)
         graph, builder = lower_for_a_part(job, self._batch)
-        graph = replace(graph, backward=Backward(builder, self._backward))
+        graph = replace(graph, backward=Backward(builder, functools.partial(self._backward, is_cut=bool(graph.sizes))))
         return spare_empty_parts(graph, options) if is_own and job.parts > 1 else graph
 
-    def _backward(self, graph: Builder) -> None:
+    def _backward(self, graph: Builder, *, is_cut: bool = False) -> None:
         method, tensors = self._method, dict(zip(graph.names, graph.tensors(graph.names.values()), strict=True))
         graph.outputs.clear()
         is_dynamic = method.loss_scale == "dynamic"
@@ -115,8 +116,10 @@ class TrainingSource(OnnxSource):
         weights = {variable: Weight(name, Tensor(graph, View.of(variable))) for name, variable in pieces}
         is_in_parts, size, count = graph.deployment.parts > 1, loss.size, loss.count
         accumulation = Accumulation(graph, size) if method.accumulate > 1 and not is_in_parts else None
+        # The programs for all sizes must update the same weights, also one in which a weight has no rows to work on.
+        always = leading_to(self.model.model.proto, method.output, tensors) if is_cut else set()
         with graph.in_pass("backward"):
-            backward = BackwardPass(loss, y, scale, row, weights)
+            backward = BackwardPass(loss, y, scale, row, weights, always)
             sums, total = summed_gradients(backward, accumulation), backward.total()
         if not sums.gradients:
             raise Error(f"no gradient reaches a trainable weight from the output {method.output}")

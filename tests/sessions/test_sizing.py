@@ -255,6 +255,27 @@ def test_training_takes_one_step_whatever_the_sizes(options):
     np.testing.assert_allclose(session.weights()["w"], w, atol=1e-5)
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_weight_whose_rows_are_all_masked_has_a_gradient_of_zero(accumulate):
+    model = parsed(
+        """g (float[n] x) => (float y) {
+            mask = Greater(x, gate)  kept = Compress(x, mask)  scaled = Mul(kept, w)  y = ReduceSum<keepdims=0>(scaled)
+        }""",
+        gate=np.float32([0.5]),
+        w=np.float32([1]),
+    )
+    optimizer, w, speed = ipusim.SGD(0.1, momentum=0.5, weight_decay=0.25), 1, 0
+    session = ipusim.TrainingSession(
+        model, optimizer, loss="output", trainable=["gate", "w"], accumulate=accumulate, tiles=2
+    )
+    for batches in np.float32([3, -1, -1, -1]).reshape(-1, accumulate):
+        for x in batches:
+            session.step({"x": np.full(2, x)})
+        speed = 0.5 * speed + 2 * batches.clip(0).mean() + 0.25 * w
+        w -= 0.1 * speed
+        assert session.weights() == {"gate": 0.5, "w": pytest.approx(w)}
+
+
 def test_running_statistics_before_a_cut_move_once_in_a_step():
     def trained(rest):
         model = parsed(
