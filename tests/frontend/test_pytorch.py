@@ -425,6 +425,24 @@ def biased_attention(self, x):
     return functional.scaled_dot_product_attention(heads, heads, heads, self.bias).transpose(1, 2).reshape(-1, 4)
 
 
+def keyless_attention(self, x):
+    """Some queries see no key, by a mask of flags and by one of floats."""
+    y, hidden = self.fc(x), torch.arange(3) >= torch.arange(3)[:, None]
+    y = y + functional.scaled_dot_product_attention(y, y, y, ~hidden, scale=0.3)
+    return self.heads(y, y, y, attn_mask=hidden, need_weights=False)[0]
+
+
+def scattered_means(self, x):
+    y, groups = self.fc(x), x.argmax(1, keepdim=True).expand(-1, 4) // 2
+    in_place = x.clone().scatter_reduce_(1, groups, y, reduce="mean", include_self=False)
+    return torch.scatter_reduce(x, 1, groups, y, "mean") + in_place
+
+
+def far_from_zero(self, x):
+    y = self.fc(x) * 200
+    return (functional.logsigmoid(y) + torch.logaddexp(y, x * 200) + torch.logaddexp(y, y)) / 200
+
+
 def class_losses(self, x):
     logits, labels, weight = self.fc(x), x.argmax(1), torch.tensor([1, 0, 2, 0.5])
     return torch.stack(
@@ -467,6 +485,12 @@ TRAINED = {
     "checkpoint": lambda: on_rows(lambda self, x: torch.utils.checkpoint.checkpoint(self.fc, x, use_reentrant=False)),
     "losses over classes": lambda: on_rows(class_losses),
     "a learnt mask": lambda: (net(biased_attention, bias=nn.Parameter(torch.randn(1, 2, 3, 3))), torch.randn(2, 3, 4)),
+    "queries without keys": lambda: (
+        net(keyless_attention, heads=nn.MultiheadAttention(4, 2, batch_first=True)),
+        torch.randn(2, 3, 4),
+    ),
+    "logarithms far from zero": lambda: on_rows(far_from_zero),
+    "scattered means": lambda: on_rows(scattered_means),
     "lstm": lambda: recurrent(nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True)),
     "projected lstm": lambda: recurrent(nn.LSTM(4, 3, proj_size=2, batch_first=True)),
     "gru": lambda: recurrent(nn.GRU(4, 3)),

@@ -73,6 +73,19 @@ def _multinomial(input: torch.Tensor, num_samples: int, replacement: bool = Fals
     return torch.multinomial(input, num_samples, replacement, **kwargs)
 
 
+def _scatter_reduce(input: Any, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True) -> Any:
+    """The exporter takes a mean for an assignment."""
+    if reduce != "mean":
+        return input.scatter_reduce(dim, index, src, reduce, include_self=include_self)
+    total = input.scatter_reduce(dim, index, src, "sum", include_self=include_self)
+    count = torch.ones_like(input).scatter_reduce(dim, index, torch.ones_like(src), "sum", include_self=include_self)
+    return total / count if input.is_floating_point() else total // count
+
+
+def _scatter_reduce_in_place(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return input.copy_(_scatter_reduce(input, *args, **kwargs))
+
+
 def _refuse_new_data(*_: Any) -> None:
     raise NotImplementedError("a trace ignores an assignment to a tensor's .data; use copy_ under torch.no_grad")
 
@@ -83,6 +96,9 @@ _SUBSTITUTES = {
     **{pool: functools.partial(_average_pool, pool) for pool in (functional.avg_pool2d, functional.avg_pool3d)},
     torch.multinomial: _multinomial,
     torch.Tensor.multinomial: _multinomial,
+    torch.scatter_reduce: _scatter_reduce,
+    torch.Tensor.scatter_reduce: _scatter_reduce,
+    torch.Tensor.scatter_reduce_: _scatter_reduce_in_place,
     torch.lstm: _lstm,
     torch.Tensor.data.__get__: torch.Tensor.detach,
     torch.Tensor.data.__set__: _refuse_new_data,

@@ -1,5 +1,6 @@
 """The operators that the exporter writes otherwise than PyTorch computes them, mostly since it serves inference."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import onnx_ir as ir
 import onnxscript
 import torch
 from onnx.defs import OpSchema
+from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
 
 #: The first whose convolutions take bfloat16.
 OPSET = 22
@@ -67,6 +69,40 @@ def _squeeze(x: Any, axes: int | Sequence[int]) -> Any:
     return op.Squeeze(x, ones) if ones else op.Identity(x)
 
 
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """A query whose keys are all masked gives zeros in PyTorch, and NaN or the values' mean in the exporter."""
+    settings = dropout_p, is_causal, scale, enable_gqa
+    if attn_mask is None:
+        return aten_scaled_dot_product_attention(query, key, value, None, *settings)
+    has_keys = op.ReduceMax(attn_mask, [-1])
+    if attn_mask.dtype != ir.DataType.BOOL:
+        has_keys = op.Not(op.Equal(has_keys, op.CastLike(-math.inf, attn_mask)))
+        attn_mask = op.Where(has_keys, attn_mask, op.CastLike(0.0, attn_mask))
+    result = aten_scaled_dot_product_attention(query, key, value, attn_mask, *settings)
+    return op.Where(has_keys, result, op.CastLike(0.0, query))
+
+
+def _log_sigmoid(x: Any) -> Any:
+    """The exporter takes the logarithm of a sigmoid, which is 0 far below zero."""
+    return op.Neg(op.Softplus(op.Neg(x)))
+
+
+def _log_add_exp(a: Any, b: Any) -> Any:
+    """The exporter's exponentials overflow."""
+    is_first = op.Greater(a, b)
+    high, low = op.Where(is_first, a, b), op.Where(is_first, b, a)
+    return op.Add(high, op.Softplus(op.Where(op.IsInf(high), op.CastLike(0.0, a), op.Sub(low, high))))
+
+
 def _channels(x: Any, value: float, like: Any) -> Any:
     return op.Expand(op.CastLike(value, like), op.Shape(x, start=1, end=2))
 
@@ -88,6 +124,9 @@ def _batch_norm_without_statistics(x: Any, weight: Any, bias: Any, _: bool, mome
 TRANSLATIONS = {
     aten.detach.default: _detach,
     aten.embedding.default: _embedding,
+    aten.log_sigmoid.default: _log_sigmoid,
+    aten.logaddexp.default: _log_add_exp,
+    aten.scaled_dot_product_attention.default: _attention,
     aten.squeeze.dim: _squeeze,
     aten.squeeze.dims: _squeeze,
     aten._native_batch_norm_legit_functional.default: _batch_norm,
