@@ -166,6 +166,8 @@ def test_what_is_plain_runs_with_a_note(note, case, expected):
 
 
 AMBIGUOUS = [
+    (node("MatMul", A, B, adj_x=1), "adj_x, and ignoring it could change the result"),
+    (node("Softmax", A, log=1), "log, and ignoring it could change the result"),
     (node("Gemm", A, B, transb=0), "transb, and that may stand for transB"),
     (node("LeakyRelu", A, alhpa=0.5), "alhpa, and that may stand for alpha"),
     (node("Softmax", A, axes=[0]), "no attribute axes"),

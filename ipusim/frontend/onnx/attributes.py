@@ -31,12 +31,13 @@ _FUSIONS = _ACTIVATIONS | _set("activation activations act fuse fused fusion non
 #: The words of a name that speaks of the arithmetic, or of the order of the elements.
 _ARITHMETIC = _FUSIONS | _set(
     """
-    abs add align alpha approximate axes axis beta bias causal ceil channel channels clamp coeff coefficient dilation
-    dilations dim dims div divisor eps epsilon exclusive factor flip floor format gain gamma global group groups heads
-    interpolation inverse invert keep kernel ksize layout mask max mean method min mode mul multiplier negate negative
-    nhwc norm normalize normalized offset order pad padding pads perm permute pool pooling power quant quantize
-    quantized rate reduce reduction residual reverse round rounding saturate scale scales scaling shift slope stride
-    strides sum temperature threshold train training trans transpose transposed variance window zero zp
+    abs add adj adjoint align alpha approximate axes axis beta bias border causal ceil channel channels clamp coeff
+    coefficient deconv depthwise dilation dilations dim dims div divisor eps epsilon exclusive factor flip floor format
+    gain gamma global group groups heads interpolation inverse invert keep kernel ksize layout leak leaky log lower mask
+    max mean method min mode mul multiplier negate negative nhwc norm normalize normalized offset order pad padding pads
+    perm permute pool pooling power quant quantize quantized rate reduce reduction residual reverse round rounding
+    saturate scale scales scaling shift slope stride strides sum temperature threshold train training trans transpose
+    transposed upper variance window zero zp
     """
 )
 #: A name that ends so labels the node, whatever its other words are.
