@@ -132,8 +132,8 @@ def _zeros_like(node: Node, x: Tensor) -> Tensor:
 
 @popart("Init")
 def _init(node: Node) -> Tensor:
-    """Zeros, also where `init_type` leaves the values open."""
-    if settings(node, shape=[0], data_type=0, init_type=0, batch_axis=0)["init_type"] not in (0, 1):
+    """Zeros, also where `init_type` leaves the values open. `tensor_type` only labels the result."""
+    if settings(node, shape=[0], data_type=0, init_type=0, tensor_type=0, batch_axis=0)["init_type"] not in (0, 1):
         raise Error(f"init_type is {node['init_type']}, but must be 0 or 1")
     if min(node["shape"], default=0) < 0:
         raise Error(f"shape is {node['shape']}, but no size can be negative")

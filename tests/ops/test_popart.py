@@ -44,7 +44,7 @@ CASES = [
     (popart("AutoLossScaleProxy", X), X),
     (popart("Call", X, callee=onnx.parser.parse_graph("g (a) => (b) { b = Neg(a) }")), -X),
     (popart("ZerosLike", A), 0 * A),
-    (popart("Init", shape=[2, 3], data_type=6, init_type=1), np.zeros((2, 3), np.int32)),
+    (popart("Init", shape=[2, 3], data_type=6, init_type=1, tensor_type=0), np.zeros((2, 3), np.int32)),
     (popart("Sort", X, axis=1, descending=1), -np.sort(-X, 1)),
     (popart("DynamicSlice", X, AT, **WINDOW), X[:, 1:3, :, 2:5]),
     (popart("DynamicUpdate", X, AT, PATCH, **WINDOW), written(PATCH)),
