@@ -212,7 +212,7 @@ class Following:
         if (part := self._part) and origin.type not in PER_PART:
             pairs = zip(self._values.tensors(views), strides, strict=True)
             if part.differ(self._values, node, views, op) or any(
-                self._values.is_constant(x) and part.changes(node, x, stride, self._samples) for x, stride in pairs
+                part.changes(self._values, node, x, stride, self._samples) for x, stride in pairs
             ):
                 faults.append(Fault(origin, SIZE))
         return min(faults, key=lambda fault: fault.deed == SIZE, default=None)

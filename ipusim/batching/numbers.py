@@ -29,7 +29,7 @@ class PartNumbers:
         self._numbers: dict[str, set[str]] = defaultdict(set)
         #: Each node's slices and small constants, by what stays the same for a part unless it follows the batch.
         self._details: dict[tuple[str, Hashable], set[Hashable]] = defaultdict(set)
-        #: Each node's constant operands, by their size.
+        #: Each node's operands, by their size.
         self._operands: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
         for op in all_ops(graph.ops):
             self._note(op.origin.name, values, op.inputs, _parameters(values, op))
@@ -39,7 +39,7 @@ class PartNumbers:
         self._numbers[node].update(parameters, _numbers(values, views))
         for key, detail in _details(values, views):
             self._details[node, key].add(detail)
-        for x in filter(values.is_constant, values.tensors(views)):
+        for x in values.tensors(views):
             self._operands[node, x.size].append(x)
 
     def differ(self, values: Tracer, node: str, views: Sequence[View], op: Op | None) -> bool:
@@ -53,12 +53,16 @@ class PartNumbers:
         pairs = ((self._details.get((node, key)), detail) for key, detail in _details(values, views))
         return not own.issuperset(_numbers(values, views)) or any(known and each not in known for known, each in pairs)
 
-    def changes(self, node: str, x: Tensor, stride: int | None, samples: int) -> bool:
-        """Whether a constant operand of the whole batch, which is to hold it with this stride, is another for a part.
+    def changes(self, values: Tracer, node: str, x: Tensor, stride: int | None, samples: int) -> bool:
+        """Whether an operand of the whole batch, which is to hold it with this stride, is another for a part.
 
         A crop or a pad by the batch's size may do nothing to the whole batch's, and so leave `differ` no step to see.
         """
-        others = self._operands.get((node, x.size // self._parts if stride else x.size))
+        others = self._operands.get((node, x.size // self._parts if stride else x.size), [])
+        if not values.is_constant(x):
+            crops = [_crops(other.view) for other in others if _names(other.view) == _names(x.view)]
+            return min(crops, default=0) > _crops(x.view)
+        others = list(filter(self._values.is_constant, others))
         if not x.size or not others or any(_moves(other.view) == _moves(x.view) for other in others):
             return False
         if stride:
@@ -69,6 +73,14 @@ class PartNumbers:
 
 def _moves(view: View) -> list[list[Step]]:
     return [[step for step in part.steps if not isinstance(step, Broadcast)] for part in view.parts]
+
+
+def _names(view: View) -> set[str]:
+    return {variable.name for variable in view.variables}
+
+
+def _crops(view: View) -> int:
+    return sum(isinstance(step, Slice | Embed) for part in view.parts for step in part.steps)
 
 
 def _runs(ops: Ops, trips: int = 1) -> Counter[str]:

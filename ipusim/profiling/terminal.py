@@ -19,7 +19,7 @@ from ipusim.profiling.chips import (
 )
 from ipusim.profiling.comparison import describe_run, operator_changes, total_changes
 from ipusim.profiling.findings import findings
-from ipusim.profiling.fit import peak_moment
+from ipusim.profiling.fit import caveats, peak_moment
 from ipusim.profiling.modules import costliest_modules
 from ipusim.profiling.profile import Operator, Phases, Profile
 from ipusim.profiling.words import PASS_WORDS, PROGRAM_WORDS, ROLE_WORDS, counted, label, metric, printable, share, size

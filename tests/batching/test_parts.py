@@ -158,6 +158,13 @@ MIXING = {
             "c = CenterCropPad(ones, to) z = Mul(x, c) y = Neg(z)"
         ),
     ),
+    "Add node z computes with the size": (
+        "float[batch, 6] x, float[6] v",
+        (
+            "n = Shape<end = 1>(x) k = CenterCropPad(v, n) to = Constant<value_ints = [6]>() "
+            "c = CenterCropPad(k, to) z = Add(x, c) y = Neg(z)"
+        ),
+    ),
     "Gemm node y computes with the size": (
         "float[batch, 600] x",
         (

@@ -440,7 +440,7 @@ def scattered_means(self, x):
 
 def far_from_zero(self, x):
     y = self.fc(x) * 200
-    return (functional.logsigmoid(y) + torch.logaddexp(y, x * 200) + torch.logaddexp(y, y)) / 200
+    return (functional.logsigmoid(y) + torch.logaddexp(y, x * 200) + torch.logaddexp(y, y) + y.logcumsumexp(1)) / 200
 
 
 def class_losses(self, x):

@@ -86,6 +86,15 @@ def _scatter_reduce_in_place(input: torch.Tensor, *args: Any, **kwargs: Any) -> 
     return input.copy_(_scatter_reduce(input, *args, **kwargs))
 
 
+def _log_cum_sum_exp(input: torch.Tensor, dim: int) -> torch.Tensor:
+    """The exporter shifts by the largest value of all, beside which those before it may vanish."""
+    x, shift = input.movedim(dim, -1), 1
+    while shift < x.shape[-1]:
+        x = torch.cat([x[..., :shift], torch.logaddexp(x[..., shift:], x[..., :-shift])], -1)
+        shift *= 2
+    return x.movedim(-1, dim)
+
+
 def _refuse_new_data(*_: Any) -> None:
     raise NotImplementedError("a trace ignores an assignment to a tensor's .data; use copy_ under torch.no_grad")
 
@@ -99,6 +108,8 @@ _SUBSTITUTES = {
     torch.scatter_reduce: _scatter_reduce,
     torch.Tensor.scatter_reduce: _scatter_reduce,
     torch.Tensor.scatter_reduce_: _scatter_reduce_in_place,
+    torch.logcumsumexp: _log_cum_sum_exp,
+    torch.Tensor.logcumsumexp: _log_cum_sum_exp,
     torch.lstm: _lstm,
     torch.Tensor.data.__get__: torch.Tensor.detach,
     torch.Tensor.data.__set__: _refuse_new_data,
