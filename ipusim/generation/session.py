@@ -243,7 +243,7 @@ class GenerationSession:
         return rows
 
     def _labelled(self, profile: Profile, program: str, request: Request) -> Profile:
-        """Pages show these settings, and advice tells a decoder by the first."""
+        """Pages show these settings."""
         settings = ("program", program), ("context", str(self._context)), ("batch_size", str(self._batch))
         # The programs' own target was changed, to have room for the code of both.
         chip = with_changes(profile.chip, chip_of(self._options))

@@ -348,7 +348,7 @@ class Profile:
     wires: tuple[WireLoad, ...] = ()
     #: With I/O tiles, those of the host's cycles for which compute still stops. Without, it stops for all.
     host_wait_cycles: int | None = None
-    #: The best first. None if nobody asked for a search.
+    #: None if nobody asked for a search.
     suggestions: tuple[Suggestion, ...] | None = None
     #: "inference", "gradients", "training", "prefill", "decode" or "tile graph"; empty if it is too old to say.
     program: str = ""

@@ -27,6 +27,7 @@ from ipusim.ir.builder import Builder
 from ipusim.ir.operators import Backward, OperatorGraph
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import View
+from ipusim.numerics.trials import ON_ONE_CHIP
 from ipusim.ops.autodiff.backward import gradients_from
 from ipusim.ops.primitives.assign import total_over_parts
 from ipusim.ops.primitives.map import cast, map
@@ -42,7 +43,7 @@ ModelLike = str | os.PathLike[str] | onnx.ModelProto | Graph | Build
 
 _EXAMPLE = "example:"
 # For a probe of sizes, which may lack the nodes that the options are about. It takes its state as inputs.
-_ON_ONE_CHIP = {"ipus": 1, "tensor_parallel": 1, "pins": {}, "offload": (), "recompute": False, "state": {}}
+_FOR_A_PROBE = {**ON_ONE_CHIP, "recompute": False, "state": {}}
 # A graph is changed while it is extended, and sessions in other threads may be made from the same one.
 _extending = threading.RLock()
 
@@ -164,7 +165,7 @@ class OnnxSource:
         self.model.hints.check_sizes(self.inputs, shapes)
         lowered = self._lowered(options, shapes, feeds, progress)
         if lowered.is_probe:
-            return on_tiles(replace(lowered, backward=None), all_options({**options, **_ON_ONE_CHIP}), progress)
+            return on_tiles(replace(lowered, backward=None), all_options({**options, **_FOR_A_PROBE}), progress)
         return on_tiles(lowered, options, progress)
 
     def _lowered(

@@ -2,10 +2,10 @@
 
 import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from ipusim.errors import Error
-from ipusim.support.kinds import SWITCH
+from ipusim.support.kinds import SWITCH, is_table
 
 
 def _is_names(value: object) -> bool:
@@ -14,16 +14,12 @@ def _is_names(value: object) -> bool:
     return isinstance(value, Iterable) and all(isinstance(name, str) for name in value)
 
 
-def _is_table(value: object) -> bool:
-    return isinstance(value, Mapping) and all(isinstance(name, str) for name in value)
-
-
 _KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
     "text": (lambda value: isinstance(value, str), "backend address goal loss output"),
     SWITCH.words: (SWITCH.accepts, "advice allow_oom ignore_eos chat suggest"),
     'a number or "dynamic"': (lambda value: isinstance(value, numbers.Real | str), "loss_scale"),
     "a name or a list of names": (_is_names, "allow gradients tensors trainable frozen"),
-    "a mapping whose keys are names": (_is_table, "dims overrides inputs grid space generate"),
+    "a mapping whose keys are names": (is_table, "dims overrides inputs grid space generate"),
     "a function": (callable, "progress on_token"),
 }
 _KEYWORDS = {name: (test, kind) for kind, (test, names) in _KINDS.items() for name in names.split()}

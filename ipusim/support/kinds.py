@@ -58,7 +58,7 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _is_table(value: object) -> bool:
+def is_table(value: object) -> bool:
     return isinstance(value, Mapping) and all(isinstance(name, str) for name in value)
 
 
@@ -90,7 +90,7 @@ def several(*names: str) -> Kind:
 
 
 def by_node(entry: Kind, metavar: str) -> Kind:
-    return Kind("a mapping from names of nodes", _is_table, f"NODE={metavar}", list[str], entry=entry)
+    return Kind("a mapping from names of nodes", is_table, f"NODE={metavar}", list[str], entry=entry)
 
 
 def _parts(text: str) -> dict[str, object]:
@@ -112,7 +112,7 @@ SHARE = Kind("a number from 0 to 1", lambda value: isinstance(value, int | float
 POSITIVE = Kind("a number above 0", lambda value: _is_number(value) and 0 < value < math.inf, "X", float)
 RENAMING = Kind(
     "a mapping from outputs to inputs",
-    _is_table,
+    is_table,
     "OUTPUT=INPUT",
     list[str],
     entry=Kind("the name of an input", lambda value: isinstance(value, str)),
@@ -126,6 +126,6 @@ NODES = Kind(
 FUNCTION = Kind("a function", callable)
 PARTS = Kind(
     "a mapping from axes to whole numbers of parts, 1 or more",
-    lambda value: _is_table(value) and all(is_whole(count) and count >= 1 for count in value.values()),
+    lambda value: is_table(value) and all(is_whole(count) and count >= 1 for count in value.values()),
     parse=_parts,
 )

@@ -67,7 +67,7 @@ class Estimated(NamedTuple):
     profile: Profile
     #: Of the programs that must fit, the one that needs most.
     fullest: Profile
-    summary: dict[str, Any]
+    summary: Callable[[], dict[str, Any]]
     trial: Callable[[], Trial]
 
 
@@ -107,9 +107,11 @@ class Study:
             return self.failure(str(error)) | {"status": DOES_NOT_FIT if isinstance(error, DoesNotFitError) else FAILED}
         except Exception as error:  # noqa: BLE001  The other points may have taken hours.
             return self.failure(f"{type(error).__name__}: {error}")
-        return _figures(found.profile, found.fullest) | {
-            name: found.summary[name] for name in GENERATION_COLUMNS if self.generate is not None
-        }
+        row = _figures(found.profile, found.fullest)
+        if self.generate is None:
+            return row
+        summary = found.summary()
+        return row | {name: summary[name] for name in GENERATION_COLUMNS}
 
     def failure(self, message: str) -> Row:
         return dict.fromkeys(COLUMNS) | {"status": FAILED, "message": message}
@@ -149,7 +151,7 @@ class Study:
         session = GenerationSession(self.model, **self._with_target(self.keywords(point)))
         estimate = session.estimate(lengths(sizes.get("context"), sizes.get("prompt_tokens"))[1])
         fullest = max([estimate.decode, estimate.prefill], key=lambda each: each.memory.max_tile_bytes)
-        return Estimated(estimate.decode, fullest, estimate.summary(), lambda: decoder_trial(session))
+        return Estimated(estimate.decode, fullest, estimate.summary, lambda: decoder_trial(session))
 
     def _run(self, point: Point) -> Estimated:
         options = self._with_target(self._options(point))
@@ -166,7 +168,7 @@ class Study:
         )
         session = BaseSession(source, runner)
         profile = session.estimate(self.inputs)
-        return Estimated(profile, profile, profile.summary(), lambda: session_trial(session, self.inputs))
+        return Estimated(profile, profile, profile.summary, lambda: session_trial(session, self.inputs))
 
 
 def _varied(point: Point, kind: str) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class _Work:
         times = figures.times
         tuned = Tuned(
             self.study.keywords(settings),
-            found.summary,
+            found.summary(),
             (figures.samples or 1) / times.run if times.run else 0.0,
             times.run if self.is_timed_whole else times.latency,
             figures.total_ipus,

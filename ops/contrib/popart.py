@@ -9,9 +9,9 @@ from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import ExprFunction
 from ipusim.ops.composites.arithmetic import add, gelu, scale
+from ipusim.ops.contrib.pytorch import detach
 from ipusim.ops.contrib.signatures import floats, popart, settings, shaped
 from ipusim.ops.contrib.standard import standard
-from ipusim.ops.primitives.composite import with_gradient
 from ipusim.ops.primitives.map import cast, map
 from ipusim.ops.primitives.sort import top_k
 from ipusim.ops.registry import Node, Value, onnx_type
@@ -149,15 +149,10 @@ def _sort(node: Node, x: Tensor) -> list[Tensor]:
     return [values, cast(indices, "int32")]
 
 
-@with_gradient(lambda dy, y, x: [None])
-def _detached(x: Tensor) -> Tensor:
-    return x
-
-
 @popart("Detach")
 def _detach(node: Node, x: Tensor) -> Tensor:
     settings(node)
-    return _detached(x)
+    return detach(x)
 
 
 @popart("Reshape")
