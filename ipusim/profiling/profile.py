@@ -128,6 +128,9 @@ class Step:
     is_background: bool = False
     #: For a step of a matmul or a convolution: that product's name and its split, as `--split` takes them.
     plan: tuple[str, str] | None = None
+    #: Where cycles depend on data, `compute_cycles` has each tile's mean over the trips. The slowest tile may be
+    #: another in each trip, and this is the mean of its cycles.
+    slowest_cycles: int = 0
 
     @property
     def operator(self) -> int:
@@ -142,7 +145,8 @@ class Step:
     @cached_property
     def trip_cycles(self) -> Phases:
         """Each phase lasts as long as its slowest tile."""
-        return Phases(int(self.compute_cycles.max()), int(self.exchange_cycles.max()), self.sync_cycles)
+        compute_cycles = max(int(self.compute_cycles.max()), self.slowest_cycles)
+        return Phases(compute_cycles, int(self.exchange_cycles.max()), self.sync_cycles)
 
     @property
     def cycles(self) -> Phases:
