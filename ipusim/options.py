@@ -228,8 +228,8 @@ def chip_of(options: Options) -> Target:
 def target_of(options: Options) -> Target:
     """The tiles that compute. The chip's I/O tiles come after them."""
     chip = chip_of(options)
-    return _with_tiles(chip, chip.tiles - int(options["io_tiles"])) if options["io_tiles"] else chip
+    return _sparing(chip, int(options["io_tiles"])) if options["io_tiles"] else chip
 
 
 # Caches tell targets apart by identity.
-_with_tiles = lru_cache(Target.with_tiles)
+_sparing = lru_cache(Target.sparing)

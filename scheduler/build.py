@@ -27,14 +27,15 @@ from ipusim.support.progress import Progress, silent
 
 # The partitioner's sizes are estimates. Where they prove too low, it is told by how much.
 _ATTEMPTS = 3
-# For each step and tile: its cycles of compute and of exchange, and its live bytes.
-_PROFILE_BYTES = 24
+# For each step and tile: its cycles of compute and of exchange, and the bytes that it receives, sends and holds.
+_PROFILE_BYTES = 40
 
 
 def build_schedule(graph: TileGraph, options: Options, progress: Progress = silent) -> Schedule:
     tasks, deployment = _optimized(graph, options), Deployment.of(options)
-    steps, tiles = len(tasks), graph.target.tiles
-    require_host_memory(steps * tiles * _PROFILE_BYTES, f"a profile of {steps:,} step(s) on {tiles:,} tiles")
+    steps, tiles = len({(task.name, task.vertices[0].boxes) for task in tasks}), graph.target.tiles
+    what = f"a profile of {steps:,} step(s), not counting repeats, on {tiles:,} tiles"
+    require_host_memory(steps * tiles * _PROFILE_BYTES, what)
     if deployment.tensor_parallel > 1:
         check_in_step(graph, tasks)
     placement = Placement(

@@ -1,7 +1,7 @@
 """Derives the exchange before a compute set from what its vertices read and where that lies."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -9,9 +9,11 @@ from ipusim.dtypes import Ints, bytes_of
 from ipusim.graph.mappings import Mappings
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
+from ipusim.layout.mappings import ceil_div
 from ipusim.layout.memo import memo
 from ipusim.layout.regions import align, coalesce, disjoint, meet, overlay, stack
 from ipusim.layout.views import Variable, View
+from ipusim.scheduler.mesh import MeshTraffic, mesh_traffic
 from ipusim.scheduler.offchip import offchip_bytes
 from ipusim.scheduler.schedule import Exchange
 
@@ -25,7 +27,8 @@ def needs_of(reads: Iterable[tuple[View, Boxes]]) -> dict[Variable, Boxes]:
     return {variable: needs[0] if len(needs) == 1 else stack(needs) for variable, needs in tables.items()}
 
 
-def exchange_of(vertices: Sequence[Vertices], mappings: Mappings, tiles: int) -> Exchange:
+def exchange_of(vertices: Sequence[Vertices], mappings: Mappings, tiles: int, mesh_width: int = 0) -> Exchange:
+    """Without a `mesh_width`, it is not routed over wires."""
     needs = {}
     received_bytes, sent_bytes = np.zeros((2, tiles), np.int64)
     for variable, need in needs_of(read for each in vertices for read in each.reads(each.boxes)).items():
@@ -34,7 +37,17 @@ def exchange_of(vertices: Sequence[Vertices], mappings: Mappings, tiles: int) ->
             if not variable.is_offchip:  # Any tile reaches off-chip memory directly.
                 received_bytes += bytes_of(moved[0], variable.storage)
                 sent_bytes += bytes_of(moved[1], variable.storage)
-    return Exchange(needs, received_bytes, sent_bytes, offchip_bytes=offchip_bytes(vertices))
+    mesh = _routed(needs, mappings, tiles, mesh_width) if mesh_width and received_bytes.any() else None
+    return Exchange(needs, received_bytes, sent_bytes, offchip_bytes=offchip_bytes(vertices), mesh=mesh)
+
+
+def _routed(needs: Mapping[Variable, Boxes], mappings: Mappings, tiles: int, width: int) -> MeshTraffic:
+    loads, hops = np.zeros((4, ceil_div(tiles, width), width), np.int64), np.zeros(tiles, np.int64)
+    for variable in (each for each in needs if not each.is_offchip):
+        own = mesh_traffic(mappings.of(variable), needs[variable], tiles, width)
+        loads += bytes_of(own.loads, variable.storage)
+        np.maximum(hops, own.hops, out=hops)
+    return MeshTraffic(loads, hops)
 
 
 @memo

@@ -20,6 +20,7 @@ from ipusim.layout.boxes import Boxes
 from ipusim.layout.cuts import Cut
 from ipusim.layout.shares import Group
 from ipusim.layout.views import Variable, View
+from ipusim.scheduler.mesh import MeshTraffic
 from ipusim.scheduler.offchip import IoTiles
 from ipusim.targets import Target
 
@@ -103,6 +104,8 @@ class Exchange:
     wire_bytes: int = 0
     #: What the chip moves to or from off-chip memory. The arrays leave that out.
     offchip_bytes: int = 0
+    #: On a mesh, if anything crosses it. The loads are in bytes.
+    mesh: MeshTraffic | None = None
 
 
 @dataclass(frozen=True, eq=False)

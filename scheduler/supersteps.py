@@ -24,14 +24,14 @@ def supersteps(tasks: Iterable[Task], mappings: Mappings, target: Target) -> Ite
             own = dict(zip(others, variables, strict=True))
             exchange = replace(like, needs={own[v]: need for v, need in like.needs.items()})
         else:
-            code, exchange = len(first), _exchange(task, mappings, target.tiles)
+            code, exchange = len(first), _exchange(task, mappings, target)
             first[key] = code, exchange, variables
         yield Superstep(task.name, task.shares, exchange, task.vertices, task.place, code)
 
 
-def _exchange(task: Task, mappings: Mappings, tiles: int) -> Exchange:
+def _exchange(task: Task, mappings: Mappings, target: Target) -> Exchange:
     if task.place.collective:
-        return collective_exchange(task.place.collective, task.vertices, tiles)
+        return collective_exchange(task.place.collective, task.vertices, target.tiles)
     if task.place.uses_link:
-        return link_exchange(task.vertices, tiles)
-    return exchange_of(task.vertices, mappings, tiles)
+        return link_exchange(task.vertices, target.tiles)
+    return exchange_of(task.vertices, mappings, target.tiles, target.mesh_width)

@@ -104,6 +104,7 @@ def show_estimate(
 def _main_figures(estimate: GenerationEstimate, prompt_tokens: int) -> list[str]:
     summary, decode = estimate.summary(), estimate.decode
     first, further = (metric(summary[f"time_{name}_token_seconds"], "s") for name in ("to_first", "per"))
+    prefill_joules, token_joules = (metric(summary[f"joules_{name}_token"], "J") for name in ("to_first", "per"))
     context, chunks = int(dict(decode.settings)["context"]), counted(estimate.chunks, "chunk")
     fullest_bytes = max(estimate.prefill.memory.max_tile_bytes, decode.memory.max_tile_bytes)
     verdict = f"{'fits' if summary['fits'] else 'DOES NOT FIT'} on {counted(summary['total_ipus'], 'chip')}"
@@ -113,4 +114,5 @@ def _main_figures(estimate: GenerationEstimate, prompt_tokens: int) -> list[str]
         f"Memory: {verdict}; the fullest tile needs {size(fullest_bytes)} of its {size(decode.memory.capacity_bytes)}",
         f"First token: after {first}, for {counted(prompt_tokens, 'token')} of prompt in {chunks}",
         f"Each further token: {further}, or {summary['tokens_per_second']:,.1f} tokens/s in all",
+        f"Energy: {prefill_joules} for the prefill, and {token_joules} for each further token",
     ]

@@ -32,7 +32,7 @@ class TunedModel(ModelOptions):
 
 @dataclass(frozen=True)
 class SearchOptions:
-    goal: Annotated[str, _search(metavar="throughput|latency", help="What to make best.")] = "throughput"
+    goal: Annotated[str, _search(metavar="throughput|latency|energy", help="What to make best.")] = "throughput"
     max_ipus: Annotated[
         int | None, _search(metavar="N", help="The most chips, in all.", show_default="those of the given options")
     ] = None
@@ -62,7 +62,7 @@ class SearchOptions:
 def tune(
     model: TunedModel, options: SearchOptions, sizes: DecoderSizes, pool: PoolOptions, grad: Gradients = None
 ) -> None:
-    """Find the batch, chips and options with the best throughput or latency. What you give stays fixed.
+    """Find the batch, chips and options with the best throughput, latency or energy. What you give stays fixed.
 
     For example: ipusim tune example:bert --max-ipus 4 --max-latency 0.005
     """

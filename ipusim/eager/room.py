@@ -84,5 +84,7 @@ class Occupancy:
             size_bytes = size_bytes + copies * (
                 each.chip_bytes / tiles if table is None else bytes_by_tile(table, each, tiles)
             )
-        self._live[variable] = copies, size_bytes
         self._held += size_bytes
+        # What is kept is never taken off again, and an array for each weight would be gigabytes on a large chip.
+        is_settled = variable in self._kept and not isinstance(size_bytes, float)
+        self._live[variable] = copies, np.zeros(()) if is_settled else size_bytes

@@ -32,6 +32,8 @@ class GenerationEstimate:
             "time_to_first_token_seconds": self.chunks * prefill["seconds"],
             "time_per_token_seconds": decode["seconds"],
             "tokens_per_second": decode["samples_per_second"],
+            "joules_to_first_token": self.chunks * prefill["energy_joules"],
+            "joules_per_token": decode["joules_per_sample"],
             "parameters": self.parameters,
             "weight_bytes": self.weight_bytes,
             "cache_bytes": self.cache_bytes,

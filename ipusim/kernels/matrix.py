@@ -41,6 +41,14 @@ def matrix_mode(target: Target, dtype: DType, partials: DType) -> tuple[MatrixMo
     return matrix.float32, FLOAT32
 
 
+def flop_picojoules(target: Target, dtype: DType, partials: DType) -> float:
+    """In the mode that `matrix_mode` gives."""
+    rates, (_, dtype) = target.energy, matrix_mode(target, dtype, partials)
+    if dtype == FLOAT16:
+        return rates.float16_half_partials_picojoules if partials == FLOAT16 else rates.float16_picojoules
+    return rates.float32_picojoules if dtype == FLOAT32 else rates.float8_picojoules
+
+
 def product_cycles(
     target: Target,
     types: tuple[DType, DType],

@@ -102,6 +102,11 @@ class Boxes:
         return math.prod(self.dims)
 
     @property
+    def nbytes(self) -> int:
+        """What its corners take on the host."""
+        return self.label.nbytes + self.start.nbytes + self.stop.nbytes
+
+    @property
     def cuts(self) -> Shape:
         return strides_of(self.dims)[:-1]
 

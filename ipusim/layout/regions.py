@@ -1,6 +1,7 @@
 """Set operations on tables of boxes. None compares every tile with every other, and none visits elements."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -126,6 +127,40 @@ def _overlapping(table: Boxes, parts: Boxes, same_label: bool) -> tuple[Ints, In
     ours, theirs = box[~is_part], part_at[cell[~is_part]]
     pairs = np.unique((ours * len(parts) + theirs)[theirs >= 0], return_counts=True)[0]
     return pairs // len(parts), pairs % len(parts)
+
+
+class Shared(NamedTuple):
+    """`groups` has the group of each box. The other arrays have a figure for each pair of a group and a part."""
+
+    groups: Ints
+    group: Ints
+    label: Ints
+    part: Ints
+    elements: Ints
+
+
+def shared_elements(table: Boxes, parts: Boxes) -> Shared:
+    """How many elements a table's boxes share with each of the disjoint boxes of another, which has the same `dims`.
+
+    Boxes of one label that the parts cannot tell apart are counted as one group. So rows that meet columns give a
+    pair for each label and column, and not for each row and column.
+    """
+    start, stop = table.start.copy(), table.stop.copy()
+    for axis, size in enumerate(table.dims):
+        edges = np.unique(np.concatenate([(0, size), parts.start[axis], parts.stop[axis]]))
+        after = np.searchsorted(edges, start[axis], side="right")
+        is_between = stop[axis] <= edges[after]
+        start[axis, is_between], stop[axis, is_between] = edges[after[is_between] - 1], edges[after[is_between]]
+    keys = np.concatenate([start, stop, table.label[None]])
+    order = np.lexsort(keys)
+    is_first = np.append(True, np.diff(keys[:, order]).any(axis=0))
+    groups = np.empty_like(order)
+    groups[order] = np.cumsum(is_first) - 1
+    widened = Boxes(table.dims, table.label, start, stop).take(order[is_first])
+    density = np.bincount(groups, table.volumes) / widened.volumes
+    ours, theirs = meet(widened.relabel(np.arange(len(widened))), parts.relabel(np.arange(len(parts))))
+    count = np.rint(ours.volumes * density[ours.label]).astype(np.int64)
+    return Shared(groups, ours.label, widened.label[ours.label], theirs.label, count)
 
 
 def covered(table: Boxes) -> int:

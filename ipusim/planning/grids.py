@@ -11,6 +11,7 @@ from ipusim.kernels.elementwise import lanes
 from ipusim.kernels.reduce import reduce_cycles
 from ipusim.kernels.vertices import Cycles
 from ipusim.layout.boxes import column
+from ipusim.scheduler.costs.flows import Flow
 from ipusim.scheduler.costs.steps import exchange_cycles
 from ipusim.targets.target import Target
 
@@ -103,7 +104,8 @@ def combining(target: Target, outputs: Ints, parts: Ints, dtype: DType, grain: i
     def level(outputs: Ints, fan_in: Ints) -> tuple[Cycles, Cycles, Ints]:
         share = np.maximum(-(-outputs // fan_in), np.minimum(outputs, grain))
         received_bytes, sent_bytes = share * (fan_in - 1) * size_bytes, (outputs - outputs // fan_in) * size_bytes
-        cycles = exchange_cycles(target, received_bytes, sent_bytes) + reduce_cycles(target, dtype, share, fan_in)
+        cycles = exchange_cycles(target, received_bytes, sent_bytes, [Flow(sent_bytes, fan_in)])
+        cycles += reduce_cycles(target, dtype, share, fan_in)
         return cycles + target.tile.compute_set_cycles, received_bytes, share
 
     deep = np.flatnonzero((parts > target.reduce.final_partials) & (outputs < parts * target.tile.workers))

@@ -26,6 +26,7 @@ from ipusim.layout.memo import memo
 from ipusim.layout.steps import Embed, Step, Transpose
 from ipusim.layout.views import Variable
 from ipusim.planning.grids import block_lengths, combining, grids
+from ipusim.scheduler.costs.flows import Flow
 from ipusim.scheduler.costs.steps import exchange_cycles
 from ipusim.targets.target import Target
 
@@ -202,10 +203,12 @@ def estimates(
     count, sliced = product.sizes[slicing.axis] / sizes[slicing.axis], product.axes[slicing.axis]
     received_bytes, sent_bytes, lasting_bytes, weights_bytes = np.zeros((4, lengths.shape[1]))
     counts_on_layout = np.zeros(lengths.shape[1], bool)
+    receipts = []
     for side, operand in enumerate(product.operands):
         own_slices = count if (sliced.first, sliced.second)[side] is not None else 1
         received, sent, owned, is_local = _traffic(product, side, lengths, parts, own_slices)
         counts_on_layout |= is_local
+        receipts.append((received, is_local))
         received_bytes += received
         sent_bytes += sent
         if operand.owned_bytes is None:
@@ -221,7 +224,8 @@ def estimates(
     is_direct = accumulates or partial_bytes == product.result.element_bytes
     if not is_direct:
         cycles = np.where(summed_parts > 1, cycles, _map_cycles(target, outputs, 1, product.partials, product.dtype))
-    cycles += exchange_cycles(target, received_bytes, sent_bytes) + target.tile.compute_set_cycles
+    flows = (_flow(product, side, parts, *receipt) for side, receipt in enumerate(receipts))
+    cycles += exchange_cycles(target, received_bytes, sent_bytes, flows) + target.tile.compute_set_cycles
     cycles += product.primitive.tile_cycles(target, (product.dtype, product.partials), lengths)
     cycles *= slicing.slices
     buffer_bytes = received_bytes + product.primitive.scratch_bytes(target, product.dtype, lengths)
@@ -260,6 +264,24 @@ def _traffic(product: Product, side: int, lengths: Ints, parts: Ints, slices: fl
     received = np.maximum(block - operand.owned_bytes * is_local, 0)
     sent = np.where(is_local & (sharers == 1), np.minimum(received, operand.owned_bytes), operand.owned_bytes / slices)
     return received, sent, core, is_local
+
+
+def _flow(product: Product, side: int, parts: Ints, received_bytes: Array, is_local: Array) -> Flow:
+    """Tiles count along the result's axes, the last fastest, and faster still along those that are summed over."""
+    operand, axes = product.operands[side], product.axes
+    span, sharers, stride, used = np.ones((4, parts.shape[1]), np.int64)
+    for position in sorted(range(len(axes)), key=lambda n: (axes[n].result is not None, -(axes[n].result or 0))):
+        count = parts[position]
+        if (axes[position].first, axes[position].second)[side] is None:
+            stride = np.where(sharers == 1, used, stride)
+            span, sharers = np.where(count > 1, used * count, span), sharers * count
+        used = used * count
+    # What is dealt out among the tiles that share it stays among those. Without sharers, only halos move.
+    is_dealt = is_local | (operand.owned_bytes is None)
+    # Mappings mostly keep their outer axes in order, so a block comes from as far as the two grids' sizes differ.
+    drift = np.where(is_dealt, 0, operand.owners - used)
+    span = np.minimum(np.maximum(span, 2) + np.maximum(-drift, 0), used)
+    return Flow(received_bytes, span, sharers, stride, np.where(is_dealt, span, np.minimum(span + np.maximum(drift, 0), operand.owners)))
 
 
 def _map_cycles(target: Target, elements: Ints, terms: int, partials: DType, dtype: DType) -> Cycles:

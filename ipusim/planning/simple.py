@@ -10,6 +10,7 @@ from ipusim.layout.boxes import column
 from ipusim.layout.mappings import ceil_div, piece_shape
 from ipusim.layout.memo import memo
 from ipusim.planning.grids import Limits, best_block, combining, even_grids
+from ipusim.scheduler.costs.flows import Flow
 from ipusim.scheduler.costs.steps import exchange_cycles
 
 
@@ -23,7 +24,8 @@ def plan_window(shape: Shape, sliding: tuple[Sliding, ...], dtype: DType, limits
     received_bytes = spans.prod(axis=0) * float(size)
     outputs_bytes = np.maximum(lengths.prod(axis=0) * results * size, target.tile.min_mapped_bytes)
     cycles = window_cycles(target, dtype, outputs_bytes // size, count_taps(sliding), count_taps(sliding))
-    cycles += exchange_cycles(target, np.maximum(received_bytes, target.tile.min_mapped_bytes))
+    moved_bytes = np.maximum(received_bytes, target.tile.min_mapped_bytes)
+    cycles += exchange_cycles(target, moved_bytes, 0.0, [Flow(moved_bytes, parts.prod(axis=0))])
     return best_block(limits, lengths, parts, cycles, received_bytes + outputs_bytes)
 
 
@@ -57,7 +59,10 @@ def plan_lookup(
     received_bytes = table_bytes * moves + index_bytes * 1.0
     sent_bytes = np.where(parts[2] > 1, table_bytes / parts[2], 0.0)
     combine_cycles, combine_bytes = combining(target, outputs, parts[0], dtype)
-    cycles = exchange_cycles(target, received_bytes, sent_bytes) + lookup_cycles(target, outer * indices, inner * size)
+    used = parts.prod(axis=0)
+    flows = Flow(table_bytes * moves, used, parts[2]), Flow(index_bytes, used, parts[0] * parts[3])
+    cycles = exchange_cycles(target, received_bytes, sent_bytes, flows)
+    cycles += lookup_cycles(target, outer * indices, inner * size)
     memory_bytes = outputs * size + np.maximum(received_bytes, combine_bytes)
     return _with_few_copies(limits, lengths, parts, cycles + combine_cycles, memory_bytes, table_bytes * (parts[2] > 1))
 
@@ -108,9 +113,10 @@ def plan_scatter(sizes: Shape, dtype: DType, limits: Limits, *, shared_indices: 
     index_bytes = indices * (1 if shared_indices else outer) * device_bytes(INT64)
     received_bytes = table_bytes + index_bytes + outer * indices * inner * float(size)
     combine_cycles, combine_bytes = combining(target, outer * rows * inner, parts[0], dtype)
-    cycles = exchange_cycles(target, received_bytes) + scatter_cycles(
-        target, table_bytes, outer * indices, inner * size, replaces=replaces
-    )
+    used = parts.prod(axis=0)
+    flows = Flow(table_bytes, used, parts[0]), Flow(received_bytes - table_bytes, used, parts[2])
+    cycles = exchange_cycles(target, received_bytes, 0.0, flows)
+    cycles += scatter_cycles(target, table_bytes, outer * indices, inner * size, replaces=replaces)
     # Replacements have no partials to combine. In parts they take a scatter, a lookup and a map.
     cycles = (cycles + combine_cycles) * np.where(replaces & (parts[0] > 1), 3, 1)
     memory_bytes = received_bytes + table_bytes + combine_bytes

@@ -1,9 +1,11 @@
 """A profile's cycles by pass and by any group of operators, and its memory by role."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
+from ipusim.profiling.energy import operator_joules
 from ipusim.profiling.profile import PASSES, Operator, Phases, Profile, Request
 
 K = TypeVar("K", bound=Hashable)
@@ -15,20 +17,25 @@ class Cost(NamedTuple):
     phases: Phases
     #: With those that other work hides.
     own_cycles: int
+    #: None if the profile is too old to say.
+    joules: float | None
 
 
 class Total(NamedTuple):
     operators: int
     phases: Phases
     own_cycles: int
+    joules: float | None
 
     @staticmethod
     def of(costs: list[Cost]) -> "Total":
         phases = Phases(*map(sum, zip(*(cost.phases for cost in costs), strict=True)))
-        return Total(len(costs), phases, sum(cost.own_cycles for cost in costs))
+        joules = None if costs[0].joules is None else sum(cost.joules or 0.0 for cost in costs)
+        return Total(len(costs), phases, sum(cost.own_cycles for cost in costs), joules)
 
-    def summary(self) -> dict[str, int]:
-        return {"operators": self.operators, "cycles": self.phases.total, "own_cycles": self.own_cycles}
+    def summary(self) -> dict[str, float | None]:
+        cycles = {"cycles": self.phases.total, "own_cycles": self.own_cycles}
+        return {"operators": self.operators, **cycles, "energy_joules": self.joules}
 
 
 class RoleShare(NamedTuple):
@@ -42,7 +49,8 @@ class RoleShare(NamedTuple):
 def operator_costs(profile: Profile) -> list[Cost]:
     critical = profile.operator_cycles()
     own = profile.operator_cycles(with_hidden=True) if hides_work(profile) else critical
-    return list(map(Cost, profile.operators, critical, (phases.total for phases in own)))
+    joules = operator_joules(profile) or itertools.repeat(None)
+    return list(map(Cost, profile.operators, critical, (phases.total for phases in own), joules))
 
 
 def hides_work(profile: Profile) -> bool:

@@ -19,7 +19,7 @@ class Change(NamedTuple):
 
 
 class Total(NamedTuple):
-    """`unit` is "count", "seconds" or "bytes"."""
+    """`unit` is "count", "seconds", "joules" or "bytes"."""
 
     name: str
     unit: str
@@ -62,6 +62,7 @@ def _totals(profile: Profile) -> dict[tuple[str, str], Any]:
         ("Time", "seconds"): figures["seconds"],
         ("Samples a second", "count"): figures["samples_per_second"],
         ("Exchanged", "bytes"): figures["exchange_bytes"],
+        ("Energy", "joules"): figures["energy_joules"],
         ("Fullest tile", "bytes"): figures["memory"]["max_tile_bytes"],
     }
 

@@ -7,6 +7,8 @@ import os
 import types
 import typing
 import zlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -17,23 +19,26 @@ from ipusim.errors import Error
 from ipusim.profiling.profile import PASSES, ROLES, Profile, RoleMemory, Step, check_profile
 from ipusim.support.files import open_input, write_whole
 
-FORMAT, VERSION = "ipusim profile", 3
+FORMAT, VERSION = "ipusim profile", 4
 
 _ELEMENT = np.dtype("<i8")
-_MAX_TILES = 1 << 24
+_MAX_LENGTH = 1 << 24
 
 
 def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
     """Writes a profile, whole or not at all."""
     check_profile(profile)
+    packed: dict[int, bytes] = {}  # Equal steps share their arrays.
+
+    def encoded(value: Any) -> object:
+        if not isinstance(value, np.ndarray):
+            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if id(value) not in packed:
+            packed[id(value)] = zlib.compress(value.astype(_ELEMENT).tobytes())
+        return packed[id(value)]
+
     with write_whole(path) as file:
-        msgpack.pack({"format": FORMAT, "version": VERSION, "profile": profile}, file, default=_encoded)
-
-
-def _encoded(value: Any) -> object:
-    if isinstance(value, np.ndarray):
-        return zlib.compress(value.astype(_ELEMENT).tobytes())
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        msgpack.pack({"format": FORMAT, "version": VERSION, "profile": profile}, file, default=encoded)
 
 
 def load_profile(path: str | os.PathLike[str]) -> Profile:
@@ -47,31 +52,37 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
         if (version := document["version"]) not in range(1, VERSION + 1):
             raise Error(f"{path} is a profile of version {version!r}; this ipusim reads up to {VERSION}, so upgrade it")
         chip = document["profile"]["chip"]
-        profile: Profile = _decoded(Profile, document["profile"], min(chip["tiles"] * chip["ipus"], _MAX_TILES))
+        # A mesh has four wires for each place, and under two places for each tile.
+        length = min(chip["tiles"] * max(chip["ipus"], 8), _MAX_LENGTH)
+        profile: Profile = _decoded(Profile, document["profile"], functools.cache(partial(_unpacked, length)))
         _check(profile)
     except (ValueError, KeyError, TypeError, OverflowError, zlib.error, msgpack.UnpackException) as error:
         raise Error(f"{path} is a truncated or damaged profile; write it again") from error
     return profile
 
 
-def _decoded(kind: Any, value: Any, tiles: int) -> Any:
+def _unpacked(length: int, data: bytes) -> Ints:
+    """The limit on the `length` keeps a small file from unpacking into a huge array."""
+    return np.frombuffer(zlib.decompressobj().decompress(data, max(length, 0) * _ELEMENT.itemsize + 1), _ELEMENT)
+
+
+def _decoded(kind: Any, value: Any, array: Callable[[bytes], Ints]) -> Any:
     """Builds a value of an annotated type, and raises ValueError if the data is of another.
 
     Later versions only added fields. Their defaults say what an older file meant.
     """
     arguments = typing.get_args(kind)
     if kind == Ints:
-        # The limit keeps a small file from unpacking into a huge array.
-        return np.frombuffer(zlib.decompressobj().decompress(value, max(tiles, 0) * _ELEMENT.itemsize + 1), _ELEMENT)
+        return array(value)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return kind(
-            **{name: _decoded(hint, value[name], tiles) for name, hint in _hints(kind).items() if name in value}
+            **{name: _decoded(hint, value[name], array) for name, hint in _hints(kind).items() if name in value}
         )
     if isinstance(kind, types.UnionType) and value is not None and arguments[1:] == (type(None),):
-        return _decoded(arguments[0], value, tiles)
+        return _decoded(arguments[0], value, array)
     if typing.get_origin(kind) is tuple:
         kinds = arguments[:1] * len(value) if arguments[-1] is ... else arguments
-        return tuple(_decoded(each, item, tiles) for each, item in zip(kinds, value, strict=True))
+        return tuple(_decoded(each, item, array) for each, item in zip(kinds, value, strict=True))
     if not (type(None) in arguments if value is None else isinstance(value, kind)):
         raise ValueError(f"{value!r} is not {kind}")
     return value
@@ -89,12 +100,17 @@ def _check(profile: Profile) -> None:
     ):
         raise ValueError("not positive")
     chips, rows = range(chip.shown_ipus), range(len(profile.operators))
-    rates = chip.peak_flops_per_second, chip.exchange_bytes_per_second, chip.link_bytes_per_second
+    rates = [chip.peak_flops_per_second, chip.exchange_bytes_per_second, chip.link_bytes_per_second]
+    rates += chip.wire_bytes_per_cycle, chip.idle_watts or 0
     sizes = chip.io_tiles, chip.offchip_bytes, chip.offchip_bytes_per_second, *memory.offchip_bytes
 
     def has_arrays(owner: object, count: int) -> bool:
-        arrays = (value for value in vars(owner).values() if isinstance(value, np.ndarray))
-        return count > 0 and all(len(array) == count * chip.tiles and array.min() >= 0 for array in arrays)
+        lengths = {"mesh_bytes": math.prod(chip.mesh_shape)}
+        return count > 0 and all(
+            len(array) == lengths.get(name, count * chip.tiles) and array.min() >= 0
+            for name, array in vars(owner).items()
+            if isinstance(array, np.ndarray)
+        )
 
     def is_sound(step: Step) -> bool:
         return (
@@ -103,6 +119,7 @@ def _check(profile: Profile) -> None:
             and min(step.hidden_trips, step.trips - step.hidden_trips, step.sync_cycles, step.flops, step.offchip_bytes)
             >= 0
             and bool(step.shares)
+            and all(0 <= each < np.inf for each in (step.hops, step.slowest_cycles, *vars(step.energy).values()))
             and all(row in rows and 0 < weight < np.inf for row, weight in step.shares)
         )
 
@@ -114,6 +131,8 @@ def _check(profile: Profile) -> None:
         0 < chip.clock_hz < np.inf
         and all(0 <= rate < np.inf for rate in (*rates, *sizes))
         and (chip.offchip_bytes_per_second > 0 or not any(memory.offchip_bytes))
+        and 0 <= chip.mesh_width <= chip.tiles > chip.io_tiles
+        and (chip.wire_bytes_per_cycle > 0 or not chip.mesh_width)
         and len(memory.offchip_bytes) in (0, len(chips))
         and all(0 < wire.bytes_per_second < np.inf and wire.size_bytes >= 0 for wire in profile.wires)
         and has_arrays(memory, len(chips))

@@ -9,6 +9,7 @@ import numpy as np
 
 from ipusim.profiling.chips import chip_loads, name_tile
 from ipusim.profiling.fit import peak_moment
+from ipusim.profiling.mesh import moving_cycles, tile_cycles
 from ipusim.profiling.profile import Profile, Step
 from ipusim.profiling.words import counted, share, size
 
@@ -51,7 +52,7 @@ def findings(profile: Profile) -> list[Finding]:
     """Ranked by cycles. Memory comes first if the program does not fit, and otherwise last."""
     total = profile.cycles.total
     rules: tuple[Callable[[Profile], Iterator[Finding]], ...]
-    rules = (_exchange_bound, _idle_tiles, _unbalanced_tiles, _sync, _arithmetic, _slow_type)
+    rules = (_exchange_bound, _wires, _idle_tiles, _unbalanced_tiles, _sync, _arithmetic, _slow_type)
     rules += (_host, _offchip, _links, _chips)
     found = [each for rule in rules for each in rule(profile) if each.cycles >= _MIN_SHARE * total] if total else []
     found.sort(key=lambda each: -each.cycles)
@@ -64,8 +65,8 @@ def _exchange_bound(profile: Profile) -> Iterator[Finding]:
     bound = Counter({row: cycles for row, cycles in exchange.items() if cycles > compute[row]})
     evidence = "Their tiles spend longer fetching data from other tiles than computing on it."
     fixed = 0
-    if rate := profile.chip.exchange_bytes_per_second / profile.chip.clock_hz / profile.chip.tiles:
-        moving = _by_operator(profile, lambda step: _most_moved_bytes(step) / rate * _is_on_chip(step))
+    if profile.chip.exchange_bytes_per_second:
+        moving = _by_operator(profile, lambda step: moving_cycles(step, profile.chip) * _is_on_chip(step))
         fixed = bound.total() - sum(moving[row] for row in bound)
     if fixed > 0:
         evidence += f" Of that time, {share(fixed, bound.total())} is the fixed cost of starting exchanges."
@@ -77,8 +78,14 @@ def _is_on_chip(step: Step) -> bool:
     return not step.link_bytes and not step.offchip_bytes
 
 
-def _most_moved_bytes(step: Step) -> int:
-    return max(int(step.sent_bytes.max()), int(step.received_bytes.max()))
+def _wires(profile: Profile) -> Iterator[Finding]:
+    if (chip := profile.chip).mesh_width:
+        yield _blaming(
+            _by_operator(profile, lambda step: moving_cycles(step, chip) - tile_cycles(step, chip)),
+            "wire-bound",
+            "Exchanges wait for the wires of the mesh",
+            "Many tiles' data shares a wire, which is busy so much longer than any tile sends or receives.",
+        )
 
 
 def _idle_tiles(profile: Profile) -> Iterator[Finding]:

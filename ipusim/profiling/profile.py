@@ -52,6 +52,16 @@ class Chip:
     #: A built-in target, and how this one differs from that.
     base: str = ""
     changes: tuple[TargetChange, ...] = ()
+    #: The tiles in a row of its mesh, and the rate of a wire. Both are 0 for a crossbar.
+    mesh_width: int = 0
+    wire_bytes_per_cycle: float = 0.0
+    #: What it draws whatever it does. None if the profile is too old to say anything of energy.
+    idle_watts: float | None = None
+
+    @property
+    def mesh_shape(self) -> tuple[int, int, int]:
+        """Directions (east, west, south, north), rows and columns. A wire is listed at its western or northern end."""
+        return 4, self.mesh_width and -(-self.tiles // self.mesh_width), self.mesh_width
 
     @property
     def replica_ipus(self) -> int:
@@ -95,6 +105,21 @@ class Phases(NamedTuple):
         return self.compute + self.exchange + self.sync
 
 
+@dataclass(frozen=True)
+class Energy:
+    """Joules, by what they are spent on. Idling belongs to no step."""
+
+    arithmetic: float = 0.0
+    memory: float = 0.0
+    exchange: float = 0.0
+    links: float = 0.0
+    offchip: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return self.arithmetic + self.memory + self.exchange + self.links + self.offchip
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """A superstep, which runs `trips` times. The other figures are for one trip.
@@ -131,6 +156,11 @@ class Step:
     #: Where cycles depend on data, `compute_cycles` has each tile's mean over the trips. The slowest tile may be
     #: another in each trip, and this is the mean of its cycles.
     slowest_cycles: int = 0
+    #: What each wire of a mesh carries, flat in the order of `Chip.mesh_shape`; and the longest route.
+    mesh_bytes: Ints | None = None
+    hops: int = 0
+    #: Of all the chips that run it, in all replicas together.
+    energy: Energy = Energy()
 
     @property
     def operator(self) -> int:

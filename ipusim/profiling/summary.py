@@ -4,6 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from ipusim.profiling.breakdown import cycles_by_pass, memory_by_role, operator_costs, request_cycles, totals_by
+from ipusim.profiling.energy import energy_by_cause, total_joules
+from ipusim.profiling.mesh import mesh_summary
 from ipusim.profiling.modules import module_totals
 from ipusim.profiling.profile import Profile
 
@@ -14,7 +16,7 @@ def summary(profile: Profile) -> dict[str, Any]:
     link_bytes = sum(step.link_bytes * step.trips for step in profile.steps)
     seconds, busy = cycles.total / chip.clock_hz, profile.busy_cycles()
     with_host = profile.cycles_with_host / chip.clock_hz
-    costs = operator_costs(profile)
+    costs, joules = operator_costs(profile), total_joules(profile)
     return {
         "program": profile.program or None,
         "target": {"name": chip.name, "tiles": chip.tiles, "ipus": chip.ipus, "clock_hz": chip.clock_hz},
@@ -32,6 +34,11 @@ def summary(profile: Profile) -> dict[str, Any]:
         "exchange_bytes": chip.copies * on_chip_bytes + link_bytes,
         "link_bytes": link_bytes,
         "offchip_bytes": chip.copies * sum(step.offchip_bytes * step.trips for step in profile.steps),
+        "mesh": mesh_summary(profile),
+        "energy_joules": joules,
+        "energy_by_cause": energy_by_cause(profile),
+        "joules_per_sample": joules / profile.samples if joules is not None and profile.samples else None,
+        "average_watts": joules / seconds if joules is not None and seconds else None,
         "supersteps": sum(step.trips for step in profile.steps),
         "memory": {
             "fits": memory.fits,
@@ -57,9 +64,9 @@ def summary(profile: Profile) -> dict[str, Any]:
         ],
         "ops": [
             {"name": operator.name, "type": operator.type, "cycles": phases.total, "own_cycles": own_cycles}
-            | {"pass": operator.pass_name or None, "node": operator.node}
+            | {"pass": operator.pass_name or None, "node": operator.node, "energy_joules": own_joules}
             | ({"joined": list(operator.joined)} if operator.joined else {})
-            for operator, phases, own_cycles in costs
+            for operator, phases, own_cycles, own_joules in costs
         ],
         "modules": [{"name": "/".join(path), **total.summary()} for path, total in module_totals(costs).items()],
         "types": [{"type": name, **total.summary()} for name, total in totals_by(costs, lambda op: [op.type]).items()],

@@ -20,9 +20,21 @@ from ipusim.profiling.chips import (
 from ipusim.profiling.comparison import describe_run, operator_changes, total_changes
 from ipusim.profiling.findings import findings
 from ipusim.profiling.fit import caveats, peak_moment
+from ipusim.profiling.mesh import describe_mesh
 from ipusim.profiling.modules import costliest_modules
 from ipusim.profiling.profile import Operator, Phases, Profile
-from ipusim.profiling.words import PASS_WORDS, PROGRAM_WORDS, ROLE_WORDS, counted, label, metric, printable, share, size
+from ipusim.profiling.words import (
+    CAUSE_WORDS,
+    PASS_WORDS,
+    PROGRAM_WORDS,
+    ROLE_WORDS,
+    counted,
+    label,
+    metric,
+    printable,
+    share,
+    size,
+)
 
 _OPERATORS_SHOWN = 8
 _TYPES_SHOWN = 8
@@ -97,6 +109,10 @@ def _cycles(profile: Profile) -> Iterator[RenderableType]:
         own, with_host = (f"{x:,.{0 if x >= 100 else 2}f}" for x in (rate, figures["samples_per_second_with_host"]))
         lines.append(_headed("Throughput", f"{own} samples/s"))
         lines.append(_headed("With the host", f"{with_host} samples/s; the {limiting_side(profile)} is the limit"))
+    if joules := figures["energy_joules"]:
+        causes = sorted(figures["energy_by_cause"].items(), key=lambda pair: -pair[1])
+        parts = ", ".join(f"{CAUSE_WORDS[cause]} {share(own, joules)}" for cause, own in causes if own)
+        lines.append(_headed("Energy", f"{metric(joules, 'J')} at {metric(figures['average_watts'], 'W')}: {parts}"))
     if profile.chip.shown_ipus > 1:
         lines.append(_headed("Bubbles", f"chips wait for each other {figures['bubble_share']:.0%} of the time"))
     yield Group(*lines)
@@ -134,6 +150,8 @@ def _chips(profile: Profile) -> Iterator[RenderableType]:
         yield table(["Link", carries, "Cycles"], [(name, size(moved), f"{cycles:,}") for name, moved, cycles in groups])
     if wire := describe_busiest_wire(profile):
         yield _headed("Busiest wire", wire)
+    if wire := describe_mesh(profile):
+        yield _headed("Busiest wire of the mesh", wire)
 
 
 def _operators(profile: Profile) -> Iterator[RenderableType]:
@@ -266,6 +284,7 @@ def compared(before: Profile, after: Profile) -> RenderableType:
     formats: dict[str, Callable[[float], str]] = {
         "count": "{:,.0f}".format,
         "seconds": lambda value: metric(value, "s"),
+        "joules": lambda value: metric(value, "J"),
         "bytes": size,
     }
     totals = [

@@ -20,6 +20,14 @@ ROLE_WORDS = {
     "buffers": "buffers",
     "code": "code",
 }
+CAUSE_WORDS = {
+    "arithmetic": "arithmetic",
+    "memory": "tile memory",
+    "exchange": "exchange",
+    "links": "links",
+    "offchip": "off-chip memory",
+    "idle": "idling",
+}
 
 
 def printable(text: str) -> str:

@@ -15,8 +15,8 @@ from ipusim.support.files import write_whole
 
 # Joined in this order into one module, so each sees what those before it declare.
 _SCRIPTS = (
-    "words", "dom", "charts", "table", "summary", "findings", "comparison", "tree", "operators", "chips", "raster",
-    "pipeline", "step", "timeline", "roles", "memory", "liveness", "roofline", "main",
+    "words", "dom", "charts", "table", "summary", "findings", "comparison", "tree", "operators", "chips", "mesh",
+    "raster", "pipeline", "step", "timeline", "roles", "memory", "liveness", "roofline", "main",
 )  # fmt: skip
 _NOTEBOOK_HEIGHT_PIXELS = 720
 

@@ -20,8 +20,9 @@ from ipusim.profiling.comparison import describe_run, operator_changes, total_ch
 from ipusim.profiling.findings import Balance, findings
 from ipusim.profiling.modules import merged, path_of
 from ipusim.profiling.profile import Profile, Step
-from ipusim.profiling.words import PASS_WORDS, PROGRAM_WORDS, ROLE_WORDS
+from ipusim.profiling.words import CAUSE_WORDS, PASS_WORDS, PROGRAM_WORDS, ROLE_WORDS
 from ipusim.reports.memory_data import memory_data
+from ipusim.reports.mesh_data import mesh_data
 from ipusim.reports.tile_arrays import pool_arrays
 
 
@@ -36,7 +37,7 @@ def page_data(profile: Profile, baseline: Profile | None) -> dict[str, Any]:
         "machine": describe_machine(profile.chip),
         "changes": describe_changes(profile.chip),
         "program": PROGRAM_WORDS.get(profile.program, ""),
-        "words": {"passes": PASS_WORDS, "roles": ROLE_WORDS},
+        "words": {"passes": PASS_WORDS, "roles": ROLE_WORDS, "causes": CAUSE_WORDS},
         "request": profile.request and asdict(profile.request),
         "hides_work": hides_work(profile),
         "settings": profile.settings,
@@ -54,6 +55,7 @@ def page_data(profile: Profile, baseline: Profile | None) -> dict[str, Any]:
         "tiles_per_bin": pool.tiles_per_bin,
         "events": _events(profile),
         "memory": memory_data(profile),
+        "mesh": mesh_data(profile),
         "chips": [load._asdict() for load in chip_loads(profile)],
         "links": [{**load._asdict(), "name": load.name} for load in link_loads(profile)],
         "busiest_wire": describe_busiest_wire(profile),
@@ -78,6 +80,9 @@ def _step(step: Step, splits: Mapping[str, set[str]]) -> dict[str, Any]:
         "mean_cycles": round(mean_cycles),
         "received_bytes": int(step.received_bytes.sum()),
         "link_bytes": step.link_bytes,
+        "wire_bytes": 0 if step.mesh_bytes is None else int(step.mesh_bytes.max()),
+        "hops": step.hops,
+        "joules": step.energy.total,
         "offchip_bytes": step.offchip_bytes,
         "is_background": step.is_background,
     }
@@ -105,10 +110,10 @@ def _operators(profile: Profile) -> list[dict[str, Any]]:
     """`cycles` are those on the critical path. The other figures are for all that one replica does."""
     rows: list[dict[str, Any]] = [
         {"name": operator.name, "type": operator.type, "cycles": phases.total, **phases._asdict()}
-        | {"own_cycles": own_cycles, "pass": operator.pass_name, "node": operator.node}
+        | {"own_cycles": own_cycles, "pass": operator.pass_name, "node": operator.node, "joules": joules}
         | {"path": (path := path_of(operator.node)), "merged_path": merged(path)}
         | {"joined": operator.joined, "flops": 0, "received_bytes": 0, "work_cycles": 0, "longest_step": None}
-        for operator, phases, own_cycles in operator_costs(profile)
+        for operator, phases, own_cycles, joules in operator_costs(profile)
     ]
     longest = [0] * len(rows)
     for number, step in enumerate(profile.steps):

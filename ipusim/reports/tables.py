@@ -27,6 +27,7 @@ _OPERATOR_COLUMNS = (
     "pass",
     "node",
     "own_cycles",
+    "energy_joules",
 )
 # What a spreadsheet takes for the start of a formula. East Asian editions accept the full-width forms too.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
@@ -43,7 +44,7 @@ def save_operators(profile: Profile, path: str | os.PathLike[str]) -> None:
         for (row, _), own_flops, own_bytes in zip(step.shares, flops, moved, strict=True):
             parts[row].append((step, own_flops, own_bytes))
     rows = []
-    for (operator, cycles, own_cycles), own in zip(operator_costs(profile), parts, strict=True):
+    for (operator, cycles, own_cycles, joules), own in zip(operator_costs(profile), parts, strict=True):
         steps = list(dict.fromkeys(step for step, _, _ in own))
         busiest = max(steps, key=lambda step: step.trips * step.trip_cycles.compute, default=None)
         rows.append(
@@ -63,6 +64,7 @@ def save_operators(profile: Profile, path: str | os.PathLike[str]) -> None:
                 operator.pass_name,
                 operator.node,
                 own_cycles,
+                joules,
             )
         )
     save_table(_OPERATOR_COLUMNS, rows, path)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.dtypes import Ints
+from ipusim.profiling.energy import total_joules
+from ipusim.profiling.mesh import moving_cycles
 from ipusim.profiling.profile import Profile, Step
 
 # A product for which no plan has room is left on few tiles. That says nothing about a configuration with room.
@@ -52,6 +54,10 @@ class Figures:
     #: How many chips a replica's weights and cache would fill.
     resident_chips: float
     is_training: bool
+    #: Of a run; of what one micro-batch does on the chips of a replica; and what a chip draws anyway.
+    joules: float
+    part_joules: float
+    idle_watts: float
 
 
 def figures_of(profile: Profile, fullest: Profile, cache_bytes: int) -> Figures:
@@ -69,8 +75,10 @@ def figures_of(profile: Profile, fullest: Profile, cache_bytes: int) -> Figures:
     activations_fill = fill(memory.peak_bytes - memory.resident_bytes - memory.code_bytes)
     samples_bytes = sum(item.size_bytes for item in memory.fullest_tensors if item.role == "activations")
     backward = [n for n, step in enumerate(profile.steps) if profile.operators[step.operator].pass_name == "backward"]
+    update_start = backward[-1] + 1 if backward else len(profile.steps)
+    spent = sum(step.trips * step.energy.total for step in profile.steps[:update_start] if not step.link_bytes)
     return Figures(
-        _times(profile, backward[-1] + 1 if backward else len(profile.steps)),
+        _times(profile, update_start),
         profile.cycles.total,
         profile.latency_cycles,
         profile.samples,
@@ -84,6 +92,9 @@ def figures_of(profile: Profile, fullest: Profile, cache_bytes: int) -> Figures:
         min(activations_fill, samples_bytes / memory.capacity_bytes),
         resident_bytes / (chip.tiles * memory.capacity_bytes),
         bool(backward),
+        total_joules(profile) or 0.0,
+        spent / profile.micro_batches / chip.replicas,
+        chip.idle_watts or 0.0,
     )
 
 
@@ -91,7 +102,6 @@ def _times(profile: Profile, update_start: int) -> Times:
     chip, parts = profile.chip, profile.micro_batches
     steps, update = profile.steps[:update_start], profile.steps[update_start:]
     peak_rate = chip.peak_flops_per_second / chip.clock_hz or np.inf
-    tile_rate = chip.exchange_bytes_per_second / chip.clock_hz / chip.tiles or np.inf
 
     def part(trip_cycles: Callable[[Step], float]) -> float:
         own = (step for step in steps if len(step.chips) == 1 and not step.is_background)
@@ -100,8 +110,7 @@ def _times(profile: Profile, update_start: int) -> Times:
     def fixed(step: Step) -> float:
         if step.link_bytes or step.offchip_bytes:
             return step.sync_cycles
-        moving = max(int(step.sent_bytes.max()), int(step.received_bytes.max())) / tile_rate
-        return step.sync_cycles + max(step.trip_cycles.exchange - moving, 0)
+        return step.sync_cycles + max(step.trip_cycles.exchange - moving_cycles(step, chip), 0)
 
     busy = np.zeros(chip.shown_ipus)
     for step in (step for step in steps if not step.is_background):

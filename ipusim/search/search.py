@@ -50,7 +50,7 @@ class Search:
         self.trials: dict[int, Trial] = {}
         self._scores: dict[int, float] = {}
         size = len(space)
-        self._is_open, self._bounds = np.ones(size, bool), Bounds(np.zeros(size), np.zeros(size))
+        self._is_open, self._bounds = np.ones(size, bool), Bounds(*np.zeros((3, size)))
         self._fill, self._distance = np.zeros(size), np.full(size, np.inf)
         self._least_fill = np.full(size, np.inf)
         for trial in known:
@@ -92,7 +92,7 @@ class Search:
         for number in numbers[:1]:
             self.trials[number] = trial
             if trial.figures and trial.fits:
-                times = Bounds(np.array([trial.figures.times.run]), np.array([trial.figures.times.latency]))
+                times = Bounds(*np.array([trial.figures.times.run, trial.figures.times.latency, trial.figures.joules]))
                 self._scores |= {number: score} if (score := self._score(times, number)) else {}
         self._learn(trial)
 

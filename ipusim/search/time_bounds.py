@@ -1,4 +1,4 @@
-"""How long other configurations must take, given the steps that the cost model has priced for one."""
+"""How much time and energy other configurations must take, given the steps that the cost model has priced for one."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -31,10 +31,11 @@ _IDLE_SHARE = 0.35
 
 
 class Bounds(NamedTuple):
-    """In seconds, for each configuration. 0 says nothing."""
+    """For each configuration. The times are in seconds, and 0 says nothing."""
 
     run: Array
     latency: Array
+    joules: Array
 
 
 def time_bounds(space: Space, trial: Trial, earlier: Iterable[Trial]) -> Bounds:
@@ -43,9 +44,12 @@ def time_bounds(space: Space, trial: Trial, earlier: Iterable[Trial]) -> Bounds:
     ipus, ranks, replicas = point["ipus"], point["tensor_parallel"], point["replicas"]
     growth = space.part_batch / trial.part_batch
     part, update = times.arithmetic * growth * ranks / space.ranks, np.zeros(len(space))
-    balance = 1 / space.ipus
+    balance, part_joules = 1 / space.ipus, np.zeros(len(space))
     if trial.fits:  # Otherwise its plans may be far slower than any that would fit.
         own = _part_seconds(space, trial, earlier)
+        # A larger batch keeps the tiles busier, so its energy grows at least as its time does.
+        part_joules = trial.figures.part_joules * np.minimum(growth, np.maximum(own / (times.part or 1), 1))
+        part_joules *= (space.ranks >= ranks) / (_CROWDED_GAIN if trial.fill > _CROWDED_FILL else _PLAN_GAIN)
         own = np.where(
             space.ranks < ranks,
             own * (1 - times.collectives / (times.part or 1)),
@@ -66,11 +70,11 @@ def time_bounds(space: Space, trial: Trial, earlier: Iterable[Trial]) -> Bounds:
         if point["micro_batches"] > 1 and times.part:
             is_alike = (space.ipus == ipus) & (space.ranks == ranks)
             balance = np.maximum(balance, is_alike * _BALANCE_SHARE * times.slowest_chip / times.part)
-    applies = _is_no_faster(space, trial)
-    return Bounds(
-        applies * (update + part * (1 + (space.micro_batches - 1) * balance)),
-        applies * part / np.where(growth > 1, _PLAN_GAIN, 1),
+    run, applies = update + part * (1 + (space.micro_batches - 1) * balance), _is_no_faster(space, trial)
+    joules = space.replicas * (
+        space.micro_batches * part_joules + space.ipus * space.ranks * run * trial.figures.idle_watts
     )
+    return Bounds(applies * run, applies * part / np.where(growth > 1, _PLAN_GAIN, 1), applies * joules)
 
 
 def _shared(seconds: Array | float, fixed: float, share: Array) -> Array:

@@ -16,6 +16,9 @@ _COLUMNS = {
     "First token": "time_to_first_token_seconds",
     "Per token": "time_per_token_seconds",
     "Tokens/s": "samples_per_second",
+    "Energy": "energy_joules",
+    "J/sample": "joules_per_sample",
+    "J/token": "joules_per_sample",
     "Fullest tile": "max_tile_bytes",
 }
 
@@ -53,9 +56,19 @@ def figures(row: Row) -> dict[str, str]:
     return {
         "Chips": str(row["total_ipus"]),
         **speed,
+        energy_heading(row): metric(joules(row), "J"),
         "Fullest tile": size(row["max_tile_bytes"]),
         "Of limit": f"{row['max_tile_bytes'] / row['tile_capacity']:,.0%}",
     }
+
+
+def joules(row: Row) -> float:
+    """For a sample or a token or, if the model has no batch, for a run."""
+    return float(row[_COLUMNS[energy_heading(row)]])
+
+
+def energy_heading(row: Row) -> str:
+    return "J/token" if is_generation(row) else "Energy" if row["joules_per_sample"] is None else "J/sample"
 
 
 def listed(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
@@ -113,4 +126,6 @@ def conclusions(rows: Sequence[Row]) -> list[str]:
         lines.append(f"Shortest {time} that fits: {best(quickest, time_heading)}.")
         if (busiest["samples_per_second"] or 0) > (quickest["samples_per_second"] or 0):
             lines.append(f"Most {unit} a second that fit: {best(busiest, f'{unit.title()}/s')}.")
+        if joules(thriftiest := min(fitting, key=joules)) < joules(busiest):
+            lines.append(f"Least energy that fits: {best(thriftiest, energy_heading(thriftiest))}.")
     return lines

@@ -15,6 +15,7 @@ from ipusim.sweeps.listing import (
     conclusions,
     figures,
     is_generation,
+    joules,
     listed,
     point_text,
     sort_keys,
@@ -68,6 +69,8 @@ def _measures(rows: Sequence[Row]) -> Iterator[_Measure]:
         yield memory("% of what it has", lambda row: 100 * row["max_tile_bytes"] / row["tile_capacity"], 100)
     unit = f"{'tokens' if generates else 'samples'} a second"
     yield _Measure("throughput", "Throughput (higher is better)", unit, itemgetter("samples_per_second"))
+    each = "token" if generates else "sample" if any(row["joules_per_sample"] for row in rows) else "run"
+    yield _Measure("energy", f"Energy of a {each} (lower is better)", "millijoules", lambda row: joules(row) * 1e3)
     if generates and len({row["total_ipus"] for row in rows} - {None}) > 1:
         yield _Measure("chips", "Chips", "chips in all", itemgetter("total_ipus"))
 

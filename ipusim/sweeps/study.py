@@ -47,6 +47,9 @@ COLUMNS = (
     "message",
     "samples_per_second_with_host",
     "offchip_bytes",
+    "energy_joules",
+    "joules_per_sample",
+    "average_watts",
 )
 #: What follows those in a sweep of generation.
 GENERATION_COLUMNS = (

@@ -20,7 +20,7 @@ from ipusim.targets.target import FunctionCycles, Target
 
 BUILT_IN = ("gc2", "gc200", "bow", "c600")
 FORMAT = 1
-MAX_TILES = 65_536
+MAX_TILES = 1 << 20
 
 # The one complete file. Its keys are the keys that exist, and the other targets say how they differ from it.
 _ROOT = "gc200"
@@ -28,7 +28,7 @@ _ROOT = "gc200"
 _SMALLEST, _LARGEST = 1e-3, 1e15
 _MAX_FILE_BYTES = 1 << 16
 _MAY_BE_ZERO = ("_cycles", "_seconds", "offchip.bytes", "float8.inputs")
-_CHOICES = {"link.topology": ("line", "ladder")}
+_CHOICES = {"link.topology": ("line", "ladder"), "exchange.topology": ("crossbar", "mesh")}
 
 
 def load_target(
@@ -60,7 +60,8 @@ def load_target(
 
 def target_values(target: Target) -> dict[str, Any]:
     """Every value of a target, by its dotted key."""
-    return {key: value for key, value in _flatten(dataclasses.asdict(target)).items() if value is not None}
+    values = _flatten(dataclasses.asdict(target))
+    return {key: value for key, value in values.items() if value is not None and key != "spare_tiles"}
 
 
 def target_toml(target: Target) -> str:
@@ -147,12 +148,12 @@ def _checked(key: str, value: Any, kind: type) -> object:
         if value not in _CHOICES.get(key, [value]):
             raise ValueError(" or ".join(_CHOICES[key]))
         return value
-    may_be_zero = key.endswith(_MAY_BE_ZERO) or key.startswith(("functions.", "code."))
+    may_be_zero = key.endswith(_MAY_BE_ZERO) or key.startswith(("functions.", "code.", "energy."))
     low = 0 if may_be_zero else 1 if kind is int else _SMALLEST
     high = MAX_TILES if key == "tiles" else _LARGEST
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_number or not low <= value <= high or (kind is int and value % 1):
-        raise ValueError(f"a {'whole ' if kind is int else ''}number from {low:g} to {high:g}")
+        raise ValueError(f"a {'whole ' if kind is int else ''}number from {low:g} to {high:.7g}")
     return kind(value)
 
 
@@ -178,5 +179,6 @@ def _build(kind: Any, value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
-        return kind(**{field.name: _build(field.type, value[field.name]) for field in dataclasses.fields(kind)})
+        kinds = {field.name: field.type for field in dataclasses.fields(kind)}
+        return kind(**{name: _build(kinds[name], item) for name, item in value.items()})
     return {name: FunctionCycles(**cycles) for name, cycles in value.items()}

@@ -1,5 +1,6 @@
 """What a target file describes. gc200.toml explains each value and gives its source."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -39,6 +40,9 @@ class Exchange:
     latency_cycles: float
     sync_cycles: float
     setup_cycles: float
+    topology: str
+    hop_cycles: float
+    wire_bytes_per_cycle: float
 
 
 @dataclass(frozen=True)
@@ -128,6 +132,23 @@ class Code:
 
 
 @dataclass(frozen=True)
+class Energy:
+    """The first four are for a FLOP in each of the matrix unit's modes."""
+
+    float32_picojoules: float
+    float16_picojoules: float
+    float16_half_partials_picojoules: float
+    float8_picojoules: float
+    cycle_picojoules: float
+    memory_byte_picojoules: float
+    exchange_byte_picojoules: float
+    hop_byte_picojoules: float
+    link_byte_picojoules: float
+    offchip_byte_picojoules: float
+    idle_tile_watts: float
+
+
+@dataclass(frozen=True)
 class FunctionCycles:
     """Cycles for each element, with all workers busy. A function of floats alone has no figure for integers."""
 
@@ -156,6 +177,14 @@ class Target:
     functions: Mapping[str, FunctionCycles]
     offchip: Offchip
     lookup: Lookup
+    energy: Energy
+    #: Further tiles after `tiles`, which a planner must leave alone. No file has this value.
+    spare_tiles: int = 0
+
+    @property
+    def mesh_width(self) -> int:
+        """The tiles in a row of the mesh, or 0 for a crossbar."""
+        return math.isqrt(self.tiles + self.spare_tiles - 1) + 1 if self.exchange.topology == "mesh" else 0
 
     @property
     def memory_bytes(self) -> int:
@@ -163,3 +192,7 @@ class Target:
 
     def with_tiles(self, tiles: int) -> "Target":
         return replace(self, tiles=tiles)
+
+    def sparing(self, tiles: int) -> "Target":
+        """The same chip, of which all but the last so many tiles are used."""
+        return replace(self, tiles=self.tiles - tiles, spare_tiles=tiles)

@@ -42,11 +42,12 @@ def tune(
     progress: Progress = silent,
     **options: Unpack[Options],
 ) -> list[Tuned]:
-    """Searches for the configuration with the best "throughput" or "latency". Gives those that it tried, best first.
+    """Searches for the configuration with the best "throughput", "latency" or "energy" for a sample.
 
-    What is given stays fixed. The batch, the chips, micro-batches and what saves memory vary, as do the options in
-    `allow`, which change results. With a `space`, only its keys vary, as in the grid of a `sweep`, whose other
-    arguments this takes too. If nothing fits, a `DoesNotFitError` says what came nearest. Ctrl-C gives the best so far.
+    It gives those that it tried, best first. What is given stays fixed. The batch, the chips, micro-batches and what
+    saves memory vary, as do the options in `allow`, which change results. With a `space`, only its keys vary, as in the
+    grid of a `sweep`, whose other arguments this takes too. If nothing fits, a `DoesNotFitError` says what came
+    nearest. Ctrl-C gives the best so far.
     """
     check_types(progress=progress, loss=loss)
     study = open_study(model, inputs, dims, gradients, optimizer, loss or "cross_entropy", generate, overrides, options)

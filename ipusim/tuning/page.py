@@ -11,13 +11,13 @@ _BLUE = "#1f77b4"
 
 
 def headings(tuner: Tuner) -> list[str]:
-    return ["Configuration", f"{tuner.unit.capitalize()}/s", "Latency", "Chips", "Fullest tile"]
+    return ["Configuration", f"{tuner.unit.capitalize()}/s", "Latency", "J/" + tuner.unit[:-1], "Chips", "Fullest tile"]
 
 
 def cells(tuned: Tuned) -> list[str]:
     throughput = f"{tuned.throughput:,.{0 if tuned.throughput >= 100 else 2}f}"
-    figures = throughput, metric(tuned.latency_seconds, "s"), f"{tuned.total_ipus:,}", size(tuned.max_tile_bytes)
-    return [tuned.flags or "as given", *figures]
+    figures = throughput, metric(tuned.latency_seconds, "s"), metric(tuned.joules, "J")
+    return [tuned.flags or "as given", *figures, f"{tuned.total_ipus:,}", size(tuned.max_tile_bytes)]
 
 
 def conclusion(tuner: Tuner) -> str:
@@ -42,8 +42,8 @@ def save_page(model: str, tuner: Tuner, found: Sequence[Tuned], command: str, pa
 
 
 def _line(tuned: Tuned, kind: str, remark: str) -> Line:
-    keys = tuned.flags, tuned.throughput, tuned.latency_seconds, tuned.total_ipus, tuned.max_tile_bytes, remark
-    return Line(kind, [*cells(tuned), remark], keys)
+    figures = tuned.throughput, tuned.latency_seconds, tuned.joules, tuned.total_ipus, tuned.max_tile_bytes
+    return Line(kind, [*cells(tuned), remark], (tuned.flags, *figures, remark))
 
 
 def _chart(tuner: Tuner, found: Sequence[Tuned], slow: Sequence[Tuned], over: Sequence[Tuned]) -> dict[str, Any]:

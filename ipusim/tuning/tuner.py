@@ -22,7 +22,7 @@ from ipusim.sweeps.pool import ray_pool
 from ipusim.sweeps.study import Study
 from ipusim.tuning.spaces import Variables
 
-GOALS = ("throughput", "latency")
+GOALS = ("throughput", "latency", "energy")
 MAX_ESTIMATES = 200
 _TOLERANCE, _MOST_FILL, _LEEWAY = 1.01, 1.7, 1.05
 # When nothing will do, so many more estimates look for what comes nearest.
@@ -45,6 +45,8 @@ class Tuned:
     flags: str
     #: Why it does not fit. It is empty for all that `tune` returns.
     overflow: str = ""
+    #: For a sample or a token. Without a batch, for a run.
+    joules: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class _Work:
             figures.max_tile_bytes,
             self.variables.flags(settings),
             "" if found.fullest.memory.fits else overflow(found.fullest),
+            figures.joules / (figures.samples or 1),
         )
         return Trial(point, figures, result=tuned)
 
@@ -110,7 +113,9 @@ class Tuner:
     def _goal(self, name: str, most_seconds: float | None, most_fill: float = _MOST_FILL) -> Goal:
         def score(space: Space, times: Bounds) -> Array:
             latency = times.run if self._work.is_timed_whole else times.latency
-            found = space.batch / times.run if name == "throughput" else 1 / latency
+            found = (
+                1 / latency if name == "latency" else space.batch / (times.joules if name == "energy" else times.run)
+            )
             return np.where(latency <= (most_seconds or np.inf), found, 0)
 
         return Goal(score, _TOLERANCE, most_fill, is_hopeful=True, leeway=_LEEWAY)
@@ -176,4 +181,4 @@ class Tuner:
 
 
 def _figures(tuned: Tuned) -> str:
-    return f"{tuned.throughput:,.0f} a second at {metric(tuned.latency_seconds, 's')}"
+    return f"{tuned.throughput:,.0f} a second at {metric(tuned.latency_seconds, 's')} and {metric(tuned.joules, 'J')}"

@@ -19,6 +19,7 @@ from ipusim.layout.memo import memo
 from ipusim.layout.regions import meet
 from ipusim.layout.steps import Broadcast
 from ipusim.planning.grids import combining
+from ipusim.scheduler.costs.flows import Flow
 from ipusim.scheduler.costs.steps import exchange_cycles
 
 # A mapping that cuts the reduced axes into more kinds of piece than this is first exchanged into a regular one.
@@ -93,7 +94,8 @@ def _is_quicker_by_rows(graph: Graph, x: Tensor, outputs: int, slots: int) -> bo
     target, storage, one, terms = graph.target, x.view.storage, np.ones(1, np.int64), x.size // outputs
     if outputs > target.tiles or terms == slots or graph.options["spread"]:
         return False
-    gathered = exchange_cycles(target, one * float(bytes_of(terms, storage)))
+    row_bytes = one * float(bytes_of(terms, storage))
+    gathered = exchange_cycles(target, row_bytes, 0.0, [Flow(row_bytes, one * outputs, owners=outputs * slots)])
     gathered += reduce_cycles(target, storage, one, terms, along_rows=True)
     tree = reduce_cycles(target, storage, one, terms // slots, along_rows=True)
     return bool(gathered < tree + combining(target, one, one * slots, compute_type(storage))[0])

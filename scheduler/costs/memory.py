@@ -14,6 +14,7 @@ from ipusim.profiling.profile import ROLES, Lifetime, LiveTensor, Memory, RoleMe
 from ipusim.scheduler.chips.pipeline import Pipeline
 from ipusim.scheduler.costs.roles import bytes_in_steps, bytes_on_chips, roles_of
 from ipusim.scheduler.schedule import Schedule, Superstep
+from ipusim.support.host_memory import require_host_memory
 from ipusim.targets import Target
 
 
@@ -114,13 +115,19 @@ class MemoryModel:
             ending[last].append(variable)
         live, held = self._resident_bytes + self._host_bytes, self._pipeline.held_by_others(-1)
         others = self._sum(held)
+        # Repeated layers hold the same, and then share one array.
+        distinct: dict[bytes, Ints] = {}
         for moment in range(-1, len(schedule.steps) + 1):
             for variable in starting[moment]:
                 live[home(variable)] += tile_bytes(schedule, variable)
             if (now := self._pipeline.held_by_others(moment)) is not held and (now or held):
                 held, others = now, self._sum(now)
             chips = self._chips_at(moment)
-            yield moment, live[chips] + others[chips] + self._buffer_bytes(moment)
+            data = (live[chips] + others[chips] + self._buffer_bytes(moment)).tobytes()
+            if (rows := distinct.get(data)) is None:
+                require_host_memory(len(distinct) * len(data), f"a profile on {schedule.target.tiles:,} tiles")
+                rows = distinct[data] = np.frombuffer(data, np.int64).reshape(len(chips), -1)
+            yield moment, rows
             for variable in ending[moment]:
                 live[home(variable)] -= tile_bytes(schedule, variable)
 

@@ -11,6 +11,7 @@ from ipusim.ir.operators import Origin
 from ipusim.kernels.matrix import is_float8, matrix_mode
 from ipusim.profiling.profile import Chip, Operator, Profile, Step, TargetChange
 from ipusim.scheduler.costs.descriptions import describe_split
+from ipusim.scheduler.costs.energy import step_energy
 from ipusim.scheduler.costs.memory import MemoryModel
 from ipusim.scheduler.costs.steps import for_each_step, step_cost
 from ipusim.scheduler.costs.timeline import timed
@@ -32,6 +33,9 @@ def price(schedule: Schedule) -> Profile:
     costs = for_each_step(schedule.steps, lambda step: step_cost(step, target, placement))
     flops = for_each_step(schedule.steps, lambda step: sum(each.kernel.flops(each.work) for each in step.vertices))
     splits = for_each_step(schedule.steps, lambda step: describe_split(step.vertices, target.tiles))
+    hops = for_each_step(schedule.steps, lambda step: int(step.exchange.mesh.hops.max()) if step.exchange.mesh else 0)
+    cycles = {step.code: cost.compute_cycles for step, cost in zip(schedule.steps, costs, strict=True)}
+    energies = for_each_step(schedule.steps, lambda step: step_energy(step, cycles[step.code], target, placement))
     steps = tuple(
         Step(
             name=step.name,
@@ -51,6 +55,9 @@ def price(schedule: Schedule) -> Profile:
             offchip_bytes=step.exchange.offchip_bytes,
             is_background=step.place.is_background,
             plan=next((origin.plan for origin, _ in step.shares if origin.plan), None),
+            mesh_bytes=step.exchange.mesh and step.exchange.mesh.loads.reshape(-1),
+            hops=hops[number],
+            energy=energies[number],
         )
         for number, step in enumerate(schedule.steps)
     )
@@ -118,6 +125,9 @@ def _chip(schedule: Schedule, step_flops: Sequence[int]) -> Chip:
         clock_hz=target.clock_hz,
         peak_flops_per_second=2 * mode.inputs * mode.outputs / mode.cycles_per_row * tile_cycles_per_second,
         exchange_bytes_per_second=target.exchange.receive_bytes_per_cycle * tile_cycles_per_second,
+        mesh_width=target.mesh_width,
+        wire_bytes_per_cycle=target.exchange.wire_bytes_per_cycle if target.mesh_width else 0.0,
+        idle_watts=target.energy.idle_tile_watts * target.tiles,
     )
 
 

@@ -11,6 +11,7 @@ from ipusim.graph.mappings import tile_counts
 from ipusim.kernels.elementwise import Map, transposing_cycles
 from ipusim.kernels.host_read import HostRead
 from ipusim.kernels.vertices import Cycles, kernel_cycles
+from ipusim.scheduler.costs.flows import Flow, expected_traffic
 from ipusim.scheduler.costs.wires import traffic_of
 from ipusim.scheduler.schedule import Placement, Superstep
 from ipusim.targets.target import Target
@@ -45,9 +46,13 @@ def for_each_step(steps: Iterable[Superstep], figure: Callable[[Superstep], T]) 
     return [found[step.code] if step.code in found else found.setdefault(step.code, figure(step)) for step in steps]
 
 
-def exchange_cycles(target: Target, received_bytes: Cycles, sent_bytes: Cycles | float = 0.0) -> Cycles:
-    """With the sync, on a tile that moves so much within its chip."""
+def exchange_cycles(
+    target: Target, received_bytes: Cycles, sent_bytes: Cycles | float, flows: Iterable[Flow]
+) -> Cycles:
+    """With the sync, on a tile that moves so much within its chip. Only a mesh looks at the `flows`."""
     rates, busy = target.exchange, _busy_cycles(target, received_bytes, sent_bytes)
+    if target.mesh_width:
+        busy = _over_mesh(target, busy, *expected_traffic(flows, target.mesh_width))
     return np.where(busy, busy + (rates.sync_cycles + rates.latency_cycles + rates.setup_cycles), 0.0)
 
 
@@ -58,11 +63,18 @@ def _busy_cycles(target: Target, received_bytes: Array, sent_bytes: Array | floa
     return busy
 
 
+def _over_mesh(target: Target, busy: Cycles, wire_bytes: Array, hops: Array) -> Cycles:
+    rates = target.exchange
+    return np.where(busy, np.maximum(busy, wire_bytes / rates.wire_bytes_per_cycle) + hops * rates.hop_cycles, 0.0)
+
+
 def _exchange_cycles(step: Superstep, target: Target, placement: Placement) -> Ints:
-    """Over links, a tile is done when the busiest wire is."""
+    """Over links or a mesh, a tile is done when the busiest wire is."""
     exchange = step.exchange
     busy = _busy_cycles(target, exchange.received_bytes, exchange.sent_bytes)
     latency_cycles = target.exchange.latency_cycles
+    if mesh := exchange.mesh:
+        busy = _over_mesh(target, busy, mesh.loads.max(), mesh.hops)
     if step.place.uses_link:
         traffic = traffic_of(target.link, placement.machine, step.place)
         busy = np.where(busy, np.maximum(busy, exchange.wire_bytes * traffic.seconds_per_byte * target.clock_hz), 0)

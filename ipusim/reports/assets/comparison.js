@@ -11,7 +11,8 @@ function showComparison({ comparison: { before, after, fits, totals, operators }
     ]),
   );
 
-  const formats = { count, bytes: size, seconds: (value) => metric(value, "s"), verdict: (is) => (is ? "yes" : "no") };
+  const [seconds, joules] = ["s", "J"].map((unit) => (value) => metric(value, unit));
+  const formats = { count, bytes: size, seconds, joules, verdict: (is) => (is ? "yes" : "no") };
   const relative = (row) => {
     if (row.before === row.after) return "same";
     if (row.unit === "verdict" || !row.before) return "";

@@ -13,6 +13,7 @@ async function showReport() {
     findings: showFindings,
     operators: data.operators.length > 0 && showOperators,
     chips: data.chip.ipus > 1 && showChips,
+    mesh: data.mesh && showMesh,
     pipeline: data.events.step.length > 0 && (isPipelined(data) || hasPasses(data)) && showPipeline,
     timeline: data.events.step.length > 0 && showTimeline,
     memory: showMemory,

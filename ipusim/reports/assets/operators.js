@@ -74,6 +74,7 @@ function operatorColumns(data, parts, longest, isFlat) {
     isFlat && { title: "Busy tiles", show: (row) => count(busyTiles(row)), key: busyTiles },
     hasRoom && figureColumn("Arithmetic", "flops", (flops) => metric(flops, "FLOP")),
     hasRoom && !hides_work && figureColumn("Exchanged", "received_bytes", size),
+    summary.energy_joules > 0 && figureColumn("Energy", "joules", (joules) => metric(joules, "J")),
   ].filter(Boolean);
 }
 

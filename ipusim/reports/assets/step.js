@@ -46,6 +46,8 @@ function showStep(data, number, microBatch) {
       step.busy_tiles > 0 && ["Balance", `${count(step.busy_tiles)} of ${counted(tiles, "tile")} compute; ${balance}`],
       timed.length > 0 && ["Slowest", timed.map(slowest).join(", and ")],
       step.link_bytes ? ["Over links", size(step.link_bytes / copies)] : ["Exchanged", size(step.received_bytes)],
+      step.hops > 0 && ["Mesh", `${size(step.wire_bytes)} on the busiest wire; up to ${counted(step.hops, "hop")}`],
+      step.joules > 0 && ["Energy", `${metric(step.joules, "J")}, without idling`],
       step.offchip_bytes > 0 && [
         "On or off the chip",
         size(step.offchip_bytes) + (step.is_background ? ", by the I/O tiles while the others go on" : ""),

@@ -16,6 +16,22 @@ function showDivision(id, parts) {
   fill(byId(id), bar(amounts, whole), element("div", { className: "parts" }, parts.map(item)));
 }
 
+function showEnergy({ summary: { energy_joules, energy_by_cause, average_watts }, words }) {
+  const colours = { arithmetic: "compute", memory: "resident", links: "link", offchip: "backward", idle: "code" };
+  const causes = Object.entries(energy_by_cause).filter(([, joules]) => joules);
+  const colour = (cause) => colours[cause] ?? cause;
+  const part = (key, joules, title, remark) =>
+    element("div", {}, title, quiet(figure(key, metric(joules, "J")), remark));
+  const item = ([cause, joules]) => {
+    const heading = element("b", {}, `${capitalised(words.causes[cause])} ${share(joules, energy_joules)}`);
+    return part(`energy_by_cause.${cause}`, joules, [swatch(colour(cause)), heading]);
+  };
+  const watts = [" in all, at ", figure("average_watts", metric(average_watts, "W"))];
+  const whole = part("energy_joules", energy_joules, element("b", {}, "Energy"), watts);
+  const amounts = causes.map(([cause, joules]) => [colour(cause), joules]);
+  fill(byId("energy"), bar(amounts, energy_joules), element("div", { className: "parts" }, whole, causes.map(item)));
+}
+
 function showPasses({ summary, words }) {
   const meanings = {
     forward: summary.program === "training" ? "the model and its loss" : "the model",
@@ -132,6 +148,7 @@ function showSummary(data) {
   };
   showDivision("phases", Object.entries(meanings).map(phase));
   if (hasPasses(data)) showPasses(data);
+  if (summary.energy_joules) showEnergy(data);
   if (data.request) showRequest(data);
 
   const notes = [

@@ -1,6 +1,6 @@
 // Operators in groups: by the modules that their names give, or by any other path.
 
-const SUMMED = ["cycles", "own_cycles", ...PHASES, "flops", "received_bytes"];
+const SUMMED = ["cycles", "own_cycles", ...PHASES, "flops", "received_bytes", "joules"];
 const PASSES = ["forward", "recompute", "backward", "optimizer"];
 
 /** The figures of some operators together. */
