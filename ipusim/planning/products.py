@@ -281,7 +281,8 @@ def _flow(product: Product, side: int, parts: Ints, received_bytes: Array, is_lo
     # Mappings mostly keep their outer axes in order, so a block comes from as far as the two grids' sizes differ.
     drift = np.where(is_dealt, 0, operand.owners - used)
     span = np.minimum(np.maximum(span, 2) + np.maximum(-drift, 0), used)
-    return Flow(received_bytes, span, sharers, stride, np.where(is_dealt, span, np.minimum(span + np.maximum(drift, 0), operand.owners)))
+    owners = np.where(is_dealt, span, np.minimum(span + np.maximum(drift, 0), operand.owners))
+    return Flow(received_bytes, span, sharers, stride, owners)
 
 
 def _map_cycles(target: Target, elements: Ints, terms: int, partials: DType, dtype: DType) -> Cycles:

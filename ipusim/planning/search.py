@@ -29,7 +29,8 @@ _SLICE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _LEAST_SHARE_OF_TILES = 0.8
 # Slices are not looked at for less than this gain.
 _WORTHWHILE = 1.02
-_MAX_TRIALS = 4
+# On a mesh the formula can only guess how far the operands travel.
+_MAX_TRIALS = {"crossbar": 4, "mesh": 8}
 _MAX_RETRIES = 3
 _LISTED = 10
 MAX_SLICES = 1024
@@ -217,7 +218,8 @@ class Search:
         ranks = np.where(allowed, cycles + CYCLES_PER_BYTE * temporary_bytes, np.inf)
         # In case those are disappointed by how the operands really lie, the best that does not count on it joins them.
         surest = _lowest(np.where(counts_on_layout, np.inf, ranks), 1)
-        return [self._candidate(each) for each in dict.fromkeys([*_lowest(ranks, _MAX_TRIALS), *surest])]
+        best = _lowest(ranks, _MAX_TRIALS[self._graph.target.exchange.topology])
+        return [self._candidate(each) for each in dict.fromkeys([*best, *surest])]
 
     def _candidate(self, position: int) -> Candidate:
         for slicing, found in self._estimates.items():

@@ -14,7 +14,7 @@ from support.chips import text_model
 # A small chip with FP8. Its links are slower than its four tiles, and eight chips need two racks.
 LINKS = {"rack_chips": 4, "gateway_chips": 2, "bytes_per_second": 4e9, "gateway_bytes_per_second": 1e9}
 CHIP = ipusim.load_target(
-    overrides={"tiles": 4, "matrix.float8.inputs": 32, "offchip.bytes": 100_000}
+    overrides={"tiles": 4, "matrix.float8.inputs": 32, "offchip.bytes": 100_000, "exchange.wire_bytes_per_cycle": 1}
     | {f"link.{name}": value for name, value in LINKS.items()}
 )
 VALUES = {key: value for key, value in target_values(CHIP).items() if not isinstance(value, str)}
@@ -112,6 +112,24 @@ def function(key):
     return cycles(lambda *x: ops.map(partial(expr.apply, name), *x), *[4800] * operands, dtype=dtype)
 
 
+def on_mesh(figure):
+    return lambda target: figure(ipusim.load_target(target, overrides={"exchange.topology": "mesh"}))
+
+
+def joules(build, *shapes, **options):
+    return lambda target: profile(target, build, *shapes, **options).summary()["energy_joules"]
+
+
+def model_joules(**options):
+    model = text_model(SCALING, w=np.ones(4096, np.float32))
+    return lambda target: ipusim.estimate(model, dims={"n": 8}, target=target, **options).summary()["energy_joules"]
+
+
+def moving_joules(target):
+    return moving(target, [0, 0], [1, 2]).summary()["energy_joules"]
+
+
+matmul_joules = partial(joules, ops.matmul, (256, 256), (256, 256))
 FALLS, RISES = -1, 1
 # For each key: a figure of a workload, and what it does when the value doubles.
 EFFECTS = {
@@ -133,6 +151,19 @@ EFFECTS = {
     "exchange.latency_cycles": (scattering, RISES),
     "exchange.sync_cycles": (scattering, RISES),
     "exchange.setup_cycles": (scattering, RISES),
+    "exchange.hop_cycles": (on_mesh(scattering), RISES),
+    "exchange.wire_bytes_per_cycle": (on_mesh(lambda target: moving(target, [0, 1], [3, 3]).cycles.total), FALLS),
+    "energy.float32_picojoules": (matmul_joules(dtype="float32"), RISES),
+    "energy.float16_picojoules": (matmul_joules(), RISES),
+    "energy.float16_half_partials_picojoules": (matmul_joules(partials="float16"), RISES),
+    "energy.float8_picojoules": (matmul_joules(dtype="float8_e4m3fnuz"), RISES),
+    "energy.cycle_picojoules": (joules(ops.add, 1000, 1000), RISES),
+    "energy.memory_byte_picojoules": (joules(ops.add, 1000, 1000), RISES),
+    "energy.exchange_byte_picojoules": (moving_joules, RISES),
+    "energy.hop_byte_picojoules": (on_mesh(moving_joules), RISES),
+    "energy.link_byte_picojoules": (model_joules(replicas=2, gradients=["w"]), RISES),
+    "energy.offchip_byte_picojoules": (model_joules(offload="weights"), RISES),
+    "energy.idle_tile_watts": (moving_joules, RISES),
     "link.bytes_per_second": (in_a_rack, FALLS),
     "link.rack_chips": (across_racks, FALLS),
     "link.gateway_chips": (in_many_rings, RISES),
