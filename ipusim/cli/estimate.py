@@ -1,12 +1,16 @@
 """`ipusim estimate`."""
 
-from ipusim.cli.options import Gradients, ModelOptions
+from ipusim.cli.options import Gradients, InferenceOptions
 from ipusim.cli.show_options import Advice, ShowOps, ShowOptions
 from ipusim.cli.streams import say
 
 
 def estimate(
-    model: ModelOptions, showing: ShowOptions, grad: Gradients = None, show_ops: ShowOps = False, advice: Advice = None
+    model: InferenceOptions,
+    showing: ShowOptions,
+    grad: Gradients = None,
+    show_ops: ShowOps = False,
+    advice: Advice = None,
 ) -> None:
     """Print a run's cycles and memory without computing anything.
 

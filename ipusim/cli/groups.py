@@ -1,14 +1,14 @@
-"""Lets commands share options, which typer can read only from each function's own parameters."""
+"""Turns shared groups of options into flags, which typer can read only from each function's own parameters."""
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
 
-from ipusim.cli.flags import option_parameters, option_values
-from ipusim.options import Options
+from ipusim.options import OPTIONS, Options, flag_of
+from ipusim.support.kinds import SWITCH, pairs
 
 Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
 
@@ -29,20 +29,46 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
 def _parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
     for parameter in inspect.signature(function).parameters.values():
         if parameter.annotation is Options:
-            yield from option_parameters(getattr(function, "DEFAULTS", None))
+            yield from _flags(getattr(function, "DEFAULTS", {}), getattr(function, "HIDDEN", ()))
         elif _is_group(parameter.annotation):
             yield from _parameters(parameter.annotation)
         else:
             yield parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
 
 
-def _call(function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
-    def argument(parameter: inspect.Parameter) -> Any:
-        if parameter.annotation is Options:
-            return option_values({each.name: values[each.name] for each in option_parameters()})
-        return _call(parameter.annotation, values) if _is_group(parameter.annotation) else values[parameter.name]
+def _flags(defaults: Mapping[str, Any], hidden: Collection[str]) -> Iterator[inspect.Parameter]:
+    """Those of `ipusim.options`. A group may have defaults of its own, and leave some flags out of `--help`."""
+    for name, option in OPTIONS.items():
+        if option.help:
+            kind = option.kind
+            metavar = None if kind is SWITCH else kind.metavar
+            shown = typer.Option(
+                flag_of(name), metavar=metavar, help=option.help, rich_help_panel=option.panel, hidden=name in hidden
+            )
+            usual = False if kind is SWITCH else None if kind.flag_type == list[str] else option.default
+            annotation = Annotated[kind.flag_type | None, shown]  # type: ignore[name-defined]
+            default = defaults.get(name, usual)
+            yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
-    return function(**{name: argument(each) for name, each in inspect.signature(function).parameters.items()})
+
+def _call(function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
+    def argument(name: str, annotation: Any) -> Any:
+        if annotation is Options:
+            return {key: _option_value(key, values[key]) for key, option in OPTIONS.items() if option.help}
+        return _call(annotation, values) if _is_group(annotation) else values[name]
+
+    parameters = inspect.signature(function).parameters
+    return function(**{name: argument(name, each.annotation) for name, each in parameters.items()})
+
+
+def _option_value(name: str, given: Any) -> Any:
+    """The keyword's value for what typer read."""
+    kind, default = OPTIONS[name].kind, OPTIONS[name].default
+    if kind is SWITCH:
+        return default is False if given else default
+    if kind.entry:
+        return {node: kind.entry.parse(text) for node, text in pairs(flag_of(name), kind.metavar, given).items()}
+    return given if given is None else kind.parse(given)
 
 
 def _is_group(annotation: Any) -> bool:

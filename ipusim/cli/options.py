@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 
 import typer
 
-from ipusim.options import Options
+from ipusim.options import OPTIONS, Options
 
 _model = partial(typer.Option, rich_help_panel="Model and inputs")
 _machine = partial(typer.Option, rich_help_panel="Simulated machine")
@@ -26,6 +26,7 @@ Address = Annotated[
 Settings = Annotated[
     list[str] | None, _machine(metavar="KEY=VALUE", help="Change one value of the target. Repeatable.")
 ]
+_FOR_TRAINING = tuple(name for name, option in OPTIONS.items() if option.is_for_training)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class DecoderOptions:
     """For which machine a decoder is compiled."""
 
     DEFAULTS: ClassVar = {"precision": "float16"}
+    HIDDEN: ClassVar = (*_FOR_TRAINING, "recompute", "state", "bounds", "fold_batch_norm")
 
     set: Settings = None
     options: Options = field(default_factory=Options)
@@ -76,6 +78,13 @@ class ModelOptions:
     set: Settings = None
     #: Each of these is a flag of its own.
     options: Options = field(default_factory=Options)
+
+
+@dataclass(frozen=True)
+class InferenceOptions(ModelOptions):
+    """For commands that never train."""
+
+    HIDDEN: ClassVar = _FOR_TRAINING
 
 
 @dataclass(frozen=True)

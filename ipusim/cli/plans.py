@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from ipusim.cli.options import Gradients, ModelOptions, result_option
+from ipusim.cli.options import Gradients, InferenceOptions, result_option
 
 
 def plans(
-    model: ModelOptions,
+    model: InferenceOptions,
     node: Annotated[str, typer.Argument(metavar="NODE", help="A node with a matmul or a convolution.")],
     grad: Gradients = None,
     as_json: Annotated[bool, result_option("--json", help="Print the plans as JSON.")] = False,

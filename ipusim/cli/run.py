@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ipusim.cli.options import BackendOptions, Gradients, ModelOptions, result_option
+from ipusim.cli.options import BackendOptions, Gradients, InferenceOptions, result_option
 from ipusim.cli.show_options import Advice, ShowNumerics, ShowOps, ShowOptions
 from ipusim.cli.streams import say
 from ipusim.errors import DoesNotFitError, Error
@@ -16,7 +16,7 @@ _TENSOR_HELP = "Add a value inside the model to the outputs. Repeatable."
 
 
 def run(
-    model: ModelOptions,
+    model: InferenceOptions,
     backend: BackendOptions,
     showing: ShowOptions,
     grad: Gradients = None,

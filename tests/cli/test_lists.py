@@ -35,3 +35,17 @@ def test_the_manual_names_every_command_and_option():
         assert f"ipusim {name}" in manual
         flags = [flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")]
         assert [flag for flag in flags if not re.search(rf"`{flag}\b", manual)] == []
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [("train", ["--clip-norm", "--state"]), ("run", ["--state"]), ("estimate", ["--state"]), ("generate", [])],
+)
+def test_help_shows_only_the_flags_that_apply(cli, command, shown):
+    text = cli(f"{command} --help").out
+    assert [flag for flag in ("--clip-norm", "--state") if flag in text] == shown
+    assert re.search(r"--spread +(<bool> +)?Map", text)  # A switch takes no value.
+
+
+def test_a_flag_that_does_not_apply_says_what_it_is_for(cli):
+    assert "clip_norm is for training" in cli("run example:mlp --clip-norm 1").err
