@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,7 @@ from ipusim.cli.progress_bar import working
 from ipusim.dtypes import Array
 from ipusim.errors import Error
 from ipusim.frontend.tensor_files import read_array, read_arrays
-from ipusim.profiling.profile import Profile
-from ipusim.sessions.session import Session, has_cuts
+from ipusim.sessions.session import Session
 from ipusim.support.kinds import number_or_text, pairs
 from ipusim.support.progress import Progress
 from ipusim.support.user_code import users_file
@@ -54,15 +53,6 @@ def load_plugins(paths: list[str] | None) -> None:
     for path in paths or ():
         with users_file(Path(path)):
             pass
-
-
-def misfit(session: Session, inputs: Mapping[str, Array] | None) -> Profile | None:
-    """The profile of a model that is sure not to fit. Random inputs for one far too large would not fit the host."""
-    try:
-        profile = session.estimate(inputs)
-    except Error:  # A shape may depend on an input's value. Any other fault shows again in the run.
-        return None
-    return None if profile.memory.fits or has_cuts(session, inputs) else profile
 
 
 def given_inputs(options: ModelOptions) -> dict[str, Array] | None:

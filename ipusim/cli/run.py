@@ -36,12 +36,12 @@ def run(
     from ipusim.cli.advising import if_wanted
     from ipusim.cli.check import Tolerance, check_outputs
     from ipusim.cli.numerics import show_numerics
-    from ipusim.cli.opening import given_inputs, misfit, opening
+    from ipusim.cli.opening import given_inputs, opening
     from ipusim.cli.showing import show
     from ipusim.cli.sparing import check_spared
     from ipusim.frontend.tensor_files import write_arrays
     from ipusim.profiling.fit import why_not
-    from ipusim.sessions.session import Session, output_cuts, with_zero_states
+    from ipusim.sessions.session import Session, output_cuts, sure_misfit, with_zero_states
 
     tolerance = Tolerance(str(model.options["precision"]), rtol, atol)
     if not check and (rtol, atol) != (None, None):
@@ -55,7 +55,8 @@ def run(
             opening(model, backend) as (keywords, progress),
             Session(model.model, gradients=grad or (), tensors=tensor or (), **keywords) as session,
         ):
-            if not backend.allow_oom and not tensor and (refused := misfit(session, given)):
+            # Random inputs for a model that is far too large would not fit the host.
+            if not backend.allow_oom and (refused := sure_misfit(session, given)):
                 ops = session.operator_graph(given) if show_ops else []
                 raise DoesNotFitError
             inputs = session.random_inputs() if given is None else given
@@ -81,11 +82,12 @@ def run(
                     output_cuts(session, inputs),
                 )
     except DoesNotFitError:
-        advise = if_wanted(lambda: session.advice(given), advice, model.options, fits=False) if refused else None
-        profile = show(session.profile, showing, ops=ops, advise=advise)
-        if refused:
-            raise DoesNotFitError(why_not(profile, profile.suggestions)) from None
-        raise
+        if not refused:
+            show(session.profile, showing, ops=ops)
+            raise
+        profile, remedies = refused
+        profile = show(profile, showing, ops=ops, advise=if_wanted(remedies, advice, model.options, fits=False))
+        raise DoesNotFitError(why_not(profile, profile.suggestions)) from None
     advise = if_wanted(lambda: session.advice(inputs), advice, model.options, fits=True)
     show(session.profile, showing, results, {"numerics": findings.summary()} if findings else None, ops, advise)
     if findings and not showing.json:

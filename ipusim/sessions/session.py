@@ -1,6 +1,6 @@
 """Sessions and estimates: the path from a model to outputs and a profile."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Self, Unpack
 
@@ -121,7 +121,7 @@ class Session(BaseSession):
         check_not_for_training(given := given_options(options))
         source = open_source(model, given, _names(gradients))
         self._progress = progress
-        #: The program without `tensors`, if it has to fit the tiles in place of the one that runs.
+        #: Compiles the model without `tensors`. A run with them is refused only if that does not fit either.
         self._plain: Compiler | None = None
         if shown := _names(tensors):
             if not isinstance(source, OnnxSource):
@@ -171,11 +171,17 @@ class Session(BaseSession):
         return examine(subject, self._progress, suggest=suggest and bool(self.onnx_model))
 
     def _checked(self, compiled: Compiled, feeds: Mapping[str, Array]) -> Compiled:
-        if self._plain and not compiled.profile.memory.fits:
-            plain = self._plain.compile(self._carrier.with_shapes(feeds) | compiled.graph.deciding)
+        if self._plain:  # Otherwise the runner refuses what does not fit.
+            compiler, plain = self._must_fit(compiled, feeds)
             if not plain.profile.memory.fits:
-                raise DoesNotFitError(why_not(plain.profile, self._plain.advice(plain)))
+                raise DoesNotFitError(why_not(plain.profile, compiler.advice(plain)))
         return compiled
+
+    def _must_fit(self, compiled: Compiled, feeds: Mapping[str, Array]) -> tuple[Compiler, Compiled]:
+        """The program whose memory decides whether this one may run, and its compiler."""
+        if self._plain and not compiled.profile.memory.fits:
+            return self._plain, self._plain.compile(self._carrier.with_shapes(feeds) | compiled.graph.deciding)
+        return self._runner.compiler, compiled
 
 
 def with_zero_states(session: BaseSession, feeds: Mapping[str, Array]) -> dict[str, Array]:
@@ -185,9 +191,18 @@ def with_zero_states(session: BaseSession, feeds: Mapping[str, Array]) -> dict[s
     return {**feeds, **{name: np.zeros(shapes[name], session.inputs[name].dtype) for name in states}}
 
 
-def has_cuts(session: BaseSession, inputs: Mapping[str, ArrayLike] | None) -> bool:
-    """Whether an estimate rests on sizes that depend on data."""
-    return bool(session._compiled(inputs).sizes)
+def sure_misfit(
+    session: Session, inputs: Mapping[str, ArrayLike] | None
+) -> tuple[Profile, Callable[[], tuple[Suggestion, ...]]] | None:
+    """If a run is sure to be refused: the profile that does not fit, and a function that finds its advice."""
+    try:
+        feeds = checked_feeds(session.inputs, inputs, complete=False)
+        compiler, compiled = session._must_fit(session._sizer.compile(feeds), feeds)
+    except Error:  # A shape may depend on an input's value. Any other fault shows again in the run.
+        return None
+    if compiled.profile.memory.fits or compiled.sizes:  # A run may find smaller sizes.
+        return None
+    return compiled.profile, lambda: compiler.advice(compiled)
 
 
 def session_trial(session: BaseSession, inputs: Mapping[str, ArrayLike]) -> Trial:

@@ -75,3 +75,13 @@ def test_it_says_when_nothing_that_fits_helps(cli, save_model):
     assert "4,000 value(s) of the outputs are NaN or infinite" in text
     assert "In 1 trial, no --keep-float32 helped much and fitted." in text
     assert "With --keep-float32 big the error is 0, but the model does not fit" in text
+
+
+@pytest.mark.parametrize("advice", ["", "--no-advice"])
+def test_a_model_that_does_not_fit_is_refused_alike_with_and_without_tensor(cli, save_model, advice):
+    save_model("g (float[n, 1024] x) => (float[n, 1024] y) { e = Exp(x) y = Neg(e) }")
+    command = f"run model.onnx --dim n=1024 --tiles 2 --json {advice}"
+    shown, plain = cli(f"{command} --tensor e"), cli(command)
+    assert shown.status == 3
+    assert shown == plain
+    assert bool(json.loads(shown.out).get("suggestions")) == (not advice)
