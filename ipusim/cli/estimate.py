@@ -2,7 +2,6 @@
 
 from ipusim.cli.options import Gradients, InferenceOptions
 from ipusim.cli.show_options import Advice, ShowOps, ShowOptions
-from ipusim.cli.streams import say
 
 
 def estimate(
@@ -16,11 +15,10 @@ def estimate(
 
     Needs no weights, and inputs only where they decide a shape.
     """
-    from ipusim.cli.advising import if_wanted
+    from ipusim.cli.advising import if_wanted, report_misfit
     from ipusim.cli.opening import given_inputs, open_session
     from ipusim.cli.showing import show
     from ipusim.cli.sparing import check_spared
-    from ipusim.profiling.fit import why_not
 
     check_spared(showing.files(), model)
     inputs = given_inputs(model)
@@ -30,4 +28,4 @@ def estimate(
     advise = if_wanted(lambda: session.advice(inputs), advice, model.options, fits=profile.memory.fits)
     profile = show(profile, showing, ops=ops, advise=advise)
     if not profile.memory.fits:
-        say(f"Note: {why_not(profile, profile.suggestions)}")
+        report_misfit(profile, profile.suggestions, is_estimate=True)

@@ -12,8 +12,7 @@ import typer
 
 from ipusim.cli.options import BackendOptions, DecoderOptions, DecoderSizes, ModelOptions
 from ipusim.cli.show_options import Advice, ShowNumerics, ShowOps, ShowOptions
-from ipusim.cli.streams import say
-from ipusim.errors import DoesNotFitError, Error
+from ipusim.errors import Error
 from ipusim.support.progress import Progress
 
 if TYPE_CHECKING:
@@ -53,13 +52,12 @@ def generate(
 
     The files of --report, --profile, --trace and --csv are of decoding. Prefill's have .prefill before the extension.
     """
-    from ipusim.cli.advising import if_wanted
+    from ipusim.cli.advising import if_wanted, report_misfit
     from ipusim.cli.generated import Streamer, for_prefill, print_texts, show_estimate
     from ipusim.cli.numerics import show_numerics
     from ipusim.cli.opening import opening
     from ipusim.cli.sparing import check_spared
     from ipusim.generation.session import GenerationSession
-    from ipusim.profiling.fit import why_not
 
     prompts, options = prompt or [], ModelOptions(model, set=machine.set, options=machine.options)
     if not estimate and (not prompts or sizes.prompt_tokens is not None):
@@ -100,10 +98,8 @@ def generate(
     needed = min(prompt_tokens + text.max_new_tokens, context)
     advise = if_wanted(lambda: session.advice(needed), advice, machine.options, fits=not is_refused)
     suggestions = show_estimate(found, prompt_tokens, showing, ops, results, findings, advise)
-    if is_refused and not estimate:
-        raise DoesNotFitError(why_not(fuller, suggestions))
     if is_refused:
-        say(f"Note: {why_not(fuller, suggestions)}")
+        report_misfit(fuller, suggestions, is_estimate=estimate)
 
 
 def _lengths(model: str, prompts: Sequence[str], text: TextOptions, sizes: DecoderSizes) -> tuple[int, int]:

@@ -56,7 +56,7 @@ def load_plugins(paths: list[str] | None) -> None:
 
 
 def given_inputs(options: ModelOptions) -> dict[str, Array] | None:
-    """None if no option names any."""
+    """The arrays of `--inputs` and `--input`, or None without those flags."""
     if options.inputs is None and not options.input:
         return None
     single = {name: read_array(path) for name, path in pairs("--input", "NAME=F.npy", options.input).items()}

@@ -6,7 +6,6 @@ from typing import Annotated
 from ipusim.cli.options import result_option
 from ipusim.support.files import check_writable
 
-#: For the commands that compile. A saved profile holds no ops.
 _NUMERICS_HELP = "Find the nodes that overflow, make a NaN or lose precision, and try which to keep in float32."
 ShowNumerics = Annotated[bool, result_option("--numerics", help=_NUMERICS_HELP)]
 _ADVICE_HELP = "After the summary, try changes with which the model fits or is faster."
@@ -14,6 +13,7 @@ Advice = Annotated[
     bool | None,
     result_option("--advice/--no-advice", help=_ADVICE_HELP, show_default="if it does not fit, or saves memory"),
 ]
+#: For the commands that compile. A saved profile holds no ops.
 ShowOps = Annotated[bool, result_option("--show-ops", help="Print the operator graph after the passes.")]
 
 
@@ -36,5 +36,5 @@ class ShowOptions:
                 check_writable(path)
 
     def files(self) -> dict[str, str | None]:
-        """What may name a file that is written."""
+        """The path given for each flag that writes a file."""
         return {"--profile": self.profile, "--report": self.report, "--trace": self.trace, "--csv": self.csv}

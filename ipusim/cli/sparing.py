@@ -18,7 +18,7 @@ _DECODER_FILES = ("*config.json", "tokenizer.json", "*.jinja", "*.safetensors*",
 
 
 def files_read(options: ModelOptions, written: Files, *, is_decoder: bool = False) -> dict[str, str | None]:
-    """What may name a file that is read, by its role."""
+    """The paths that the command may read, by their roles."""
     inputs = {f"--input {name}": path for name, path in pairs("--input", "NAME=F.npy", options.input).items()}
     file, colon, _ = options.model.rpartition(".py:")
     read: dict[str, str | None] = {

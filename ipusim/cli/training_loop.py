@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ipusim.cli.advising import if_wanted
+from ipusim.cli.advising import if_wanted, report_misfit
 from ipusim.cli.batches import Batches
 from ipusim.cli.opening import given_inputs, opening
 from ipusim.cli.options import BackendOptions, ModelOptions
@@ -22,7 +22,6 @@ from ipusim.cli.train import DataOptions, MethodOptions, SavingOptions
 from ipusim.dtypes import Array
 from ipusim.errors import DoesNotFitError, Error
 from ipusim.frontend.tensor_files import read_arrays
-from ipusim.profiling.fit import why_not
 from ipusim.profiling.profile import Profile, Suggestion
 from ipusim.search.flags import flags_of
 from ipusim.support.files import check_apart, check_writable
@@ -95,16 +94,14 @@ def run_training(
     )
     extras = {} if only_estimate or is_refused else {"training": _record(results)}
     profile = show(profile, showing, extras=extras, ops=ops, advise=advise)
-    if is_refused and not only_estimate:
-        raise DoesNotFitError(why_not(profile, profile.suggestions))
     if is_refused:
-        say(f"Note: {why_not(profile, profile.suggestions)}")
+        report_misfit(profile, profile.suggestions, is_estimate=only_estimate)
 
 
 def _for_data(
     suggestions: Iterable[Suggestion], sample_dims: Collection[str], samples: int | None
 ) -> tuple[Suggestion, ...]:
-    """With a data set, `--batch-size` sets the dimensions that count its samples, and no batch has more than it."""
+    """For a data set: says `--batch-size` in place of `--dim`, and drops batches that are larger than the data set."""
 
     def reworded(each: Suggestion) -> Suggestion:
         dims = each.options.get("dims", {})
@@ -138,8 +135,8 @@ def _check_options(
     unfinished = {"the partial model of --save": save and str(_partial_path(Path(save)))}
     read = files_read(model, {"--save": save, **unfinished, **written}) | {"--data": data.data}
     check_apart(written, read)
-    check_apart({"--save": save, **written}, read | {"the model": None})  # It may replace that.
-    # A checkpoint goes on only with the model that it began with, so then a stop must not replace that.
+    check_apart({"--save": save, **written}, read | {"the model": None})  # --save may replace the model.
+    # A checkpoint resumes only with its original model, so the partial model must not replace that.
     check_apart(unfinished | written, read if checkpoint else read | {"the model": None})
     for flag, path in written.items():
         if save and path and is_data_file(Path(path), Path(save)):
