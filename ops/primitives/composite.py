@@ -67,7 +67,8 @@ def with_gradient(rule: Callable[..., Gradients] | None) -> Callable[[Callable[P
             if not inputs:
                 raise Error(f"{function.__name__} takes its tensors by position")
             graph = inputs[0].graph
-            if _may_hold_tensors(rule):
+            # A closure may hold its lowering's tensors and add vertices, so it must run on the same graph as that.
+            if getattr(rule, "__closure__", None):
                 graph.require_tiles()
             first_new = graph.next_number()
             with graph.body() as body:
@@ -80,11 +81,6 @@ def with_gradient(rule: Callable[..., Gradients] | None) -> Callable[[Callable[P
         return operation(call)
 
     return decorate
-
-
-def _may_hold_tensors(rule: object) -> bool:
-    """A user's rule that closes over its lowering's tensors and adds vertices must run on the same graph as that."""
-    return bool(getattr(rule, "__closure__", None)) and not rule.__module__.startswith("ipusim.")
 
 
 def composite(function: Callable[P, R]) -> Callable[P, R]:

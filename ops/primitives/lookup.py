@@ -27,6 +27,7 @@ from ipusim.ops.emitting.reduction_tree import combine_into
 from ipusim.ops.primitives.map import cast, map
 from ipusim.ops.primitives.operation import Gradients, operation
 from ipusim.ops.primitives.pieces import in_pieces
+from ipusim.ops.primitives.reduce import extreme_gradient, product_gradient
 from ipusim.ops.primitives.tables import iota
 from ipusim.planning.grids import Limits
 from ipusim.planning.simple import plan_lookup, plan_offchip_lookup, plan_scatter
@@ -166,23 +167,16 @@ class Scatter(_ByIndex):
             return scatter_rows(first, indices, rest, "sum")
 
         def of_extreme(x: Tensor, *, is_update: bool) -> Tensor:
-            """Elements that tie share the gradient equally."""
             ties = count(map(lambda x, y: x == y, table, y), map(lambda x, y: x == y, updates, beside_updates(y)))
             operands = [beside_updates(each) if is_update else each for each in (y, dy, ties)]
-            return narrowed(lambda x, y, dy, ties: expr.where(x == y, dy / ties, 0), x, *operands)
+            return narrowed(extreme_gradient, x, *operands)
 
         def of_product(x: Tensor, *, is_update: bool) -> Tensor:
-            """The product of the other factors, without dividing by a zero."""
             first, others = (map(lambda x: expr.where(x == 0, 1, x), each) for each in (table, updates))
             rest = scatter_rows(first, indices, others, "product")
             zeros = count(*(map(lambda x: x == 0, each) for each in (table, updates)))
-            return narrowed(
-                lambda x, dy, rest, zeros: (
-                    dy * expr.where(zeros == 0, rest / x, expr.where((zeros == 1) & (x == 0), rest, 0))
-                ),
-                x,
-                *(beside_updates(each) if is_update else each for each in (dy, rest, zeros)),
-            )
+            operands = [beside_updates(each) if is_update else each for each in (dy, rest, zeros)]
+            return narrowed(product_gradient, x, *operands)
 
         if operation == "sum":
             return [lambda: cast(dy, table.dtype), None, lambda: cast(beside_updates(dy), table.dtype)]

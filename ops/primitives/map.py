@@ -93,6 +93,11 @@ def copy(x: Tensor) -> Tensor:
     return map(lambda x: x, x, wide=is_wide(x))
 
 
+def map_to_type_of(x: Tensor, function: ExprFunction, *inputs: Tensor) -> Tensor:
+    """A map whose result has the type of `x`, and is wide if that is, as the gradient of `x` must be."""
+    return map(lambda *each: expr.cast(function(*each), x.dtype), *inputs, wide=is_wide(x))
+
+
 def zeros(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A new variable of zeros: the sum of no products."""
     return map(lambda zero: zero, like.graph.full(shape, 0, like.dtype))

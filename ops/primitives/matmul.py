@@ -24,11 +24,17 @@ from ipusim.targets.target import Target
 
 
 @dataclass(frozen=True)
-class _Grouped(Multiplying):
+class GroupedProduct(Multiplying):
     """(group, row, inner) by (group, inner, column)."""
 
     def axes(self, a: Tensor, b: Tensor) -> tuple[Axis, ...]:
-        return matmul_axes(a, b)
+        groups, rows, inner = a.shape
+        return (
+            Axis("groups", groups, 0, 0, 0),
+            Axis("rows", rows, 1, None, 1),
+            Axis("inner", inner, 2, 1, None, has_vectors=True),
+            Axis("columns", b.shape[2], None, 2, 2, has_vectors=True),
+        )
 
     def tile_cycles(self, target: Target, types: tuple[DType, DType], lengths: Ints) -> Cycles:
         return matrix.matmul_cycles(target, types, *lengths)
@@ -43,7 +49,7 @@ class _Grouped(Multiplying):
 
 
 @dataclass(frozen=True)
-class MatMul(_Grouped):
+class MatMul(GroupedProduct):
     """(group, row, inner) by (group, inner, column), in the type of the first."""
 
     def results(self, a: Tensor, b: Tensor) -> Result:
@@ -55,7 +61,7 @@ class MatMul(_Grouped):
 
 
 @dataclass(frozen=True)
-class Float8MatMul(_Grouped):
+class Float8MatMul(GroupedProduct):
     """As a MatMul of FP8, but its sums stay float32."""
 
     def results(self, a: Tensor, b: Tensor) -> Result:
@@ -66,16 +72,6 @@ class Float8MatMul(_Grouped):
             lambda: cast(grouped_matmul(dy, cast(b, FLOAT32).transpose(0, 2, 1)), a.dtype),
             lambda: cast(grouped_matmul(cast(a, FLOAT32).transpose(0, 2, 1), dy), b.dtype),
         ]
-
-
-def matmul_axes(a: Tensor, b: Tensor) -> tuple[Axis, ...]:
-    groups, rows, inner = a.shape
-    return (
-        Axis("groups", groups, 0, 0, 0),
-        Axis("rows", rows, 1, None, 1),
-        Axis("inner", inner, 2, 1, None, has_vectors=True),
-        Axis("columns", b.shape[2], None, 2, 2, has_vectors=True),
-    )
 
 
 def check_factors(a: Tensor, b: Tensor) -> None:

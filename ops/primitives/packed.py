@@ -8,14 +8,12 @@ from ipusim.ir.operators import Result
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels import packed
 from ipusim.kernels.formula import ExprFunction
-from ipusim.kernels.matrix import matmul_cycles
 from ipusim.kernels.vertices import Cycles
 from ipusim.layout.mappings import ceil_div
 from ipusim.ops.emitting.blocks import launch_blocks, rearranged
 from ipusim.ops.primitives.map import Map, traced
-from ipusim.ops.primitives.matmul import matmul_axes
+from ipusim.ops.primitives.matmul import GroupedProduct
 from ipusim.ops.primitives.operation import Gradients
-from ipusim.planning.products import Axis, Multiplying
 from ipusim.planning.search import emit_product
 from ipusim.targets.target import Target
 
@@ -33,7 +31,7 @@ def unpacked(function: ExprFunction, codes: Tensor, *others: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class PackedMatMul(Multiplying):
+class PackedMatMul(GroupedProduct):
     """A `MatMul` whose second operand is codes, scales and any zero points, each as a view of the codes' shape.
 
     They travel packed, and each tile unpacks what it multiplies by.
@@ -48,13 +46,10 @@ class PackedMatMul(Multiplying):
     def gradient(self, dy: Tensor, y: Tensor, a: Tensor, *parts: Tensor) -> Gradients:
         return [lambda: y.graph.apply(self, dy, *(x.transpose(0, 2, 1) for x in parts))[0], *[None] * len(parts)]
 
-    def axes(self, a: Tensor, b: Tensor) -> tuple[Axis, ...]:
-        return matmul_axes(a, b)
-
     def tile_cycles(self, target: Target, types: tuple[DType, DType], lengths: Ints) -> Cycles:
         groups, _, inner, columns = lengths
         unpacking = packed.unpacking_cycles(target, (types[0], *self.types), groups * inner * columns)
-        return matmul_cycles(target, types, *lengths) + unpacking
+        return super().tile_cycles(target, types, lengths) + unpacking
 
     def launch(self, graph: Graph, y: Tensor, operands: tuple[Tensor, ...], block: Shape, partials: DType) -> None:
         (groups, rows, inner, columns), (a, *parts) = block, operands

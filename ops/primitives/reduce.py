@@ -8,10 +8,11 @@ from ipusim.errors import Error
 from ipusim.ir.operators import Lane, Primitive, Result
 from ipusim.ir.tensor import Axes, Tensor, is_wide, normal_axes
 from ipusim.kernels import expr
+from ipusim.kernels.expr import Expr
 from ipusim.kernels.formula import ExprFunction
 from ipusim.kernels.reduce import COMBINE, identity
 from ipusim.ops.emitting.reduction_tree import reduce_into
-from ipusim.ops.primitives.map import cast, map
+from ipusim.ops.primitives.map import cast, map, map_to_type_of
 from ipusim.ops.primitives.operation import Gradients, operation
 
 
@@ -38,29 +39,16 @@ class Reduce(Primitive):
         operation, axes = self.operation, self.axes
         dy, y = (_kept(each, x, axes) for each in (dy, y))
 
-        def narrowed(function: ExprFunction, *operands: Tensor) -> Tensor:
-            return map(lambda *each: expr.cast(function(*each), x.dtype), *operands, wide=is_wide(x))
-
         def count(test: ExprFunction, *operands: Tensor) -> Tensor:
             flags = map(lambda *each: expr.cast(test(*each), compute_type(x.dtype)), *operands)
             return reduce(flags, "sum", axes, keepdims=True, wide=True)
 
         def of_extreme() -> Tensor:
-            """Elements that tie share the gradient equally."""
-            return narrowed(
-                lambda x, y, dy, ties: expr.where(x == y, dy / ties, 0), x, y, dy, count(lambda x, y: x == y, x, y)
-            )
+            return map_to_type_of(x, extreme_gradient, x, y, dy, count(lambda x, y: x == y, x, y))
 
         def of_product() -> Tensor:
-            """The product of the other elements, without dividing by a zero."""
             rest = reduce(map(lambda x: expr.where(x == 0, 1, x), x), "product", axes, keepdims=True, wide=True)
-            zeros = count(lambda x: x == 0, x)
-            return narrowed(
-                lambda x, dy, rest, zeros: (
-                    dy * expr.where(zeros == 0, rest / x, expr.where((zeros == 1) & (x == 0), rest, 0))
-                ),
-                *(x, dy, rest, zeros),
-            )
+            return map_to_type_of(x, product_gradient, x, dy, rest, count(lambda x: x == 0, x))
 
         if operation == "sum":
             return [lambda: cast(dy, x.dtype).broadcast_to(x.shape)]
@@ -73,6 +61,16 @@ class Reduce(Primitive):
             return map(lambda x: x, x.reshape(y.shape), wide=self.wide)
         reduce_into(graph, y, x, self.operation, self.axes)
         return None
+
+
+def extreme_gradient(x: Expr, y: Expr, dy: Expr, ties: Expr) -> Expr:
+    """For a term `x` of the maximum or minimum `y`. Terms that tie share the gradient equally."""
+    return expr.where(x == y, dy / ties, 0)
+
+
+def product_gradient(x: Expr, dy: Expr, nonzero: Expr, zeros: Expr) -> Expr:
+    """For a factor `x`, given the product of the factors that are not zero and the count of those that are."""
+    return dy * expr.where(zeros == 0, nonzero / x, expr.where((zeros == 1) & (x == 0), nonzero, 0))
 
 
 @operation

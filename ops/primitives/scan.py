@@ -16,7 +16,7 @@ from ipusim.kernels.formula import ExprFunction
 from ipusim.kernels.lines import Accumulate
 from ipusim.layout.mappings import ceil_div
 from ipusim.ops.emitting.lines import as_rows, from_rows, in_segments, launch_lines, segment_length
-from ipusim.ops.primitives.map import cast, map
+from ipusim.ops.primitives.map import cast, map, map_to_type_of
 from ipusim.ops.primitives.operation import Gradients, operation
 
 
@@ -49,9 +49,6 @@ class Scan(Primitive):
     def gradient(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         operation = self.operation
 
-        def narrowed(function: ExprFunction, *operands: Tensor) -> Tensor:
-            return map(lambda *each: expr.cast(function(*each), x.dtype), *operands, wide=is_wide(x))
-
         def from_the_end(operation: str, term: ExprFunction, *operands: Tensor) -> Tensor:
             return scan_rows(map(term, *operands, wide=True)[:, ::-1], operation, wide=True)[:, ::-1]
 
@@ -63,7 +60,8 @@ class Scan(Primitive):
                 from_the_end("sum", lambda dy, y: dy * y, dy, each)
                 for each in (y, scan_rows(ones, "product", wide=True))
             )
-            return narrowed(
+            return map_to_type_of(
+                x,
                 lambda x, zeros, plain, patched: expr.where(
                     zeros == 0, plain / x, expr.where((x == 0) & (zeros == 1), patched, 0)
                 ),
@@ -81,7 +79,7 @@ class Scan(Primitive):
 
                 return from_the_end(operation, term, dy, exact)
 
-            return narrowed(lambda x, up, down: expr.exp(x + up) - expr.exp(x + down), x, total(1), total(-1))
+            return map_to_type_of(x, lambda x, up, down: expr.exp(x + up) - expr.exp(x + down), x, total(1), total(-1))
 
         def of_sum() -> Tensor:
             return cast(scan_rows(dy[:, ::-1], "sum", wide=is_wide(x)), x.dtype)[:, ::-1]
