@@ -7,9 +7,9 @@ from ipusim.ir.tensor import concatenate
 from ipusim.ops import contrib, onnx
 from ipusim.ops.autodiff.backward import gradients
 from ipusim.ops.composites.arithmetic import add, atan, scale
+from ipusim.ops.composites.collectives import all_gather, all_reduce, reduce_scatter, shard
 from ipusim.ops.composites.reductions import reduce_log_sum, reduce_log_sum_exp, reduce_mean
 from ipusim.ops.composites.softmax import log_softmax, softmax
-from ipusim.ops.primitives.collectives import all_gather, all_reduce, reduce_scatter, shard
 from ipusim.ops.primitives.composite import with_gradient
 from ipusim.ops.primitives.convolution import conv
 from ipusim.ops.primitives.lookup import gather

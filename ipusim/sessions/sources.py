@@ -15,7 +15,7 @@ import onnx
 from ipusim.batching.inputs import RECURRENT, Batch
 from ipusim.batching.parts import Job, fixed_batch, lower_for_a_part
 from ipusim.deployment import Deployment
-from ipusim.dtypes import Array, Shape, is_float
+from ipusim.dtypes import Array, Shape
 from ipusim.eager.emission import emitted
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error
@@ -28,12 +28,10 @@ from ipusim.ir.operators import Backward, OperatorGraph
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import View
 from ipusim.numerics.trials import ON_ONE_CHIP
-from ipusim.ops.autodiff.backward import gradients_from
-from ipusim.ops.primitives.assign import total_over_parts
-from ipusim.ops.primitives.map import cast, map
 from ipusim.ops.primitives.pieces import CROWDED_SHARE
 from ipusim.options import Options, all_options, target_of
 from ipusim.passes import run_passes
+from ipusim.sessions.gradients import output_gradients
 from ipusim.support.progress import Progress, silent
 from ipusim.support.torch_values import check_not_a_module
 from ipusim.support.user_code import function_in
@@ -100,35 +98,6 @@ def on_tiles(lowered: OperatorGraph, options: Options, progress: Progress) -> Gr
     return emitted(operators, options, progress)
 
 
-def _add_gradients(graph: Builder, tensors: Mapping[str, Tensor], names: Sequence[str]) -> None:
-    """Gives each float output y the input y.grad, and each of `names` the output NAME.grad."""
-    for name in names:
-        if name not in tensors:
-            raise Error(f"there is no input or weight called {name} to take the gradient for")
-        if not is_float(tensors[name].dtype):
-            raise Error(f"{name} is {tensors[name].dtype}, and only floats have gradients")
-    parts, seeds = graph.deployment.parts, []
-    for name, y in graph.outputs.items():
-        if is_float(y.dtype) and name not in graph.options["state"]:
-            seed = graph.batch_input(f"{name}.grad", y.shape, y.dtype, graph.cuts.get(name), default=1)
-            if parts > 1 and name not in graph.cuts:  # Each part computes all of it, and the parts' gradients add up.
-                with graph.in_pass("backward"), graph.scope_for(name, "grad", "GradSum"):
-                    seed = map(lambda seed: seed / parts, seed)
-            seeds.append((Tensor(graph, y), seed))
-    found = dict(zip(names, gradients_from(seeds, [tensors[name] for name in names]), strict=True))
-    cuts = {name: cut for name in names if name in graph.inputs and (cut := graph.inputs[name].cut)}
-    graph.cuts |= {f"{name}.grad": cut for name, cut in cuts.items()}
-    shared = [name for name in names if parts > 1 and name not in cuts]
-    for name in shared:
-        with graph.in_pass("backward"), graph.scope_for(name, "accumulate", "Accumulate"):
-            found[name] = total_over_parts(found[name])
-    for name in shared:
-        with graph.in_pass("backward"), graph.scope_for(name, "grad", "GradSum"):
-            found[name] = cast(found[name], tensors[name].dtype)
-    for name, gradient in found.items():
-        graph.output(f"{name}.grad", gradient)
-
-
 class OnnxSource:
     def __init__(self, model: OnnxModel, options: Options, dims: Mapping[str, int], gradients: Sequence[str]) -> None:
         self.model, self.options, self._gradients = model, options, gradients
@@ -179,7 +148,7 @@ class OnnxSource:
     def _backward(self, graph: Builder) -> None:
         shown = {name: graph.outputs.pop(name) for name in self._shown}
         leaves = (name for name in (*self.model.inputs, *self.model.initializers) if name in graph.names)
-        _add_gradients(graph, {name: Tensor(graph, graph.names[name]) for name in leaves}, self._gradients)
+        output_gradients(graph, {name: Tensor(graph, graph.names[name]) for name in leaves}, self._gradients)
         graph.outputs |= shown
 
 
@@ -236,7 +205,7 @@ class _GraphSource:
                 v.name: Tensor(graph, View.of(v))
                 for v in (*graph.loaders, *(each.variable for each in graph.inputs.values()))
             }
-            add = functools.partial(_add_gradients, graph, leaves, gradients)
+            add = functools.partial(output_gradients, graph, leaves, gradients)
             self._graph = graph.extended(add) if gradients else copy.copy(graph)
         self.inputs: Mapping[str, Input] = {
             name: Input(each.variable.dtype, each.variable.shape, each.default is not None)
