@@ -1,5 +1,6 @@
 """With the option `state`, an output stays on the tiles, and is an input of the next run."""
 
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 
@@ -24,19 +25,21 @@ def keep_state(graph: OperatorGraph, options: Options) -> OperatorGraph:
     variables = {each.variable for each in carried.values()}
 
     def apart(view: View) -> View:
-        """What shows an old state must not change with it."""
+        """A view of the old state is copied first, since the state is about to be overwritten."""
         return view if variables.isdisjoint(view.variables) else copy(Tensor(new, view)).view
 
     with new.body() as ops, new.scope("old state", "State"):
         outputs = {name: apart(view) for name, view in graph.outputs.items() if name not in pairs}
         values = {name: apart(graph.names[output]) for output, name in pairs.items()}
     ops += graph.ops
+    last_reads = {variable: n for n, op in enumerate(ops) for variable in op.reads}
+    last_writes = {variable: n for n, op in enumerate(ops) for variable in op.writes}
     in_place: dict[Variable, View] = {}
+    #: By the position of the op that they follow.
+    stores: dict[int, list[Op]] = defaultdict(list)
     for name, value in values.items():
         state = carried[name].variable
-        last = max(
-            (n for n, op in enumerate(ops) if state in op.reads or set(op.writes) & {*value.variables}), default=-1
-        )
+        last = max([last_reads.get(state, -1), *(last_writes.get(variable, -1) for variable in value.variables)])
         if last >= 0 and _is_update(op := ops[last], state, value):
             assert isinstance(op.primitive, Scatter)
             assert value.whole
@@ -46,7 +49,8 @@ def keep_state(graph: OperatorGraph, options: Options) -> OperatorGraph:
             new.is_backward = last >= 0 and ops[last].is_backward
             with new.body() as store, new.scope(f"{name}.state", "State"):
                 copy_into(Tensor(new, View.of(state)), Tensor(new, value))
-            ops[last + 1 : last + 1] = store
+            stores[last][:0] = store
+    ops = [*stores[-1], *(each for n, op in enumerate(ops) for each in (op, *stores[n]))]
     return replace(
         graph,
         ops=tuple(op.with_views(lambda view: view.renamed(in_place)) for op in ops),

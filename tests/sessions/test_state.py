@@ -173,3 +173,14 @@ def test_training_by_the_command_leaves_a_short_last_batch_out(tmp_path, capsys)
     flags = "--tiles 2 --loss mse --batch-size 4 --state h2=h --state c2=c --state count2=count --json"
     assert main(["train", str(tmp_path / "m.onnx"), "--data", str(tmp_path / "d.npz"), *flags.split()]) == 0
     assert json.loads(capsys.readouterr().out)["training"]["steps"] == 2
+
+
+def test_a_state_that_is_updated_in_place_can_be_another_state_too():
+    model = text_model(
+        "g (float[4, 8] a, float[4, 8] b, float[1, 8] x) => (float[4, 8] y, float[4, 8] a2, float[4, 8] b2) { "
+        "y = Neg(b) a2 = ScatterND(a, row, x) b2 = Identity(a2) }",
+        row=np.array([[2]]),
+    )
+    pairs, zeros = {"a2": "a", "b2": "b"}, np.zeros((4, 8), np.float32)
+    with ipusim.Session(model, tiles=2, state=pairs) as session:
+        follow(model, session, pairs, {"a": zeros, "b": zeros}, [{"x": normal(1, 8)} for _ in range(2)])
