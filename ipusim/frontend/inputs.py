@@ -115,6 +115,12 @@ def bound_shapes(
     return shapes
 
 
+def symbol_sizes(inputs: Mapping[str, Input], shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """The size that these shapes of the inputs give each symbolic dimension."""
+    axes = (zip(spec.shape or (), shapes.get(name, ()), strict=False) for name, spec in inputs.items())
+    return {symbol: size for pairs in axes for symbol, size in pairs if isinstance(symbol, str)}
+
+
 def random_feeds(inputs: Mapping[str, Input], shapes: Mapping[str, Shape], seed: int) -> dict[str, Array]:
     """Floats are standard normal. Integers are 0 or 1, which suits masks and indices alike."""
     random, feeds, kept_bytes = np.random.default_rng(seed), {}, 0

@@ -24,12 +24,12 @@ class Carrier:
         inputs, shapes = self._source.inputs, self._last.shapes if self._last else {}
         kept = [name for name in shapes if inputs[name].is_state and name not in feeds]
         found = {**feeds, **{name: np.broadcast_to(np.zeros((), inputs[name].dtype), shapes[name]) for name in kept}}
-        if kept:
-            bound_shapes({name: inputs[name] for name in feeds}, feeds, {}, {})
-            try:
+        try:
+            if kept:
                 bound_shapes({name: inputs[name] for name in found}, found, {}, {})
-            except Error as error:
-                raise Error(f"{error}. The state keeps its shape from run to run, unless it is given anew") from None
+        except Error as error:
+            bound_shapes({name: inputs[name] for name in feeds}, feeds, {}, {})  # The feeds alone may be at fault.
+            raise Error(f"{error}. The state keeps its shape from run to run, unless it is given anew") from None
         return found
 
     def as_inputs(self, compiled: Compiled, feeds: Mapping[str, Array]) -> dict[str, Array]:

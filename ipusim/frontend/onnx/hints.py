@@ -8,7 +8,7 @@ import onnx
 
 from ipusim.dtypes import Shape
 from ipusim.errors import Error
-from ipusim.frontend.inputs import Input
+from ipusim.frontend.inputs import Input, symbol_sizes
 
 _KEY = "ipusim.hints"
 
@@ -33,18 +33,14 @@ class Hints:
         proto.metadata_props.add(key=_KEY, value=json.dumps(asdict(self)))
 
     def check_sizes(self, inputs: Mapping[str, Input], shapes: Mapping[str, Shape]) -> None:
-        for name, spec in inputs.items():
-            for dimension, size in zip(spec.shape or (), shapes.get(name, ()), strict=False):
-                self._check_size(str(dimension), size)
-
-    def _check_size(self, dimension: str, size: int) -> None:
-        least, most = self.least.get(dimension, 0), self.most.get(dimension, size)
-        if not least <= size <= most:
-            bound = f"at least {least}" if size < least else f"at most {most}"
-            raise Error(
-                f"the dimension {dimension} is {size}, but the module was traced for {bound}, and may work "
-                "otherwise beyond that; give from_torch an example of this size"
-            )
+        for dimension, size in symbol_sizes(inputs, shapes).items():
+            least, most = self.least.get(dimension, 0), self.most.get(dimension, size)
+            if not least <= size <= most:
+                bound = f"at least {least}" if size < least else f"at most {most}"
+                raise Error(
+                    f"the dimension {dimension} is {size}, but the module was traced for {bound}, and may work "
+                    "otherwise beyond that; give from_torch an example of this size"
+                )
 
     def notes_on_a_run(self) -> Iterator[str]:
         if self.why_fixed:

@@ -11,7 +11,7 @@ import onnx
 from ipusim.deployment import Deployment
 from ipusim.dtypes import Array, DType, Shape, is_float
 from ipusim.errors import Error
-from ipusim.frontend.inputs import Input
+from ipusim.frontend.inputs import Input, symbol_sizes
 from ipusim.frontend.onnx.coverage import check_supported
 from ipusim.frontend.onnx.hints import hints_of
 from ipusim.frontend.onnx.load import Model
@@ -150,16 +150,14 @@ class OnnxModel:
 
     def stale_shapes(self, shapes: Mapping[str, Shape]) -> Iterator[str]:
         """Notes on the outputs whose shapes are not the declared ones. `shapes` has those of inputs and outputs."""
-        declared = (zip(spec.shape or (), shapes.get(name, ()), strict=False) for name, spec in self.inputs.items())
-        sizes: dict[int | str, int] = {
-            symbol: size for pairs in declared for symbol, size in pairs if isinstance(symbol, str)
-        }
+        sizes = symbol_sizes(self.inputs, shapes)
         for output in self.model.proto.graph.output:
             if output.name in shapes and (shape := _declared_shape(output)) is not None:
                 found = shapes[output.name]
-                pairs = ((sizes.get(each, each), size) for each, size in zip(shape, found, strict=False))
+                wanted = (sizes.get(each, each) if isinstance(each, str) else each for each in shape)
+                pairs = zip(wanted, found, strict=False)
                 if len(shape) != len(found) or any(isinstance(said, int) and said != size for said, size in pairs):
-                    text = ", ".join(f"{each}={sizes[each]}" if each in sizes else str(each) for each in shape)
+                    text = ", ".join(f"{each}={sizes[str(each)]}" if each in sizes else str(each) for each in shape)
                     yield f"The output {output.name} has the shape {list(found)}, but the model declares [{text}]."
 
 
