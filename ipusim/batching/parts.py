@@ -22,10 +22,11 @@ from ipusim.ops.onnx.slicing import window_checks
 from ipusim.options import Options
 from ipusim.passes.composites import expand_composites
 from ipusim.passes.dead_code import drop_dead_code
+from ipusim.support.listing import listed
 from ipusim.support.progress import Progress
 from ipusim.tracing.tracer import Tracer
 
-_NAMES_SHOWN = 8
+_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -235,13 +236,10 @@ def _with_cuts(part: Lowered, inputs: Mapping[str, Cut], outputs: Mapping[str, C
 def _notes(following: Following) -> Iterator[str]:
     for kind in PER_PART:
         if names := [origin.name for origin in following.per_part if origin.type == kind]:
-            yield f"{kind} takes its statistics from each part of the batch alone, as on the chip: {_listed(names)}."
+            shown = listed(names, _SHOWN)
+            yield f"{kind} takes its statistics from each part of the batch alone, as on the chip: {shown}."
     if names := [origin.name for origin in following.per_part if origin.type not in PER_PART]:
-        yield f"The model's loss is taken for each part of the batch, and their mean counts: {_listed(names)}."
+        yield f"The model's loss is taken for each part of the batch, and their mean counts: {listed(names, _SHOWN)}."
     if names := [origin.name for origin in following.opaque]:
-        yield f"Operators with vertices or mappings of their own are trusted to keep samples apart: {_listed(names)}."
-
-
-def _listed(names: list[str]) -> str:
-    others = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + others
+        shown = listed(names, _SHOWN)
+        yield f"Operators with vertices or mappings of their own are trusted to keep samples apart: {shown}."

@@ -13,7 +13,10 @@ from ipusim.dtypes import FLOAT32, INT64, Array, DType, Shape, is_float
 from ipusim.errors import Error
 from ipusim.layout.views import check_size
 from ipusim.support.host_memory import require_host_memory
+from ipusim.support.listing import listed
 from ipusim.support.torch_values import untensored
+
+_NAMES_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,11 @@ class Input:
         return f"{self.dtype}[{'any shape' if self.shape is None else ', '.join(map(str, self.shape))}]"
 
 
-def _listed(names: Mapping[str, object]) -> str:
-    shown = list(names)
-    return ", ".join(shown[:12] + ["..."] * (len(shown) > 12)) or "none"
-
-
 def checked_dims(inputs: Mapping[str, Input], dims: Mapping[str, int]) -> dict[str, int]:
     symbols = dict.fromkeys(size for spec in inputs.values() for size in spec.shape or () if isinstance(size, str))
     for name, size in dims.items():
         if name not in symbols:
-            raise Error(f"the model has no symbolic dimension called {name}; it has: {_listed(symbols)}")
+            raise Error(f"the model has no symbolic dimension called {name}; it has: {listed(symbols, _NAMES_SHOWN)}")
         if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 0:
             raise Error(f"the dimension {name} must be a whole number, 0 or more, not {size!r}")
     return {name: int(size) for name, size in dims.items()}
@@ -62,7 +60,7 @@ def checked_feeds(
         raise Error(f"inputs are a mapping from names to arrays, not a {type(given).__name__}")
     required = {name: spec for name, spec in inputs.items() if not spec.optional}
     if unknown := [name for name in given if name not in inputs]:
-        raise Error(f"the model has no input called {unknown[0]}; its inputs are: {_listed(required)}")
+        raise Error(f"the model has no input called {unknown[0]}; its inputs are: {listed(required, _NAMES_SHOWN)}")
     if complete and (missing := [f"{name} ({spec})" for name, spec in required.items() if name not in given]):
         raise Error(f"no value was given for the input {' or '.join(missing)}")
     return {name: _array(name, inputs[name], value) for name, value in given.items()}

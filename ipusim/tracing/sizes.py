@@ -16,6 +16,7 @@ from ipusim.ir.tensor import Tensor
 from ipusim.layout.views import MAX_RANK, Variable, View
 from ipusim.ops.primitives.host_read import HostRead, host_read
 from ipusim.ops.primitives.map import Map
+from ipusim.support.listing import listed
 from ipusim.support.patterns import matches
 from ipusim.tracing.guessing import Guesser
 
@@ -105,7 +106,7 @@ class SizeReader:
         has_bounds = any(size.missing for size in sizes)
         for pattern in self._graph.options["bounds"] if has_bounds or not sizes else ():
             if not any(matches(size.node, pattern) for size in sizes):
-                names = ", ".join([*dict.fromkeys(size.node for size in sizes)][:_SHOWN]) or "none"
+                names = listed(dict.fromkeys(size.node for size in sizes), _SHOWN)
                 raise Error(f"no size that depends on data matches the bound {pattern!r}; the model has: {names}")
         if sizes:
             yield (
@@ -148,4 +149,4 @@ def _listed(sizes: list[Size]) -> str:
         f"{node} ({count:,} times)" if count > 1 else f"{node} = {last[node].squeeze().tolist()!s:.40}"
         for node, count in counts.items()
     ]
-    return ", ".join(words[:_SHOWN]) + (f" and {len(words) - _SHOWN:,} more" if len(words) > _SHOWN else "")
+    return listed(words, _SHOWN)

@@ -16,6 +16,7 @@ from ipusim.frontend.onnx.load import Model
 from ipusim.frontend.onnx.order import node_inputs, sorted_nodes
 from ipusim.frontend.onnx.tensors import read_tensor
 from ipusim.ir.tensor import Tensor
+from ipusim.support.listing import listed
 from ipusim.support.patterns import matches
 
 _ALL = range(8)
@@ -108,8 +109,7 @@ def _matching(patterns: Iterable[str], floats: dict[str, onnx.TensorProto]) -> s
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         names = [pattern] if pattern in floats else [name for name in floats if matches(name, pattern)]
         if not names:
-            listed = ", ".join([*floats][:8] + ["..."] * (len(floats) > 8)) or "none"
-            raise Error(f"no float initializer matches {pattern!r}; the model has: {listed}")
+            raise Error(f"no float initializer matches {pattern!r}; the model has: {listed(floats, 8)}")
         found.update(names)
     return found
 

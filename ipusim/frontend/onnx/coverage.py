@@ -10,6 +10,7 @@ from ipusim.frontend.onnx.order import node_label
 from ipusim.frontend.onnx.schemas import has_body
 from ipusim.frontend.onnx.versions import is_understood, nearest_schema
 from ipusim.ops.registry import OPERATORS, REFUSALS, REFUSED_DOMAINS
+from ipusim.support.listing import listed
 
 #: A domain, a name and an overload.
 FunctionKey = tuple[str, str, str]
@@ -48,12 +49,8 @@ def check_supported(model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> 
             elif function_key(node) not in local and (reason := _refusal(node, opsets)) is not None:
                 refused[".".join(filter(None, (domain_of(node), node.op_type))) + reason].append(node_label(node))
     if refused:
-        lines = [f"  {kind}: {_examples(labels)}" for kind, labels in sorted(refused.items())]
+        lines = [f"  {kind}: node {listed(labels, 1)}" for kind, labels in sorted(refused.items())]
         raise Error("\n".join(["the model has operators that ipusim does not support:", *lines]))
-
-
-def _examples(labels: list[str]) -> str:
-    return f"node {labels[0]}" + (f" and {len(labels) - 1} more" if len(labels) > 1 else "")
 
 
 def _refusal(node: onnx.NodeProto, opsets: Mapping[str, int]) -> str | None:

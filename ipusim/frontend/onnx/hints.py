@@ -9,6 +9,7 @@ import onnx
 from ipusim.dtypes import Shape
 from ipusim.errors import Error
 from ipusim.frontend.inputs import Input, symbol_sizes
+from ipusim.support.listing import listed
 
 _KEY = "ipusim.hints"
 
@@ -48,10 +49,10 @@ class Hints:
                 f"The inputs have the example's shapes, since a symbolic batch failed: {self.why_fixed}. "
                 "If the batch is along other axes, name them with dynamic_axes."
             )
-        if names := list(self.updates):
-            others = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+        if self.updates:
+            names = listed(self.updates, 1)
             yield (
-                f"The module's forward pass changes its buffers ({names[0]}{others}), as it does in training mode. "
+                f"The module's forward pass changes its buffers ({names}), as it does in training mode. "
                 "Only training keeps those changes; each run starts from the values that the module had."
             )
 
