@@ -12,8 +12,8 @@ from onnx import TensorProto
 from ipusim.cli.oracles import Arrays, Cuts, float64_outputs, onnxruntime_outputs
 from ipusim.dtypes import Array, is_float
 from ipusim.errors import Error
-from ipusim.frontend.onnx.float64 import all_nodes
 from ipusim.frontend.onnx.load import Model
+from ipusim.frontend.onnx.order import model_nodes
 
 
 class _Shares(NamedTuple):
@@ -149,7 +149,7 @@ def _opinion(ours: Array, theirs: Array, true: Array, shares: _Shares) -> _Opini
 
 def _draws_random_numbers(model: Model) -> bool:
     """Then there is no true value. A Dropout draws only if it is told whether to."""
-    nodes = (node for owner in (model.proto.graph, *model.proto.functions) for node in all_nodes(owner.node))
+    nodes = model_nodes(model.proto)
     return any(
         node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and len(node.input) > 2) for node in nodes
     )

@@ -13,7 +13,7 @@ from ipusim.errors import Error
 from ipusim.frontend.onnx.coverage import function_key, local_functions
 from ipusim.frontend.onnx.hints import hints_of
 from ipusim.frontend.onnx.load import Model
-from ipusim.frontend.onnx.order import node_inputs, sorted_nodes
+from ipusim.frontend.onnx.order import all_nodes, node_inputs, sorted_nodes
 from ipusim.frontend.onnx.tensors import read_tensor
 from ipusim.ir.tensor import Tensor
 from ipusim.support.listing import listed
@@ -121,10 +121,7 @@ class _Uses:
         self._proto, self._functions = proto, local_functions(proto)
         self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
         self.products: set[str] = set()
-        pending = list(nodes)
-        while pending:
-            node = pending.pop()
-            pending += (inner for attribute in node.attribute for inner in attribute.g.node)
+        for node in all_nodes(nodes):
             self.products.update(node.output if node.op_type in _PRODUCTS else ())
             for position, name in enumerate(node.input):
                 self._readers[name].append((node, position))

@@ -1,7 +1,6 @@
 """A copy of a model that computes in float64, whose results stand for the true values."""
 
 import math
-from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx
@@ -10,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from ipusim.dtypes import Array
 from ipusim.frontend.onnx.external import all_tensors
 from ipusim.frontend.onnx.load import Model
+from ipusim.frontend.onnx.order import model_nodes
 from ipusim.frontend.onnx.tensors import read_tensor
 from ipusim.support.host_memory import require_host_memory
 
@@ -30,20 +30,11 @@ def in_float64(model: Model) -> onnx.ModelProto:
     require_host_memory(elements * _BYTES_PER_ELEMENT, "the model in float64")
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
-    for owner in (proto.graph, *proto.functions):
-        for node in all_nodes(owner.node):
-            _widen_attributes(node)
+    for node in model_nodes(proto):
+        _widen_attributes(node)
     for tensor in all_tensors(proto):
         tensor.CopyFrom(numpy_helper.from_array(widened(read_tensor(tensor, model.files)), tensor.name))
     return proto
-
-
-def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """With those of their subgraphs."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from all_nodes(attribute.g.node)
 
 
 def _widen_attributes(node: onnx.NodeProto) -> None:

@@ -1,6 +1,6 @@
-"""The order in which a graph's nodes run."""
+"""Walks a graph's nodes: what each reads, its subgraphs, and the order in which they run."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import onnx
 
@@ -17,10 +17,30 @@ def node_label(node: onnx.NodeProto) -> str:
 def node_inputs(node: onnx.NodeProto) -> list[str]:
     """The names that a node reads: its inputs, less the omitted ones, and then what its subgraphs capture."""
     inputs = [name for name in node.input if name]
-    captured = dict.fromkeys(name for graph in _subgraphs(node) for name in _captures(graph))
+    captured = dict.fromkeys(name for graph in subgraphs(node) for name in _captures(graph))
     for name in inputs:
         captured.pop(name, None)
     return [*inputs, *captured]
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Each node, followed by those of its subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def model_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Those of the main graph and of the functions, with their subgraphs."""
+    return all_nodes(node for owner in (model.graph, *model.functions) for node in owner.node)
 
 
 def sorted_nodes(
@@ -98,13 +118,6 @@ def _given_names(graph: onnx.GraphProto) -> set[str]:
         *(tensor.name for tensor in graph.initializer),
         *(sparse.values.name for sparse in graph.sparse_initializer),
     }
-
-
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
 
 
 def _captures(graph: onnx.GraphProto) -> list[str]:

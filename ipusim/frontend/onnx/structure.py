@@ -6,6 +6,7 @@ import onnx
 
 from ipusim.errors import Error
 from ipusim.frontend.onnx.coverage import FunctionKey, function_key, local_functions
+from ipusim.frontend.onnx.order import subgraphs
 from ipusim.frontend.onnx.schemas import MAX_OPSET
 from ipusim.ops.expansion import check_nodes
 
@@ -38,9 +39,9 @@ class _Walk:
             inner = [self._call(key, depth + 1)] if (key := function_key(node)) in self._functions else []
             for attribute in node.attribute:
                 _check_text((attribute.name, attribute.ref_attr_name))
-                for graph in (*[attribute.g] * attribute.HasField("g"), *attribute.graphs):
-                    _check_text(_names(graph))
-                    inner.append(self.size(graph.node, depth + 1))
+            for graph in subgraphs(node):
+                _check_text(_names(graph))
+                inner.append(self.size(graph.node, depth + 1))
             count += 1 + sum(size for size, _ in inner)
             height = max([height, *(below + 1 for _, below in inner)])
             check_nodes(count)

@@ -2,11 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 
 import onnx
 
 from ipusim.frontend.onnx.lower import initializers_of
+from ipusim.frontend.onnx.order import all_nodes, subgraphs
 
 # The inputs of each operator that hold rotary angles, masks or frequencies, and those that hold scales and zero points.
 _TABLES = {"GroupQueryAttention": (7, 8), "RotaryEmbedding": (1, 2, 3), "Slice": (0,), "Expand": (0,), "MatMul": (0,)}
@@ -22,8 +22,9 @@ _INDICES = onnx.TensorProto.INT64, onnx.TensorProto.BOOL
 
 def weights_of(model: onnx.ModelProto) -> dict[str, int]:
     """The parameters in each weight. Scales and zero points are weights that hold none."""
-    graphs, readers = list(_graphs(model.graph)), defaultdict(list)
-    for node in (node for graph in graphs for node in graph.node):
+    nodes, readers = list(all_nodes(model.graph.node)), defaultdict(list)
+    graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
+    for node in nodes:
         for number, name in enumerate(node.input):
             readers[name].append((node, number))
     found = {}
@@ -44,9 +45,3 @@ def _codes(reader: onnx.NodeProto, number: int, size: int, kind: int) -> int:
         return given.get("K", 0) * given.get("N", 0)
     is_packed = reader.op_type == "GatherBlockQuantized" and kind == onnx.TensorProto.UINT8
     return size * 8 // (given.get("bits") or 4) if is_packed else size
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
-        yield from _graphs(attribute.g)
