@@ -10,6 +10,7 @@ from ipusim.frontend.language import INDEX, LOGITS
 from ipusim.ir.operators import HostInput, OperatorGraph
 from ipusim.ir.tensor import Tensor
 from ipusim.layout.cuts import Cut
+from ipusim.ops.primitives.lookup import lookup
 from ipusim.tracing.tracer import Tracer
 
 # The node that picks each row's last token, in a checkpoint and in an export. A step of one token needs none.
@@ -26,6 +27,11 @@ def new_cache(graph: Tracer, name: str, shape: Shape, dtype: DType) -> Tensor:
     cache = graph.new_state(own, dtype, partial(np.broadcast_to, np.zeros((), dtype), own), name)
     graph.carried = {**graph.carried, name: HostInput(cache.view.variables[0], cut=Cut(shape))}
     return cache
+
+
+def last_tokens(x: Tensor, last: Tensor) -> Tensor:
+    """Of [row, token, element], each row's token that `last` names. The axis of tokens stays."""
+    return lookup(x, last[:, None]) if x.shape[1] > 1 else x
 
 
 def finished_step(graph: Tracer, logits: Tensor) -> OperatorGraph:

@@ -35,7 +35,7 @@ class Programs:
 
     @cached_property
     def prefill(self) -> Compiled:
-        """It needs the more memory, so it chooses the chips, and lays out the weights and the cache."""
+        """Prefill usually needs more memory, so it chooses the chips, and lays out the weights and the cache."""
         is_auto, prefill = self.source.options["ipus"] == "auto", self._compiled(self._chunk)
         # Decoding can be the fuller where the chips are full to the brim.
         for _ in range(_MORE_CHIPS if is_auto and prefill.profile.memory.fits else 0):
@@ -61,7 +61,7 @@ class Programs:
     def start(self, prompts: Sequence[Sequence[int]]) -> Array:
         """Fills the cache, and returns the logits after each prompt.
 
-        What pads a short prompt lies after it, where no token looks before decoding has written over it.
+        A short prompt is padded at its end. Decoding overwrites those places before any token attends to them.
         """
         self.runner.forget_state()  # A mask would not hide a NaN that an earlier prompt left.
         chunk, (tokens, lasts) = self._chunk, padded(prompts, self._batch, self._chunk)
@@ -86,7 +86,7 @@ class Programs:
         return self.runner.compile({TOKENS: np.zeros((self._batch, length), INDEX)})
 
     def _is_weight(self, variable: Variable) -> bool:
-        """Other constants may differ between the programs, even under one name."""
+        """Only weights are shared. Other constants may differ between the programs, even under one name."""
         return weight_name(variable) in self._model.weights
 
 

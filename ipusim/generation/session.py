@@ -16,7 +16,6 @@ from ipusim.generation.programs import Programs
 from ipusim.generation.sampling import Sampling
 from ipusim.generation.subject import DecoderSubject
 from ipusim.generation.text import Text
-from ipusim.ir.printer import graph_lines
 from ipusim.layout.mappings import ceil_div
 from ipusim.layout.memo import compiling
 from ipusim.numerics.findings import Numerics
@@ -24,13 +23,13 @@ from ipusim.numerics.search import examine
 from ipusim.options import Options, all_options, check_not_for_training, chip_of, given_options
 from ipusim.profiling.fit import why_not
 from ipusim.profiling.profile import Profile, Request, Suggestion
-from ipusim.profiling.words import printable
 from ipusim.runtime.home import Home
 from ipusim.scheduler.costs.pricing import with_changes
 from ipusim.search.advice import Subject, suggestions
 from ipusim.search.space import BATCH, Point
 from ipusim.search.trial import Trial, attempt
 from ipusim.sessions.compiler import trial_of
+from ipusim.sessions.session import operator_lines
 from ipusim.sessions.turns import in_turn
 from ipusim.support.arguments import check_types
 from ipusim.support.kinds import is_whole, whole
@@ -100,7 +99,7 @@ class GenerationSession:
     @in_turn
     @compiling()
     def estimate(self, prompt_tokens: int = 1) -> GenerationEstimate:
-        """It needs no weights."""
+        """The profiles of prefill and decoding for a prompt of so many tokens. It needs no weights."""
         whole(1, self._context).check("prompt_tokens, which must fit the context,", prompt_tokens)
         model, programs, chunks = self._model, self._programs, ceil_div(prompt_tokens, self._chunk)
         both = {"prefill": programs.prefill.profile, "decode": programs.decode.profile}
@@ -135,11 +134,8 @@ class GenerationSession:
     @in_turn
     def operator_graph(self) -> list[str]:
         """The operator graphs of prefill and of decoding. They are for people, and their form may change."""
-        lines = []
-        for heading, compiled in (("Prefill:", self._programs.prefill), ("Decoding:", self._programs.decode)):
-            graph = compiled.graph
-            lines += [heading, *map(printable, graph_lines(graph.emitted or graph.finished())), ""]
-        return lines[:-1]
+        prefill, decode = map(operator_lines, (self._programs.prefill, self._programs.decode))
+        return ["Prefill:", *prefill, "", "Decoding:", *decode]
 
     def tokenize(self, prompt: str | Sequence[int], *, chat: bool = False) -> list[int]:
         """A prompt's token ids, checked against the vocabulary and the context."""
@@ -243,8 +239,8 @@ class GenerationSession:
         return rows
 
     def _labelled(self, profile: Profile, program: str, request: Request) -> Profile:
-        """Pages show these settings."""
-        settings = ("program", program), ("context", str(self._context)), ("batch_size", str(self._batch))
+        """The profile, with which program it is of, the sizes that the session has, and the user's own target."""
+        settings = ("context", str(self._context)), ("batch_size", str(self._batch))
         # The programs' own target was changed, to have room for the code of both.
         chip = with_changes(profile.chip, chip_of(self._options))
         return replace(profile, chip=chip, settings=(*settings, *profile.settings), program=program, request=request)
@@ -264,7 +260,7 @@ class GenerationSession:
 
 
 def decoder_trial(session: GenerationSession) -> Trial:
-    """Its point has the session's keywords."""
+    """The session as a trial of the search, whose point has the session's keywords."""
     programs = session._programs
     fuller = programs.fuller
     trial = trial_of(programs.decode, session._batch, fuller)

@@ -71,8 +71,7 @@ class BaseSession:
     @in_turn
     def operator_graph(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[str]:
         """The operator graph after the passes, with a line for each op. It is for people, and its form may change."""
-        graph = self._compiled(inputs).graph
-        return [printable(line) for line in graph_lines(graph.emitted or graph.finished())]
+        return operator_lines(self._compiled(inputs))
 
     @in_turn
     def state(self) -> dict[str, Array]:
@@ -182,6 +181,10 @@ class Session(BaseSession):
         if self._plain and not compiled.profile.memory.fits:
             return self._plain, self._plain.compile(self._carrier.with_shapes(feeds) | compiled.graph.deciding)
         return self._runner.compiler, compiled
+
+
+def operator_lines(compiled: Compiled) -> list[str]:
+    return [printable(line) for line in graph_lines(compiled.graph.emitted or compiled.graph.finished())]
 
 
 def with_zero_states(session: BaseSession, feeds: Mapping[str, Array]) -> dict[str, Array]:

@@ -11,7 +11,7 @@ from ipusim.frontend.checkpoints.decoder import Decoder, Stored
 from ipusim.frontend.checkpoints.families import decoder_of
 from ipusim.frontend.checkpoints.files import Checkpoint
 from ipusim.frontend.language import LAST, POSITIONS, TOKENS
-from ipusim.frontend.steps import finished_step, new_cache, step_input
+from ipusim.frontend.steps import finished_step, last_tokens, new_cache, step_input
 from ipusim.ir.operators import OperatorGraph
 from ipusim.ir.tensor import Tensor
 from ipusim.kernels import expr
@@ -20,7 +20,6 @@ from ipusim.layout.mappings import ceil_div
 from ipusim.ops import gather, map, matmul, reduce, softmax, top_k
 from ipusim.ops.composites.attention import Scoring, attend, capped, rotated
 from ipusim.ops.composites.norms import normalize, rms_normalize
-from ipusim.ops.primitives.lookup import lookup
 from ipusim.ops.primitives.tables import iota
 from ipusim.tracing.tracer import Tracer
 
@@ -65,8 +64,7 @@ class _Step:
         for layer in range(decoder.layers):
             x = self._block(f"/layer.{layer}", layer, x)
         with graph.scope("/last", "Gather"):
-            last = self._input(LAST)
-            x = (lookup(x, last[:, None]) if self._length > 1 else x)[:, 0]
+            x = last_tokens(x, self._input(LAST))[:, 0]
         logits = self._linear("/head", self._norm("/final_norm", x), table.transpose() if decoder.is_tied else None)
         with graph.scope("/head/cap", "Tanh"):
             logits = map(partial(capped, decoder.logit_cap), logits) if decoder.logit_cap else logits

@@ -13,8 +13,8 @@ from ipusim.errors import Error
 from ipusim.frontend.onnx.lower import Frame, Lowering
 from ipusim.frontend.onnx.model import OnnxModel
 from ipusim.frontend.onnx.order import node_inputs
+from ipusim.frontend.steps import last_tokens
 from ipusim.ir.tensor import Tensor
-from ipusim.ops.primitives.lookup import lookup
 from ipusim.ops.primitives.map import cast
 
 IDS, MASK, POSITION_IDS, _BRANCH, _LOGITS = "input_ids", "attention_mask", "position_ids", "use_cache_branch", "logits"
@@ -101,7 +101,7 @@ class Export:
             if node is head and _is_by_token(lowering, node, (rows, length)):
                 x, is_picked = _tensor(lowering.main, node.input[0]), True
                 with graph.scope("last", "Gather"):
-                    x = _picked(x, feeds.last)
+                    x = last_tokens(x, feeds.last)
                 lower_with(lowering.node, node, lowering.main, {node.input[0]: x})
             else:
                 lowering.node(node, lowering.main)
@@ -110,7 +110,7 @@ class Export:
             found = f"{logits.dtype}{list(logits.shape)} for {length} tokens"
             raise Error(f"{self.name} must give logits of [batch, token, vocabulary], but gives {found}")
         with graph.scope("last", "Gather"):
-            logits = _picked(logits, feeds.last)[:, 0]
+            logits = last_tokens(logits, feeds.last)[:, 0]
         return Results(logits, {name: (x, _tensor(lowering.main, self._presents[name])) for name, x in pasts.items()})
 
     def _head(self) -> onnx.NodeProto | None:
@@ -165,10 +165,6 @@ def _is_by_token(lowering: Lowering, product: onnx.NodeProto, tokens: Shape) -> 
     if not isinstance(x, Tensor) or not isinstance(weight, Tensor):
         return False
     return x.shape[:-1] == tokens and (weight.ndim == 2 or product.op_type == "MatMulNBits")
-
-
-def _picked(x: Tensor, last: Tensor) -> Tensor:
-    return lookup(x, last[:, None]) if x.shape[1] > 1 else x
 
 
 def _tensor(frame: Frame, name: str) -> Tensor:
