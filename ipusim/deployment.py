@@ -47,7 +47,7 @@ class Deployment:
             raise Error(f"{self.replicas} replica(s) of {chips} chips are past the limit of {MAX_CHIPS} chips")
 
     def likely_chips(self, weights_chips: float) -> int:
-        """As many as are likely to fit weights that would fill so many."""
+        """How many chips a model is likely to need, if its weights alone would fill `weights_chips`."""
         fill = _LIKELY_FILL if weights_chips <= FEW_CHIPS * _LIKELY_FILL else _SAFE_FILL
         return min(self.most_chips, max(self.chips, math.ceil(weights_chips / fill)))
 

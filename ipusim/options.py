@@ -213,13 +213,13 @@ def check_offchip(target: Target, purpose: str) -> None:
 
 
 def changed_options(options: Options, *, is_tile_graph: bool) -> dict[str, Any]:
-    """Those that differ from their defaults, beside the target."""
+    """The options that differ from their defaults, apart from the target."""
     defaults: Mapping[str, Any] = all_options({"target": options["target"]}, is_tile_graph=is_tile_graph)
     return {name: value for name, value in options.items() if value != defaults[name]}
 
 
 def chip_of(options: Options) -> Target:
-    """For what `all_options` gave."""
+    """The whole chip, with its I/O tiles. The options must have passed `all_options`, which loads it."""
     target = options["target"]
     assert isinstance(target, Target)
     return target

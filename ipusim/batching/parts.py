@@ -87,7 +87,7 @@ def lower_for_a_part(job: Job, batch: Batch) -> Lowered:
 
 
 def fixed_batch(job: Job, batch: Batch) -> Batch:
-    """A model with a fixed first axis takes more along that, so before any input it must be known to be the batch."""
+    """Checks that a fixed first axis is the batch, and otherwise finds another. The inputs' shapes depend on it."""
     try:
         _for_a_part(job, batch)
     except FaultError as error:

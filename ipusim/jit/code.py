@@ -14,7 +14,7 @@ import numpy as np
 from ipusim.dtypes import BOOL, INT64, DType
 from ipusim.jit import llvm
 
-INT32, UINT8 = np.dtype(np.int32), np.dtype(np.uint8)
+INT32 = np.dtype(np.int32)
 _CACHED_FUNCTIONS = 4096
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 

@@ -18,11 +18,11 @@ from ipusim.jit.code import Code, Pointer, Value
 from ipusim.jit.conversions import converted, decoded, encoded, memory_type
 from ipusim.jit.routines import Table
 
-#: On every host, which splits them into its own vectors. As float32 they are a line of the cache.
+#: The same on every host, which splits them into its own vectors. As float32 they are a line of the cache.
 LANES = 16
-#: The most in an item of a reduction, whose results wait on the stack.
+#: The most columns in an item of a reduction, whose results wait on the stack.
 REDUCED_COLUMNS = 256
-# Of the pairs of runs. They are enough for the most elements that a tensor may have.
+# The depth of the tree in which runs are paired. It is enough for the largest tensor.
 _LEVELS = 42
 
 #: Takes a vector of each operand, the literals, and the number of a reduction's term. It must be hashable.

@@ -13,6 +13,7 @@ from ipusim.jit.code import Code, Pointer, Value
 from ipusim.jit.conversions import decoded, encoded, memory_type
 from ipusim.jit.regions import Region
 from ipusim.jit.routines import Recorder, Table
+from ipusim.layout.mappings import ceil_div
 
 _ITEM_ELEMENTS = 1 << 15
 
@@ -39,7 +40,7 @@ class Packing(NamedTuple):
 
     @property
     def group_bytes(self) -> int:
-        return -(-len(self.lines) // self.width) * self.panel_bytes
+        return ceil_div(len(self.lines), self.width) * self.panel_bytes
 
     def record(self, recorder: Recorder, groups: slice, lines: slice) -> Region:
         """Gives some of the groups and lines as (group, panel, k, line)."""
@@ -52,7 +53,7 @@ class Packing(NamedTuple):
         table = Table(lists, (self.inner, len(dense), count, step))
         recipe = _write_packing, self.source.dtype, self.dtype, self.width, is_even
         name = self.name, groups.start, lines.start
-        recorder.compiled(name, recipe, table, [self.source], panels, -(-count // step), panels.size)
+        recorder.compiled(name, recipe, table, [self.source], panels, ceil_div(count, step), panels.size)
         return panels
 
 

@@ -19,6 +19,7 @@ from ipusim.jit.conversions import converted, decoded, encoded, memory_type
 from ipusim.jit.panels import Packing, are_dense, padded
 from ipusim.jit.regions import Region
 from ipusim.jit.routines import Recorder, Table
+from ipusim.layout.mappings import ceil_div
 
 # The panels that an item goes over again and again should stay in the host's second cache, and a call's in its third.
 _NEAR_BYTES, _FAR_BYTES = 1 << 18, 1 << 22
@@ -62,7 +63,7 @@ class Parts(NamedTuple):
             return None
         parts = np.zeros(1, np.int64)
         for size, length in zip(sizes, self.lengths, strict=True):
-            parts = (parts[:, None] * -(-size // length) + np.arange(size) // length).reshape(-1)
+            parts = (parts[:, None] * ceil_div(size, length) + np.arange(size) // length).reshape(-1)
         return np.argsort(parts, kind="stable")
 
 
@@ -97,7 +98,7 @@ class _Places(NamedTuple):
         block = _Block.of(len(self.rows), len(self.columns), dtype)
         dense = are_dense(self.columns, block.width)
         each = max(block.height * block.vectors / _VECTORS_PER_CYCLE, _LATENCY_CYCLES)
-        summing = len(self.groups) * -(-len(self.rows) // block.height) * len(dense) * inner * each
+        summing = len(self.groups) * ceil_div(len(self.rows), block.height) * len(dense) * inner * each
         return float(summing + math.prod(map(len, self)) * (1 - dense.mean()) * _SCATTER_CYCLES)
 
 
@@ -106,7 +107,8 @@ def record_product(recorder: Recorder, a: Factor, b: Factor, parts: Parts, out: 
     dtype, first, second = compute_type(parts.dtype), 1 + a.line_axes, 1 + a.line_axes + b.line_axes
     places = _Places(*map(out.offsets, map(slice, (0, 1, first, second), (1, first, second, None))))
     order, ends, inner = parts.order(a.inner), parts.ends(a.inner), math.prod(a.inner)
-    shapes, results = {(x.region.shape[0], *a.lines, *b.lines) for x in (a, b)}, -(-(len(ends) - 1) // parts.together)
+    shapes = {(x.region.shape[0], *a.lines, *b.lines) for x in (a, b)}
+    results = ceil_div(len(ends) - 1, parts.together)
     if shapes != {out.shape[:second]} or a.inner != b.inner or results != len(places.results):
         raise AssertionError(f"the operands of a product do not agree: {a}, {b} and {out}")
     swapped = places._replace(rows=places.columns, columns=places.rows)
@@ -157,9 +159,9 @@ def _items(groups: int, left: Region, right: Region) -> Ints:
     """Each is a group, and a range of panels of each factor."""
     (_, downs, inner, height), (_, acrosses, _, width) = left.shape, right.shape
     across = min(max(_NEAR_BYTES // (inner * width * right.dtype.itemsize), 1), acrosses)
-    across = -(-acrosses // -(-acrosses // across))
+    across = ceil_div(acrosses, ceil_div(acrosses, across))
     down = max(_ITEM_PRODUCTS // (inner * height * width * across), 1)
-    group, top, first = np.indices((groups, -(-downs // down), -(-acrosses // across))).reshape(3, -1)
+    group, top, first = np.indices((groups, ceil_div(downs, down), ceil_div(acrosses, across))).reshape(3, -1)
     top, first = top * down, first * across
     order = np.lexsort((top, first, top * inner * height * left.dtype.itemsize // _FAR_BYTES, group))
     return np.stack([group, top, np.minimum(top + down, downs), first, np.minimum(first + across, acrosses)], 1)[order]

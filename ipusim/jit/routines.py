@@ -18,13 +18,14 @@ from ipusim.jit.regions import Region
 from ipusim.jit.spares import Shelf, Spares, aligned
 from ipusim.jit.threads import TEAM
 
-# A call's cycles on the host are guessed. Its code is optimised if it has so many for the square of the code's lines,
-# as the time to optimise grows. With fewer, short code that is not optimised takes less time than Python does.
+# Optimising takes time in proportion to the square of the code's lines, so it is done only for calls whose estimated
+# cycles on the host are at least this share of that square. Smaller calls take less time than the Python around them.
 _OPTIMISED_CYCLES = 1 / 8
 _SHARED_CYCLES = 1 << 15
 # Ctrl-C is noticed only between calls, so longer ones are cut up.
 _UNBROKEN_CYCLES = 1 << 29
-# Padding alone never makes this many elements of one. A broadcast does, and its result is not worth its memory.
+# A packed constant is kept only if it is at most this many times its source. Padding stays under that; a broadcast
+# does not, and its result is not worth the memory.
 _MOST_GROWTH = 2
 
 

@@ -43,7 +43,7 @@ class Sizer:
         return self._run(feeds, shaped | _CLAMPED, run)
 
     def _run(self, feeds: Mapping[str, Array], shaped: dict[str, Array], run: Callable[[Compiled], R]) -> R:
-        """Each program is right up to a later cut than the last."""
+        """Each attempt corrects the first wrong size, so it gets further through the program than the last."""
         read, tried, is_confirmed = Sizes(), set[tuple[bytes, ...]](), False
         while True:
             compiled = None

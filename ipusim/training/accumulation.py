@@ -33,7 +33,7 @@ class Accumulation:
                 assign(unit, lambda batches, unit: expr.where(batches == 0, size, unit), self._batches, unit)
 
     def add(self, weight: Weight, gradient: Tensor, terms: Tensor) -> None:
-        """The gradient is that of a mean of so many terms."""
+        """Adds the gradient of a mean of so many terms to the weight's sum."""
         with self._graph.scope_for(weight.name, "accumulate", "Accumulate"):
             if weight not in self.sums:
                 self.sums[weight] = weight.zeros("accumulated gradient", may_be_half=True, role="gradients")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ipusim.dtypes import FLOAT16, FLOAT32, DType, Shape, compute_type
+from ipusim.dtypes import FLOAT16, FLOAT32, DType, compute_type
 from ipusim.ir.builder import Builder
 from ipusim.ir.operators import Loader
 from ipusim.ir.precision import storage_of
@@ -19,6 +19,7 @@ from ipusim.layout.views import Role, Variable
 from ipusim.ops.primitives.assign import assign, map_alike
 from ipusim.ops.primitives.collectives import gathered, own_share, reduced, scattered
 from ipusim.ops.primitives.map import map
+from ipusim.ops.primitives.sliding import replaced
 
 
 def master_name(name: str) -> str:
@@ -121,7 +122,7 @@ class SharedWeight(Weight):
         """Appends the reduce-scatter of the gradient."""
         shape, replicas = weight.tensor.shape or (1,), gradient.graph.deployment.replicas
         axis = min(range(len(shape)), key=lambda axis: -shape[axis] % replicas / shape[axis])
-        own = _resized(shape, axis, ceil_div(shape[axis], replicas))
+        own = replaced(shape, axis, ceil_div(shape[axis], replicas))
         share = scattered(_filled_up(gradient, axis), _GROUP, math.prod(shape[axis + 1 :]), own)
         return SharedWeight(weight.name, weight.tensor, axis, share)
 
@@ -152,10 +153,6 @@ class SharedWeight(Weight):
         values = own_share(_filled_up(self.tensor, self.axis), _GROUP, self._inner, self.gradient.shape)
         own = map_alike(values.graph.new(values.shape, values.dtype, f"{self.name} (share)"), self.gradient)
         return assign(own, lambda x: x, values)
-
-
-def _resized(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])
 
 
 def _filled_up(x: Tensor, axis: int) -> Tensor:

@@ -4,6 +4,7 @@ import itertools
 
 from ipusim.errors import Error
 from ipusim.ir.tensor import Tensor, concatenate, normal_axis
+from ipusim.layout.mappings import ceil_div
 from ipusim.layout.views import check_parts
 from ipusim.ops.registry import Node, NoValue, TensorSequence, Value, operator
 
@@ -63,7 +64,7 @@ def _split(node: Node, x: Tensor, split: Tensor | None = None) -> TensorSequence
     size, sizes = x.shape[axis], node.ints("split", split)
     if split is None or sizes is None or (split.ndim == 0 and sizes[0] > 0):
         part = sizes[0] if sizes else 1
-        check_parts(-(-size // part))
+        check_parts(ceil_div(size, part))
         sizes = [min(part, size - start) for start in range(0, size, part)]
     if sum(sizes) != size or min(sizes, default=0) < 0:
         raise Error(f"cannot split an axis of size {size} into {sizes}")

@@ -119,7 +119,7 @@ def new_like(x: Tensor) -> Tensor:
 
 
 def check_alike(these: Sequence[object], those: Sequence[object], what: str) -> list[Tensor]:
-    """Returns the first."""
+    """Refuses two lists that differ in length, shapes or types. Returns the tensors of the first."""
     pairs = [(a, b) for a, b in zip(these, those, strict=False) if isinstance(a, Tensor) and isinstance(b, Tensor)]
     if not len(pairs) == len(these) == len(those) or any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in pairs):
         raise Error(f"{what} must be tensors of the same shapes and types, since an IPU's shapes are fixed")

@@ -34,7 +34,7 @@ class Recomputer:
         self._results = {variable for view in graph.outputs.values() for variable in view.variables}
 
     def tasks(self) -> tuple[list[Task], int]:
-        """All of them, and how many the forward pass now has."""
+        """The tasks with the repeated ones among them, and how many the forward pass now has."""
         starts = {position: group[0] for group in outermost(self._tasks) for position in group}
         twins: dict[Variable, Variable] = {}
         before: dict[int, list[Task]] = defaultdict(list)

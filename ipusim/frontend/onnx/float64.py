@@ -25,7 +25,7 @@ def widened(array: Array) -> Array:
 
 
 def in_float64(model: Model) -> onnx.ModelProto:
-    """It holds its external data itself. The declared types of its values stay as they were."""
+    """The copy has its external data inline. The declared types of its values stay as they were."""
     elements = sum(math.prod(tensor.dims) for tensor in all_tensors(model.proto))
     require_host_memory(elements * _BYTES_PER_ELEMENT, "the model in float64")
     proto = onnx.ModelProto()

@@ -1,4 +1,7 @@
-"""Calls that the exporter refuses or gets wrong, and what is traced in their places."""
+"""Calls that the exporter refuses or gets wrong, and what is traced in their places.
+
+Only the module's own calls are seen, and not those inside PyTorch's functions. `translations` mends those too.
+"""
 
 import functools
 from collections.abc import Callable

@@ -39,7 +39,7 @@ def weights_of(model: onnx.ModelProto) -> dict[str, int]:
 
 
 def _codes(reader: onnx.NodeProto, number: int, size: int, kind: int) -> int:
-    """A byte may hold several."""
+    """How many parameters a weight of `size` elements holds. A byte may hold several."""
     given: dict[str, int] = {each.name: each.i for each in reader.attribute}
     if reader.op_type in ("MatMulNBits", "MatMulBnb4") and number == 1:
         return given.get("K", 0) * given.get("N", 0)
