@@ -1,6 +1,7 @@
 """PopART's own operators, where they are ONNX's under another name, or one map or view."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from ipusim.errors import Error
@@ -11,7 +12,8 @@ from ipusim.kernels.formula import ExprFunction
 from ipusim.ops.composites.arithmetic import add, gelu, scale
 from ipusim.ops.contrib.pytorch import detach
 from ipusim.ops.contrib.signatures import floats, popart, settings, shaped
-from ipusim.ops.contrib.standard import standard
+from ipusim.ops.contrib.standard import standard, standard_node
+from ipusim.ops.onnx.normalization import group_normalization
 from ipusim.ops.primitives.map import cast, map
 from ipusim.ops.primitives.sort import top_k
 from ipusim.ops.registry import Node, Value, onnx_type
@@ -106,9 +108,10 @@ def _of_onnx(node: Node, x: Tensor) -> Tensor:
 
 
 @popart("GroupNormalization")
-def _group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+def _group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> list[Tensor]:
     floats(x=x, scale=scale, bias=bias)
-    return standard(node, node.type, {**node.attributes, "num_groups": node["num_groups"]}, x, scale, bias)
+    as_onnx = standard_node(node, node.type, {**node.attributes, "num_groups": node["num_groups"]})
+    return group_normalization(replace(as_onnx, outputs=node.outputs), x, scale, bias)
 
 
 @popart("Nop", "AutoLossScaleProxy", "PrintTensor", "TensorRemap")

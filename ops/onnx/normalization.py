@@ -53,7 +53,8 @@ def _check_parameters(x: Tensor, shape: Shape, *parameters: Tensor) -> None:
 
 
 @operator("InstanceNormalization", "GroupNormalization")
-def _group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+def group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> list[Tensor]:
+    """PopART's has two more outputs: the mean and 1 / sqrt(variance + epsilon) of each sample's groups."""
     if x.ndim < 2:
         raise Error(f"the input must be (batch, channel, ...), not {x.shape}")
     batch, channels = x.shape[:2]
@@ -69,7 +70,8 @@ def _group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> 
     _check_parameters(x, (size,), scale, bias)
     grouped = x.reshape(batch, groups, channels // groups, math.prod(x.shape[2:]))
     scale, bias = scale.reshape(groups, -1, 1), bias.reshape(groups, -1, 1)
-    return _normalized(node, grouped, scale, bias, (2, 3))[0].reshape(x.shape)
+    y, mean, _, inverse = _normalized(node, grouped, scale, bias, (2, 3))
+    return [y.reshape(x.shape), *(cast(each, x.dtype).flatten() for each in (mean, inverse)[: node.outputs - 1])]
 
 
 @operator("BatchNormalization")

@@ -91,6 +91,12 @@ def test_values(case, expected):
     np.testing.assert_allclose(run_model(*case)["y"], expected, rtol=1e-5, atol=1e-6, strict=True)
 
 
+def test_a_group_norm_gives_its_statistics_too():
+    outputs = run_model(*popart("GroupNormalization", X, Y[:4], Y[1:], num_groups=2, epsilon=0.1, outputs=3))
+    np.testing.assert_allclose(outputs["y1"], GROUPS.mean(2).ravel(), rtol=1e-5, atol=1e-6, strict=True)
+    np.testing.assert_allclose(outputs["y2"], 1 / np.sqrt(GROUPS.var(2).ravel() + 0.1), rtol=1e-5, strict=True)
+
+
 def test_a_sort_gives_the_positions_too():
     positions = run_model(*popart("Sort", X, axis=2, outputs=2))["y1"]
     np.testing.assert_array_equal(positions, np.argsort(X, 2).astype(np.int32), strict=True)
@@ -124,7 +130,7 @@ def test_no_gradient_passes_a_detach():
         (popart("Reverse", X), "the attribute dimensions is missing"),
         (popart("BitwiseAnd", X, Y), "float32"),
         (popart("ScaledAdd", X, Y, Y, Y), "wrong number of inputs"),
-        (popart("GroupNormalization", X, Y[:4], Y[1:], num_groups=2, outputs=3), "output 1 .* is not supported"),
+        (popart("GroupNormalization", X, Y[:4], Y[1:], num_groups=2, outputs=4), "output 3 .* is not supported"),
     ],
 )
 def test_what_is_lacking_or_wrong_is_refused_by_name(case, message):
