@@ -470,7 +470,19 @@ def on_rows(forward, **members):
     return net(forward, **members), torch.randn(6, 4)
 
 
+def padded_bags(self, x):
+    """With a bag that is all padding and, where there are offsets, an empty one."""
+    table, offsets, found = self.fc.weight, torch.tensor([0, 3, 3, 6, 9]), []
+    for mode in ("sum", "mean", "max"):
+        shares = x.flatten() / 4 if mode == "sum" else None
+        found.append(functional.embedding_bag(x, table, mode=mode, padding_idx=-3))
+        settings = {"per_sample_weights": shares, "include_last_offset": mode == "mean", "padding_idx": 1}
+        found.append(functional.embedding_bag(x.flatten(), table, offsets, mode=mode, **settings))
+    return torch.cat(found)
+
+
 TRAINED = {
+    "padded bags": lambda: (net(padded_bags), torch.tensor([[1, 2, 3], [1, 1, 1], [0, 1, 0]])),
     "tied weights and padding_idx": tied,
     "stopped gradients": lambda: on_rows(stopped),
     "buffers": lambda: on_rows(stateful, **{name: torch.randn(4) for name in ("average", "old", "older", "seen")}),

@@ -4,6 +4,7 @@ Only the module's own calls are seen, and not those inside PyTorch's functions. 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -89,6 +90,26 @@ def _scatter_reduce_in_place(input: torch.Tensor, *args: Any, **kwargs: Any) -> 
     return input.copy_(_scatter_reduce(input, *args, **kwargs))
 
 
+def _embedding_bag(input: Any, weight: Any, *, offsets: Any, mode: str, padding_idx: int | None, **others: Any) -> Any:
+    """The exporter skips `padding_idx` in loops whose shapes depend on the indices."""
+    if padding_idx is None:
+        return functional.embedding_bag(input, weight, offsets, mode=mode, **others)
+    settings = {name: others[name] for name in ("max_norm", "norm_type", "scale_grad_by_freq")}
+    rows, kept = functional.embedding(input, weight, padding_idx, **settings), input != padding_idx % len(weight)
+    if (shares := others["per_sample_weights"]) is not None:
+        rows = rows * shares[..., None]
+    if offsets is None:  # Each row of the input is a bag.
+        count, masked = kept.sum(1, keepdim=True), torch.where(kept[..., None], rows, -math.inf if mode == "max" else 0)
+        if mode == "max":
+            return torch.where(count > 0, masked.amax(1), 0)
+        return masked.sum(1) / count.clamp(min=1) if mode == "mean" else masked.sum(1)
+    # The padding goes to a further bag, which is dropped.
+    count, places = offsets.shape[0], torch.arange(input.shape[0], device=input.device)
+    bags = torch.where(kept, (places[:, None] >= offsets).sum(1) - 1, count)[:, None].expand_as(rows)
+    empty, reduction = rows.new_zeros(count + 1, rows.shape[1]), "amax" if mode == "max" else mode
+    return _scatter_reduce(empty, 0, bags, rows, reduction, include_self=False)[: count - others["include_last_offset"]]
+
+
 def _log_cum_sum_exp(input: torch.Tensor, dim: int) -> torch.Tensor:
     """The exporter shifts by the largest value of all, beside which those before it may vanish."""
     x, shift = input.movedim(dim, -1), 1
@@ -106,6 +127,7 @@ _SUBSTITUTES = {
     functional.scaled_dot_product_attention: _attention,
     **{loss: functools.partial(_class_loss, loss) for loss in (functional.cross_entropy, functional.nll_loss)},
     **{pool: functools.partial(_average_pool, pool) for pool in (functional.avg_pool2d, functional.avg_pool3d)},
+    functional.embedding_bag: _embedding_bag,
     torch.multinomial: _multinomial,
     torch.Tensor.multinomial: _multinomial,
     torch.scatter_reduce: _scatter_reduce,
