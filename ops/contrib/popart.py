@@ -1,7 +1,6 @@
 """PopART's own operators, where they are ONNX's under another name, or one map or view."""
 
 import math
-from dataclasses import replace
 from functools import partial
 
 from ipusim.errors import Error
@@ -13,7 +12,7 @@ from ipusim.ops.composites.arithmetic import add, gelu, scale
 from ipusim.ops.contrib.pytorch import detach
 from ipusim.ops.contrib.signatures import floats, popart, settings, shaped
 from ipusim.ops.contrib.standard import standard, standard_node
-from ipusim.ops.onnx.normalization import group_normalization
+from ipusim.ops.onnx.normalization import normalize_groups
 from ipusim.ops.primitives.map import cast, map
 from ipusim.ops.primitives.sort import top_k
 from ipusim.ops.registry import Node, Value, onnx_type
@@ -111,7 +110,8 @@ def _of_onnx(node: Node, x: Tensor) -> Tensor:
 def _group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> list[Tensor]:
     floats(x=x, scale=scale, bias=bias)
     as_onnx = standard_node(node, node.type, {**node.attributes, "num_groups": node["num_groups"]})
-    return group_normalization(replace(as_onnx, outputs=node.outputs), x, scale, bias)
+    y, *statistics = normalize_groups(as_onnx, x, scale, bias)
+    return [y, *(cast(each, x.dtype) for each in statistics[: node.outputs - 1])]
 
 
 @popart("Nop", "AutoLossScaleProxy", "PrintTensor", "TensorRemap")

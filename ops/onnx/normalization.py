@@ -53,8 +53,12 @@ def _check_parameters(x: Tensor, shape: Shape, *parameters: Tensor) -> None:
 
 
 @operator("InstanceNormalization", "GroupNormalization")
-def group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> list[Tensor]:
-    """PopART's has two more outputs: the mean and 1 / sqrt(variance + epsilon) of each sample's groups."""
+def _group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    return normalize_groups(node, x, scale, bias)[0]
+
+
+def normalize_groups(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and for each group of each sample the mean and 1 / sqrt(variance + epsilon), both wide."""
     if x.ndim < 2:
         raise Error(f"the input must be (batch, channel, ...), not {x.shape}")
     batch, channels = x.shape[:2]
@@ -71,7 +75,7 @@ def group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> l
     grouped = x.reshape(batch, groups, channels // groups, math.prod(x.shape[2:]))
     scale, bias = scale.reshape(groups, -1, 1), bias.reshape(groups, -1, 1)
     y, mean, _, inverse = _normalized(node, grouped, scale, bias, (2, 3))
-    return [y.reshape(x.shape), *(cast(each, x.dtype).flatten() for each in (mean, inverse)[: node.outputs - 1])]
+    return y.reshape(x.shape), mean.flatten(), inverse.flatten()
 
 
 @operator("BatchNormalization")

@@ -129,6 +129,7 @@ X = np.ones((3, 4, 5), np.float32)
 @pytest.mark.parametrize(
     ("case", "message"),
     [
+        (one_node("GroupNormalization", X, X[0, :, 0], X[0, :, 0], num_groups=2, outputs=2), "output 1"),
         (one_node("GroupNormalization", X, X[0, :, 0], X[0, :, 0], num_groups=3), "4 channels do not divide into 3"),
         (one_node("InstanceNormalization", X, X[0, 0], X[0, 0]), r"shape \(4,\), not \(5,\)"),
         (one_node("LpNormalization", X, p=3), "p is 3"),
