@@ -13,9 +13,10 @@ from ipusim.errors import Error
 from ipusim.frontend.onnx.coverage import function_key, local_functions
 from ipusim.frontend.onnx.hints import hints_of
 from ipusim.frontend.onnx.load import Model
-from ipusim.frontend.onnx.order import node_inputs, sorted_nodes
+from ipusim.frontend.onnx.order import all_nodes, node_inputs, sorted_nodes
 from ipusim.frontend.onnx.tensors import read_tensor
 from ipusim.ir.tensor import Tensor
+from ipusim.support.listing import listed
 from ipusim.support.patterns import matches
 
 _ALL = range(8)
@@ -108,8 +109,7 @@ def _matching(patterns: Iterable[str], floats: dict[str, onnx.TensorProto]) -> s
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         names = [pattern] if pattern in floats else [name for name in floats if matches(name, pattern)]
         if not names:
-            listed = ", ".join([*floats][:8] + ["..."] * (len(floats) > 8)) or "none"
-            raise Error(f"no float initializer matches {pattern!r}; the model has: {listed}")
+            raise Error(f"no float initializer matches {pattern!r}; the model has: {listed(floats, 8)}")
         found.update(names)
     return found
 
@@ -121,10 +121,7 @@ class _Uses:
         self._proto, self._functions = proto, local_functions(proto)
         self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
         self.products: set[str] = set()
-        pending = list(nodes)
-        while pending:
-            node = pending.pop()
-            pending += (inner for attribute in node.attribute for inner in attribute.g.node)
+        for node in all_nodes(nodes):
             self.products.update(node.output if node.op_type in _PRODUCTS else ())
             for position, name in enumerate(node.input):
                 self._readers[name].append((node, position))

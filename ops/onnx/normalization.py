@@ -54,6 +54,11 @@ def _check_parameters(x: Tensor, shape: Shape, *parameters: Tensor) -> None:
 
 @operator("InstanceNormalization", "GroupNormalization")
 def _group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    return normalize_groups(node, x, scale, bias)[0]
+
+
+def normalize_groups(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and for each group of each sample the mean and 1 / sqrt(variance + epsilon), both wide."""
     if x.ndim < 2:
         raise Error(f"the input must be (batch, channel, ...), not {x.shape}")
     batch, channels = x.shape[:2]
@@ -69,7 +74,8 @@ def _group_normalization(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> 
     _check_parameters(x, (size,), scale, bias)
     grouped = x.reshape(batch, groups, channels // groups, math.prod(x.shape[2:]))
     scale, bias = scale.reshape(groups, -1, 1), bias.reshape(groups, -1, 1)
-    return _normalized(node, grouped, scale, bias, (2, 3))[0].reshape(x.shape)
+    y, mean, _, inverse = _normalized(node, grouped, scale, bias, (2, 3))
+    return y.reshape(x.shape), mean.flatten(), inverse.flatten()
 
 
 @operator("BatchNormalization")
