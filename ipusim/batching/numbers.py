@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from ipusim.ir.operators import Op, OperatorGraph, Ops, all_ops
 from ipusim.ir.tensor import Tensor
-from ipusim.layout.steps import Broadcast, Embed, Slice, Step
+from ipusim.layout.steps import Broadcast, Embed, Slice, Step, Take
 from ipusim.layout.views import Part, Variable, View
 from ipusim.ops.primitives.assign import Assign
 from ipusim.ops.primitives.control import Loop
@@ -116,13 +116,16 @@ def _constants(values: Tracer, views: Iterable[View]) -> Iterator[tuple[str, tup
             first = tuple(itertools.takewhile(lambda step: not isinstance(step, Broadcast | Embed), steps))
             size = source.size
             for step in first:
-                size = size // step.size * step.count if isinstance(step, Slice) else size
+                size = size // step.size * step.count if isinstance(step, Slice | Take) else size
             shown = values.value(Tensor(values, View((size,), source.dtype, (Part(source, first),))))
             yield source.name, tuple(str(float(each)) for each in shown)
 
 
-def _numbers(values: Tracer, views: Iterable[View]) -> Iterator[str]:
-    return (number for _, elements in _constants(values, views) for number in elements)
+def _numbers(values: Tracer, views: Sequence[View]) -> Iterator[str]:
+    """The elements of small constants, and each array of indices as a whole."""
+    yield from (number for _, elements in _constants(values, views) for number in elements)
+    steps = (step for view in views for part in view.parts for step in part.steps)
+    yield from (repr(step.indices) for step in steps if isinstance(step, Take))
 
 
 def _details(values: Tracer, views: Sequence[View]) -> Iterator[tuple[Hashable, Hashable]]:

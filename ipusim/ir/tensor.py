@@ -6,13 +6,11 @@ import math
 import operator
 from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
-from types import EllipsisType
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from ipusim.dtypes import FLOAT32, DType, Ints, Shape
 from ipusim.errors import Error
+from ipusim.ir.indexing import Index, indexed, positions_of
 from ipusim.layout import views
 from ipusim.layout.mappings import to_owners
 from ipusim.layout.views import View
@@ -20,7 +18,6 @@ from ipusim.layout.views import View
 if TYPE_CHECKING:
     from ipusim.ir.builder import Builder
 
-Index = int | slice | EllipsisType | None
 Axes = int | Iterable[int]
 
 
@@ -135,36 +132,11 @@ class Tensor:
     def slice(self, axis: int, start: int | None = None, stop: int | None = None, step: int = 1) -> Tensor:
         """`start:stop:step` along one axis."""
         axis = normal_axis(axis, self.ndim)
-        try:
-            positions = range(self.shape[axis])[start:stop:step]
-        except (TypeError, ValueError):
-            raise Error(f"cannot slice {start}:{stop}:{step}; use whole numbers, and a step that is not 0") from None
-        return Tensor(self.graph, self.view.slice(axis, positions))
+        return Tensor(self.graph, self.view.slice(axis, positions_of(slice(start, stop, step), self.shape[axis])))
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Tensor:
-        """NumPy's basic indexing."""
-        items = list(index) if isinstance(index, tuple) else [index]
-        spare = self.ndim - sum(item is not None and item is not ... for item in items)
-        if spare < 0 or sum(item is ... for item in items) > 1:
-            raise Error(f"too many indices for a tensor of shape {self.shape}")
-        result, axis = self, 0
-        for item in items:
-            if item is ...:
-                axis += spare
-            elif item is None:
-                result, axis = result.unsqueeze(axis), axis + 1
-            elif isinstance(item, slice):
-                result, axis = (
-                    result.slice(axis, item.start, item.stop, 1 if item.step is None else item.step),
-                    axis + 1,
-                )
-            elif isinstance(item, bool) or not isinstance(item, int | np.integer):
-                raise Error(f"a tensor is indexed by integers and slices, not {item!r}; for arrays use ops.gather")
-            elif -result.shape[axis] <= item < result.shape[axis]:
-                result = result.slice(axis, item, item + 1 or None).squeeze(axis)
-            else:
-                raise Error(f"index {item} is out of range for an axis of size {result.shape[axis]}")
-        return result
+        """NumPy's indexing. Arrays of indices and masks give views too, so they are the host's and not tensors."""
+        return Tensor(self.graph, indexed(self.view, index if isinstance(index, tuple) else (index,)))
 
     __iter__ = None  # without this, Python would iterate until __getitem__ raises
 

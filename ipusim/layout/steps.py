@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.dtypes import Ints, Shape
-from ipusim.layout.boxes import Boxes, strides_of
+from ipusim.layout.boxes import Boxes, ranges, strides_of
+from ipusim.layout.indices import Indices
 
 
 def _one_axis(table: Boxes, high: int, low: int) -> tuple[Boxes, slice, Ints, Ints]:
@@ -156,7 +157,46 @@ class Embed:
         return self.where.pull(table)
 
 
-Step = Transpose | Slice | Reverse | Broadcast | Embed
+@dataclass(frozen=True)
+class Take:
+    """Shows these positions of an axis of `size`, which may repeat. A box is cut only where they are not consecutive."""
+
+    size: int
+    inner: int
+    indices: Indices
+
+    @property
+    def count(self) -> int:
+        return len(self.indices)
+
+    def pull(self, table: Boxes) -> Boxes:
+        table, axes, start, stop = _one_axis(table, self.count * self.inner, self.inner)
+        runs = self.indices.runs
+        box, run = ranges(np.searchsorted(runs.stop, start, "right"), np.searchsorted(runs.start, stop))
+        shift = runs.shift[run]
+        start, stop = np.maximum(start[box], runs.start[run]) + shift, np.minimum(stop[box], runs.stop[run]) + shift
+        return table.take(box).splice(axes, (self.size,), (start,), (stop,), origin=-shift, scales=(1,))
+
+    def push(self, table: Boxes) -> Boxes:
+        table, axes, start, stop = _one_axis(table, self.size * self.inner, self.inner)
+        runs = self.indices.runs
+        low, high = runs.start + runs.shift, runs.stop + runs.shift
+        # Of two intervals that overlap, one starts inside the other.
+        pairs = _points_within(start, stop, low), _points_within(low + 1, high, start)[::-1]
+        box, run = np.concatenate(pairs, axis=1)
+        shift = runs.shift[run]
+        start, stop = np.maximum(start[box], low[run]) - shift, np.minimum(stop[box], high[run]) - shift
+        return table.take(box).splice(axes, (self.count,), (start,), (stop,), origin=shift, scales=(1,))
+
+
+def _points_within(start: Ints, stop: Ints, points: Ints) -> tuple[Ints, Ints]:
+    """Pairs of an interval and a point that lies in it."""
+    order = np.argsort(points, kind="stable")
+    interval, rank = ranges(*np.searchsorted(points[order], (start, stop)))
+    return interval, order[rank]
+
+
+Step = Transpose | Slice | Reverse | Broadcast | Embed | Take
 
 
 def chain(steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ipusim.dtypes import Shape
-from ipusim.layout.steps import Broadcast, Embed, Reverse, Slice, Step, Transpose
+from ipusim.layout.steps import Broadcast, Embed, Reverse, Slice, Step, Take, Transpose
 
 #: What a stride becomes in the source of a broadcast that repeats it for each sample.
 REPEATED = 0
@@ -125,6 +125,8 @@ def _through(step: Step, stride: int, samples: int, *, is_forwards: bool) -> int
             return None if axis is None else moved(stride, move.shape, axis, shape, move.order.index(axis))
         case Reverse(size, inner):
             return _beside(stride, samples, inner, size, size)
+        case Take(size, inner):
+            return _beside(stride, samples, inner, *((size, step.count) if is_forwards else (step.count, size)))
         case Broadcast(count, inner) if is_forwards:
             return _beside(stride, samples, inner, 1, count)
         case Broadcast(count, inner):

@@ -13,10 +13,11 @@ import numpy as np
 from ipusim.dtypes import Array, DType, Shape, bytes_of
 from ipusim.errors import Error
 from ipusim.layout.boxes import Boxes
+from ipusim.layout.indices import Indices
 from ipusim.layout.memo import memo
 from ipusim.layout.regions import stack
 from ipusim.layout.shares import Share
-from ipusim.layout.steps import Broadcast, Embed, Reverse, Slice, Step, Transpose, chain
+from ipusim.layout.steps import Broadcast, Embed, Reverse, Slice, Step, Take, Transpose, chain
 
 # Counts of elements and bytes stay exact in float64, and products of two stay far from int64's end.
 MAX_ELEMENTS = 1 << 40
@@ -182,6 +183,10 @@ class View:
         near = replace(self, parts=tuple(part for part in self.parts if not _lies_outside(part, step)))
         view = near._then(step if count < size else None, self._resized(axis, count))
         # Without this, a tensor that is sliced and concatenated again and again would keep all its old parts.
+        return view._without_unused_parts() if len(view.parts) > 1 else view
+
+    def take(self, axis: int, indices: Indices) -> View:
+        view = self._then(Take(self.shape[axis], self._inner(axis), indices), self._resized(axis, len(indices)))
         return view._without_unused_parts() if len(view.parts) > 1 else view
 
     def reverse(self, axis: int) -> View:

@@ -1,14 +1,16 @@
-"""Carries a gradient back through a view. This is the one place where broadcasts are summed."""
+"""Carries a gradient back through a view. This is the one place where broadcasts and repeated indices are summed."""
 
 import functools
 import operator
 from collections.abc import Collection, Iterator
 
+import numpy as np
+
 from ipusim.dtypes import FLOAT32
-from ipusim.ir.tensor import Tensor, is_wide
+from ipusim.ir.tensor import Tensor, concatenate, is_wide
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.regions import covered
-from ipusim.layout.steps import Broadcast, Embed, Reverse, Slice, Step, Transpose
+from ipusim.layout.steps import Broadcast, Embed, Reverse, Slice, Step, Take, Transpose
 from ipusim.layout.views import Fill, Variable, View
 from ipusim.ops.primitives.map import map
 from ipusim.ops.primitives.reduce import reduce
@@ -21,16 +23,14 @@ def through_view(view: View, gradient: Tensor, wanted: Collection[Variable]) -> 
     for part in view.parts:
         if isinstance(part.source, Variable) and part.source in wanted:
             term, steps = gradient, list(part.steps)
+            wide = part.source.is_wide and part.source.dtype == FLOAT32
             while steps:
-                term = (
-                    _unbroadcast(term, steps, part.source)
-                    if isinstance(steps[-1], Broadcast)
-                    else _undo(term, steps.pop())
-                )
+                is_broadcast = isinstance(steps[-1], Broadcast)
+                term = _unbroadcast(term, steps, wide=wide) if is_broadcast else _undo(term, steps.pop(), wide=wide)
             yield part.source, term.reshape(part.source.shape)
 
 
-def _undo(gradient: Tensor, step: Step) -> Tensor:
+def _undo(gradient: Tensor, step: Step, *, wide: bool) -> Tensor:
     match step:
         case Transpose():
             return gradient.reshape(step.inverse().shape).transpose(step.inverse().order)
@@ -38,24 +38,39 @@ def _undo(gradient: Tensor, step: Step) -> Tensor:
             return gradient.reshape(-1, size, inner)[:, ::-1]
         case Embed(Slice(size, inner, start, count)):
             return gradient.reshape(-1, size, inner)[:, start : start + count]
+        case Take():
+            return _untake(gradient.reshape(-1, step.count, step.inner), step, wide=wide)
     assert isinstance(step, Slice)
     spaced = gradient.reshape(-1, step.count, step.inner).dilate(1, step.step)
     return spaced.pad([(0, 0), (step.start, step.size - step.start - spaced.shape[1]), (0, 0)])
 
 
-def _unbroadcast(gradient: Tensor, steps: list[Step], source: Variable) -> Tensor:
+def _untake(gradient: Tensor, step: Take, *, wide: bool) -> Tensor:
+    """Each position gets the sum of the terms that its indices have. The exchange brings them together.
+
+    Positions with about as many terms are one reduction, with zeros up to a power of two. One term needs none.
+    """
+    order, counts = np.argsort(step.indices.array, kind="stable"), np.bincount(step.indices.array, minlength=step.size)
+    firsts, zero = np.cumsum(counts) - counts, step.count
+    widths = 1 << np.ceil(np.log2(counts.clip(1))).astype(np.int64)
+    terms = gradient.pad([(0, 0), (0, 1), (0, 0)])
+    found, places = [terms], np.where(counts, order.take(firsts, mode="clip"), zero)
+    for width in np.unique(widths[widths > 1]):
+        positions, slots = np.flatnonzero(widths == width)[:, None], np.arange(width)
+        chosen = np.where(slots < counts[positions], order.take(firsts[positions] + slots, mode="clip"), zero)
+        places[positions[:, 0]] = sum(each.shape[1] for each in found) + np.arange(len(positions))
+        found.append(reduce(terms[:, chosen], "sum", 2, wide=wide))
+    return concatenate(found, 1)[:, places]
+
+
+def _unbroadcast(gradient: Tensor, steps: list[Step], *, wide: bool) -> Tensor:
     """Takes the broadcasts off the end of `steps`, as one reduction."""
     shape, rest = [], gradient.size
     while steps and isinstance(step := steps[-1], Broadcast) and rest % (step.count * step.inner) == 0:
         shape += [rest // (step.count * step.inner), step.count]
         rest = step.inner
         steps.pop()
-    return reduce(
-        gradient.reshape([*shape, rest]),
-        "sum",
-        range(1, len(shape), 2),
-        wide=source.is_wide and source.dtype == FLOAT32,
-    )
+    return reduce(gradient.reshape([*shape, rest]), "sum", range(1, len(shape), 2), wide=wide)
 
 
 def total(terms: list[Tensor]) -> Tensor:

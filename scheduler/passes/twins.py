@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ipusim.graph.tile_graph import Task, TileGraph
-from ipusim.layout.steps import Broadcast, Embed, Slice
+from ipusim.layout.steps import Broadcast, Embed, Slice, Take
 from ipusim.layout.views import Part, Variable, View
 from ipusim.scheduler.passes.inplacing import renamed
 
@@ -24,13 +24,13 @@ def with_twins(task: Task, twins: Mapping[Variable, Variable]) -> Task:
 
 
 def piece_of(part: Part) -> View:
-    """The elements of its variable that a part shows, each once: the part as far as its last slice."""
+    """The elements of its variable that a part shows, each once: the part as far as the last step that chooses some."""
     assert isinstance(part.source, Variable)
     size, length = part.source.size, 0
     for number, step in enumerate(part.steps, 1):
-        if isinstance(step, Broadcast | Embed):
+        if isinstance(step, Broadcast | Embed) or (isinstance(step, Take) and not step.indices.are_distinct):
             break
-        if isinstance(step, Slice):
+        if isinstance(step, Slice | Take):
             size, length = size // step.size * step.count, number
     if not length:
         return View.of(part.source)

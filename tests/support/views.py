@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -65,6 +66,7 @@ class World:
     def view(self, steps, *, writable=False):
         twin = self.input(self.shape())
         kinds = [self._reshape, self._reshape, self._transpose, self._transpose, self._slice, self._concatenate]
+        kinds += [partial(self._take, distinct=writable)] * 2
         kinds += [] if writable else [self._broadcast, self._pad, self._repeat]
         for _ in range(steps):
             if twin.ids.size < 2000:
@@ -93,6 +95,21 @@ class World:
 
         index = tuple(cut(size) if self.random.random() < 0.6 else slice(None) for size in twin.ids.shape)
         return Twin(twin.tensor[index], np.asarray(twin.ids[index]))
+
+    def _take(self, twin, distinct):
+        """Indexes one axis or two by arrays, which have runs of consecutive indices among scattered ones."""
+        if not twin.ids.ndim or not twin.ids.size:
+            return twin
+        random, index = self.random, [slice(None)] * twin.ids.ndim
+        axes = random.sample(range(twin.ids.ndim), random.randint(1, min(2, twin.ids.ndim)))
+        sizes = [twin.ids.shape[axis] for axis in axes]
+        starts = [random.randrange(math.prod(sizes)) for _ in range(random.randint(1, 6))]
+        flat = [(start + n) % math.prod(sizes) for start in starts for n in range(random.choice([1, 1, 2, 5]))]
+        for axis, positions in zip(
+            axes, np.unravel_index([*dict.fromkeys(flat)] if distinct else flat, sizes), strict=True
+        ):
+            index[axis] = positions
+        return Twin(twin.tensor[tuple(index)], twin.ids[tuple(index)])
 
     def _broadcast(self, twin):
         axis = self.random.randint(0, twin.ids.ndim)
