@@ -45,7 +45,7 @@ def overlay(table: Boxes) -> tuple[Boxes, Ints, Ints]:
     for axis in np.argsort((table.stop - table.start).sum(axis=1) / table.dims, kind="stable"):
         span = table.dims[axis] + 1
         ends = np.concatenate([cell * span + table.start[axis][box], cell * span + table.stop[axis][box]])
-        edges, position = np.unique(ends, return_inverse=True)
+        edges, position = _ranked(ends)
         pair, cell = ranges(position[: len(box)], position[len(box) :])
         box = box[pair]
         levels.append((axis, span, edges))
@@ -57,6 +57,18 @@ def overlay(table: Boxes) -> tuple[Boxes, Ints, Ints]:
         parent = low // span
         start[axis], stop[axis] = low - parent * span, high - parent * span
     return Boxes(table.dims, parent, start, stop), box, (np.cumsum(used) - 1)[cell]
+
+
+def _ranked(values: Ints) -> tuple[Ints, Ints]:
+    """The distinct values in order, and the position of each value among them.
+
+    Many boxes of single elements share few edges, and marking those is quicker than sorting.
+    """
+    if len(values) < _FEW_PAIRS or (last := int(values.max(initial=0))) > 2 * len(values):
+        return np.unique(values, return_inverse=True)
+    is_there = np.zeros(last + 1, bool)
+    is_there[values] = True
+    return np.flatnonzero(is_there), (np.cumsum(is_there) - 1)[values]
 
 
 def disjoint(table: Boxes) -> Boxes:
