@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ipusim import backend, expr, ops
     from ipusim.eager.compute_set import ComputeSet
     from ipusim.eager.graph import Graph
+    from ipusim.eager.operands import Ragged
     from ipusim.eager.programs import Copy, Execute, If, Repeat, RepeatWhile, Sequence
     from ipusim.frontend.pytorch.api import from_torch, to_torch
     from ipusim.generation.session import Generation, GenerationSession
@@ -45,6 +46,7 @@ __all__ = [
     "If",
     "Plan",
     "Profile",
+    "Ragged",
     "Repeat",
     "RepeatWhile",
     "RunError",
@@ -78,6 +80,7 @@ _MODULES = {"backend": "ipusim.backend", "ops": "ipusim.ops", "expr": "ipusim.ex
 _HOMES = {
     "Graph": "eager.graph",
     "ComputeSet": "eager.compute_set",
+    "Ragged": "eager.operands",
     "Vertex": "kernels.custom",
     **dict.fromkeys(("Copy", "Execute", "If", "Repeat", "RepeatWhile", "Sequence"), "eager.programs"),
     "Tensor": "ir.tensor",

@@ -12,6 +12,7 @@ import ipusim
 from ipusim.runtime.ray.backend import RayBackend
 from ipusim.runtime.ray.connection import connect
 from support.chips import feeds_for, residual_network, text_model
+from support.irregular import Countdown
 from support.models import onnxruntime_outputs
 from support.nodes import Constant, model_of, one_node
 from support.running import assert_same_bits, graph_of, run_by_the_rules, run_in_groups
@@ -72,6 +73,15 @@ def test_actors_give_the_local_bits_and_profile(ray, tiles, actors, precision):
             assert_same_bits(remote.run(values), local.run(values))
         assert remote.profile.summary() == local.profile.summary() == ipusim.estimate(model, **options).summary()
         assert per_tile(remote.profile) == per_tile(local.profile)
+
+
+@pytest.mark.parametrize("actors", [2, pytest.param(4, marks=pytest.mark.thorough)])
+def test_actors_count_the_cycles_of_uneven_vertices_on_workers(ray, actors):
+    case = Countdown(tiles=4, seed=1, is_placed=True)
+    with ipusim.Session(case.graph, backend="ray", actors=actors) as remote:
+        with pytest.raises(ipusim.Error, match="cycles that the vertex count_down returns must be from 0"):
+            remote.run({"left": np.where(case.left == case.left.max(), 2**30, case.left).astype(np.int32)})
+        case.check(remote.run({"left": case.left}), remote.profile)
 
 
 def test_actors_train_a_replicated_pipeline_to_the_local_bits(ray):
@@ -189,7 +199,13 @@ def test_a_failure_on_the_actors_is_an_error_and_the_session_goes_on(ray):
 
 @pytest.mark.parametrize(
     "name",
-    ["tile_graph", pytest.param("heat_equation", marks=pytest.mark.thorough), "custom_vertex", "custom_operator"],
+    [
+        "tile_graph",
+        pytest.param("heat_equation", marks=pytest.mark.thorough),
+        "custom_vertex",
+        "custom_operator",
+        "sparse_product",
+    ],
 )
 def test_an_example_prints_the_same_on_both_backends(ray, name, monkeypatch, capsys):
     printed = []

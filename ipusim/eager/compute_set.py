@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from numpy.typing import ArrayLike
+
+from ipusim.eager.operands import Operand, Ragged, checked_workers, vertex_tiles
 from ipusim.errors import Error
 from ipusim.ir.operators import Origin
 from ipusim.ir.tensor import Tensor
@@ -16,8 +19,7 @@ from ipusim.kernels.elementwise import Map
 from ipusim.kernels.formula import ExprFunction, Formula
 from ipusim.kernels.vertices import Vertices
 from ipusim.layout.boxes import Boxes
-from ipusim.layout.mappings import blocked, ceil_div
-from ipusim.layout.regions import covered, meet, stack
+from ipusim.layout.regions import covered, stack
 from ipusim.layout.views import Variable
 
 if TYPE_CHECKING:
@@ -65,30 +67,39 @@ class ComputeSet:
             graph.mappings.suggest(view, boxes)
         self.add(Vertices(Map(formula), out.shape, boxes, tuple(views), (out.view,)))
 
-    def add_vertices(self, vertex: Vertex, *inputs: Tensor, out: Tensor) -> None:
+    def add_vertices(
+        self,
+        vertex: Vertex,
+        *inputs: Tensor | Ragged,
+        out: Tensor | Ragged | Sequence[Tensor | Ragged],
+        worker: ArrayLike | None = None,
+    ) -> None:
         """Adds one vertex for each position `i` of the first axis. It reads `input[i]` and writes `out[i]`.
 
-        It runs on the tile that holds `out[i]`. An unmapped `out` is dealt out evenly, and unmapped inputs follow it.
+        It runs on the tile that holds its outputs, and there on one `worker` if that is given. Vertices whose outputs
+        are all unmapped are dealt out evenly, and unmapped operands follow their vertices.
         """
-        graph = self.graph
-        graph.check(*inputs, out)
-        if not isinstance(vertex, Vertex) or not out.ndim or any(x.shape[:1] != out.shape[:1] for x in inputs):
-            shapes = ", ".join(str(x.shape) for x in (*inputs, out))
-            raise Error(f"add_vertices takes a Vertex, and tensors whose first axes have one size, not {shapes}")
-        if not out.size:
+        graph, several = self.graph, out if isinstance(out, tuple | list) else None
+        operands = [Operand.of(each) for each in (*inputs, *((out,) if several is None else several))]
+        reads, writes = operands[: len(inputs)], operands[len(inputs) :]
+        graph.check(*(each.tensor for each in operands))
+        count = writes[0].count if writes else None
+        if not isinstance(vertex, Vertex) or count is None or any(each.count != count for each in operands):
+            shapes = ", ".join(f"{x.tensor.shape}" if x.offsets is None else f"{x.count} uneven rows" for x in operands)
+            raise Error(
+                "add_vertices takes a Vertex, at least one output, "
+                f"and tensors whose first axes have one size, not {shapes}"
+            )
+        workers = None if worker is None else checked_workers(worker, count, graph.target.tile.workers)
+        if not any(each.tensor.size for each in writes):
             return
-        _check_writable(out)
-        count = out.shape[0]
-        *views, result = (x.move_axis(0, -1).view for x in (*inputs, out))
-        even = blocked((count,), (ceil_div(count, graph.target.tiles),))
-        graph.mappings.suggest(result, even.prefix(result.shape[:-1]))
-        boxes = graph.mappings.of_view(out.reshape(count, -1)[:, 0].view)
-        at_home, _ = meet(boxes.prefix(result.shape[:-1]), graph.mappings.of_view(result), same_label=True)
-        if at_home.volumes.sum() < out.size:
-            raise Error(f"a vertex writes to its own tile, so each row of {out} must be mapped to one tile")
-        for view in views:
-            graph.mappings.suggest(view, boxes.prefix(view.shape[:-1]))
-        self.add(Vertices(Custom(vertex), (count,), boxes, tuple(views), (result,)))
+        for each in writes:
+            _check_writable(each.tensor)
+        boxes = vertex_tiles(writes, count, graph.mappings, graph.target.tiles)
+        for each in reads:
+            graph.mappings.suggest(each.view, each.boxes(boxes))
+        kernel = Custom(vertex, tuple(each.offsets for each in operands), several is not None, workers)
+        self.add(Vertices(kernel, (count,), boxes, tuple(x.view for x in reads), tuple(y.view for y in writes)))
 
     def add(self, vertices: Vertices) -> None:
         """Adds vertices of any kernel. An unmapped output goes where they run, and an unmapped input is linear."""

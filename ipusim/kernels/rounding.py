@@ -94,6 +94,8 @@ class Site:
     shape: Shape
     #: From the call's positions to those in the whole work.
     copies: Copies
+    #: For each output of uneven lengths, by its number, a site with the positions of its own elements.
+    of_outputs: tuple[tuple[int, Site], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,9 @@ class Rounder:
     clock: Region | None
     #: Another value at the same positions needs draws of its own.
     stream: int = 0
+
+    def for_output(self, number: int) -> Rounder:
+        return replace(self, site=dict(self.site.of_outputs).get(number, self.site), stream=number)
 
     def keys(self, shape: Shape) -> list[Region]:
         """If it draws, a key for each position, whichever group holds it. There may be axes before the work's."""

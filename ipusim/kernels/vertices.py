@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from ipusim.jit.routines import Recorder
 from ipusim.kernels.formula import unchanged
 from ipusim.kernels.rounding import Rounder
 from ipusim.layout.boxes import Boxes
+from ipusim.layout.indices import Indices
 from ipusim.layout.memo import memo
 from ipusim.layout.steps import Transpose
 from ipusim.layout.views import Part, View
@@ -31,6 +32,38 @@ Cycles = NDArray[np.floating[Any]]
 def by_tile(target: Target, tiles: Ints, cycles: Cycles) -> Cycles:
     """Adds up the cycles of boxes for each tile."""
     return np.bincount(tiles, cycles, target.tiles).astype(np.float64)
+
+
+def by_worker(size: int, target: Target, tiles: Ints, workers: Ints, cycles: Cycles) -> Cycles:
+    """Adds up the cycles of vertices for each worker of so many tiles."""
+    each = target.tile.workers
+    return np.bincount(tiles * each + workers, cycles, size * each).astype(np.float64).reshape(size, each)
+
+
+def phase_cycles(target: Target, busy: Cycles) -> Ints:
+    """How long the compute phase lasts on tiles whose vertices take so many cycles."""
+    return np.ceil(np.where(busy, busy + target.tile.compute_set_cycles, 0)).astype(np.int64)
+
+
+class Load(NamedTuple):
+    """The cycles of each tile's vertices in a compute set, as they would be with all its workers busy."""
+
+    shared: Cycles
+    #: Those of the vertices that are placed on a worker, as (tile, worker), if there are any.
+    placed: Cycles | None
+
+    @property
+    def cycles(self) -> Cycles:
+        """A worker has one cycle in each round of all the workers, and the tile waits for its busiest."""
+        return self.shared if self.placed is None else self.shared + self.placed.shape[1] * self.placed.max(axis=1)
+
+    def plus(self, other: Load) -> Load:
+        if self.placed is None or other.placed is None:
+            return Load(self.shared + other.shared, other.placed if self.placed is None else self.placed)
+        return Load(self.shared + other.shared, self.placed + other.placed)
+
+    def on(self, tiles: slice) -> Load:
+        return Load(self.shared[tiles], None if self.placed is None else self.placed[tiles])
 
 
 @dataclass(frozen=True)
@@ -84,11 +117,14 @@ class Slab(NamedTuple):
 def rounded_afterwards(recorder: Recorder, slab: Slab) -> Iterator[list[Region]]:
     """Gives the outputs to fill, for a kernel that has no use for a rounder."""
     rounder, outputs = slab.rounder, slab.outputs
-    wide = [recorder.scratch(out.shape, FLOAT32) if rounder and out.dtype == FLOAT16 else out for out in outputs]
+    wide = [
+        recorder.scratch(out.shape, FLOAT32) if rounder and out.dtype == FLOAT16 and out.size else out
+        for out in outputs
+    ]
     yield wide
     for number, (out, values) in enumerate(zip(outputs, wide, strict=True)):
         if rounder and values is not out:
-            record_map(recorder, unchanged(FLOAT32).stage([values], replace(rounder, stream=number), out), out)
+            record_map(recorder, unchanged(FLOAT32).stage([values], rounder.for_output(number), out), out)
 
 
 class Kernel(ABC):
@@ -121,6 +157,26 @@ class Kernel(ABC):
         """What each tile that runs it holds meanwhile, besides its operands and results."""
         return 0
 
+    @property
+    def counts_cycles(self) -> bool:
+        """Whether its cycles depend on data. Its slabs then have one more output, for those of each position."""
+        return False
+
+    def offsets_of(self, operand: int) -> Indices | None:
+        """Operands count through the inputs and then the outputs. If one has offsets, the work has one axis.
+
+        Position `i` of the work then has the elements from `offsets[i]` up to `offsets[i + 1]` of its last axis.
+        """
+        return None
+
+    def workers_of(self) -> Indices | None:
+        """The worker of each position of the work, if they are placed on workers."""
+        return None
+
+    def for_call(self, boxes: Boxes) -> Self:
+        """The kernel for a group's call on these boxes, for a pointwise one that must know which it has."""
+        return self
+
     def reaches(self) -> tuple[Reaches, ...]:
         """For each axis of each input, what it follows, or None if it is read whole."""
         return ()
@@ -135,7 +191,11 @@ class Kernel(ABC):
 
     @abstractmethod
     def cycles(self, target: Target, work: Work) -> Cycles:
-        """Compute cycles on each tile."""
+        """Compute cycles on each tile, of the vertices that all its workers share."""
+
+    def worker_cycles(self, target: Target, work: Work) -> Cycles | None:
+        """Those of the vertices that are placed on workers, as (tile, worker)."""
+        return None
 
     def start_cycles(self, target: Target) -> float:
         """What a tile pays once in a compute set, however many vertices of this kind it has there."""
@@ -191,15 +251,25 @@ class Vertices:
     def reads(self, boxes: Boxes) -> Iterator[tuple[View, Boxes]]:
         """Each input, with what these boxes of the work need of it."""
         if self.kernel.pointwise:
-            return ((view, _prefixed(boxes, self.lead(view))) for view in self.inputs)
+            return self._with_boxes(self.inputs, 0, boxes)
         pairs = zip(self.inputs, self.kernel.reaches(), strict=True)
         return ((view, reached(boxes, self.shape, view.shape, reaches)) for view, reaches in pairs)
 
     def writes(self) -> Iterator[tuple[View, Boxes]]:
-        return ((view, _prefixed(self.boxes, self.lead(view))) for view in self.outputs)
+        return self._with_boxes(self.outputs, len(self.inputs), self.boxes)
+
+    def _with_boxes(self, views: Sequence[View], first: int, boxes: Boxes) -> Iterator[tuple[View, Boxes]]:
+        for operand, view in enumerate(views, first):
+            yield view, operand_boxes(boxes, self.kernel.offsets_of(operand), self.lead(view))
 
 
-_prefixed = memo(Boxes.prefix)
+@memo
+def operand_boxes(boxes: Boxes, offsets: Indices | None, lead: Shape) -> Boxes:
+    """The elements of a pointwise kernel's operand that boxes of the work have, in their order."""
+    if offsets is not None:
+        label, start, stop = boxes.corners((len(offsets) - 1,))
+        boxes = Boxes.of((int(offsets.array[-1]),), label, offsets.array[start], offsets.array[stop])
+    return boxes.prefix(lead)
 
 
 def _transposed_parts(view: View) -> tuple[Part, ...]:
@@ -210,18 +280,22 @@ def _transposed_parts(view: View) -> tuple[Part, ...]:
 
 def kernel_cycles(vertices: Sequence[Vertices], target: Target) -> Cycles:
     """Each tile's cycles for these vertices."""
-    return _cycles_together(tuple((each.kernel, each.work) for each in vertices), target)
+    return load_of(vertices, target).cycles
+
+
+def load_of(vertices: Sequence[Vertices], target: Target) -> Load:
+    return _load_together(tuple((each.kernel, each.work) for each in vertices), target)
 
 
 @memo
-def _cycles_together(works: tuple[tuple[Kernel, Work], ...], target: Target) -> Cycles:
-    cycles = np.zeros(target.tiles)
+def _load_together(works: tuple[tuple[Kernel, Work], ...], target: Target) -> Load:
+    load = Load(np.zeros(target.tiles), None)
     starts: dict[type, Cycles] = defaultdict(lambda: np.zeros(target.tiles))
     for kernel, work in works:
         own = kernel.cycles(target, work)
         starts[type(kernel)] = np.maximum(starts[type(kernel)], np.where(own, kernel.start_cycles(target), 0.0))
-        cycles += own
-    return sum(starts.values(), cycles)
+        load = load.plus(Load(own, kernel.worker_cycles(target, work)))
+    return Load(sum(starts.values(), load.shared), load.placed)
 
 
 @memo

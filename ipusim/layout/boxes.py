@@ -81,17 +81,17 @@ class Boxes:
         return Boxes.of(shape, np.zeros(1, np.int64), column(0 for _ in shape), column(shape))
 
     @cached_property
-    def _digest(self) -> bytes:
+    def digest(self) -> bytes:
         digest = hashlib.sha1(repr(self.dims).encode(), usedforsecurity=False)
         for array in (self.label, self.start, self.stop, *(self.address.arrays() if self.address else ())):
             digest.update(array.tobytes())
         return digest.digest()
 
     def __hash__(self) -> int:
-        return hash(self._digest)
+        return hash(self.digest)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Boxes) and self._digest == other._digest
+        return isinstance(other, Boxes) and self.digest == other.digest
 
     def __len__(self) -> int:
         return len(self.label)

@@ -159,7 +159,7 @@ class Embed:
 
 @dataclass(frozen=True)
 class Take:
-    """Shows these positions of an axis of `size`, which may repeat. A box is cut only where they are not consecutive."""
+    """Shows these positions of an axis of `size`, which may repeat. Consecutive ones stay one box."""
 
     size: int
     inner: int

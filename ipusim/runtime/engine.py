@@ -10,7 +10,7 @@ from ipusim.kernels.access import Access, from_messages
 from ipusim.kernels.copies import Copies, copies_between
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import Backend, Expendable, Kept, Trips
+from ipusim.runtime.backend import Backend, Course, Expendable, Kept
 from ipusim.runtime.bounds import choose_bounds
 from ipusim.runtime.launches import Router
 from ipusim.runtime.replay import CLOCK
@@ -35,8 +35,8 @@ class Engine:
         expendable: Expendable = frozenset(),
     ) -> None:
         self._schedule, self._backend = schedule, backend
-        #: How often each step ran in the last run.
-        self.trips: Trips = {}
+        #: That of the last run.
+        self.course = Course({}, {})
         kept = last[1] if last else {}
         self._bounds: Bounds = last[0]._bounds if last else choose_bounds(schedule, backend.groups)
         backend.load(schedule, self._bounds, kept, expendable)
@@ -60,7 +60,7 @@ class Engine:
                 shards = self._shards(inputs[name].astype(variable.storage, copy=False), self._input_cuts[name])
                 for message, shard in zip(messages, shards, strict=True):
                     message[variable] = shard
-            outputs, self.trips = self._backend.run(messages, progress)
+            outputs, self.course = self._backend.run(messages, progress)
             buffers = from_messages(dict(enumerate(outputs)))
             return {
                 name: _with_one_nan(access.gather(buffers).astype(self._schedule.outputs[name].dtype, copy=False))

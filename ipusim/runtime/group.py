@@ -10,9 +10,11 @@ from ipusim.jit.spares import Shelf, Spares
 from ipusim.layout.views import Fill, Variable
 from ipusim.runtime.backend import Expendable, Kept
 from ipusim.runtime.launches import Router, Sends
+from ipusim.runtime.meters import Meter
 from ipusim.runtime.replay import CLOCK, Replay, Replays
 from ipusim.runtime.routes import Bounds, Message, host_rank, output_needs
 from ipusim.runtime.totals import Totals, find_totals
+from ipusim.scheduler.costs.counts import Counts, is_counted
 from ipusim.scheduler.schedule import Schedule
 
 _PADDING = 1.25
@@ -44,6 +46,12 @@ class TileGroup:
         self._host = host_rank(bounds)
         self._sizes = {variable: int(router.own(variable).volumes.sum()) for variable in schedule.mappings}
         self._sizes |= {variable: variable.size for variable in self._totals.made}
+        self._meters = {
+            number: Meter(step.vertices, schedule.target, router.tiles)
+            for number, step in enumerate(schedule.steps)
+            if is_counted(step)
+        }
+        self._sizes |= {variable: size for meter in self._meters.values() for variable, size in meter.sizes.items()}
         self._written = {
             v for step in schedule.steps for each in step.vertices for o in each.outputs for v in o.variables
         }
@@ -71,6 +79,15 @@ class TileGroup:
         """Takes this group's part of weights or inputs. The host's arrays are never written to."""
         self._memory.update(shards)
         self._borrowed.update(shards)
+
+    def start_run(self, inputs: Message) -> None:
+        self.store(inputs)
+        for meter in self._meters.values():
+            meter.reset()
+
+    def counts(self) -> Counts:
+        """What this group's tiles have counted in this run."""
+        return {step: meter.count for step, meter in self._meters.items()}
 
     def fetch(self, variables: Iterable[Variable]) -> Message:
         """Copies of this group's part of resident variables."""
@@ -121,6 +138,9 @@ class TileGroup:
                 raise type(error)(f"{origin.type} node {origin.name}: {error}") from error
             if replaces and self._memory[replaces[0]].size:
                 self._drop_packed(replay, buffers)
+        if meter := self._meters.get(step):
+            meter.add_trip(self._memory)
+            self.release(meter.sizes)
         if self._schedule.rounding.is_stochastic:
             self._memory[CLOCK] = self._memory[CLOCK] + 1
 

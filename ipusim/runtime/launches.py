@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,10 +12,11 @@ from ipusim.dtypes import Shape
 from ipusim.kernels.access import Access
 from ipusim.kernels.copies import Copies, copies_between
 from ipusim.kernels.rounding import Site
-from ipusim.kernels.vertices import Kernel, Vertices
+from ipusim.kernels.vertices import Kernel, Vertices, operand_boxes
 from ipusim.layout.boxes import Boxes, strides_of
 from ipusim.layout.memo import memo
 from ipusim.layout.views import Variable, View
+from ipusim.runtime.meters import counter, counter_layout
 from ipusim.runtime.routes import Bounds, incoming, outgoing, own_layout, slabs
 from ipusim.runtime.totals import Totals
 from ipusim.scheduler.schedule import Schedule, Superstep
@@ -54,6 +54,10 @@ class Router:
     bounds: Bounds
     rank: int
 
+    @property
+    def tiles(self) -> range:
+        return range(*self.bounds[self.rank : self.rank + 2])
+
     def own(self, variable: Variable) -> Boxes:
         return own_layout(self.schedule.mappings[variable], self.bounds, self.rank)
 
@@ -89,17 +93,21 @@ class Router:
             endangered = tuple(is_endangered(view, each) for view in each.inputs)
             for boxes, shape, origin in _calls(each.boxes, each.shape, each.kernel.pointwise, self.bounds, self.rank):
                 inputs = tuple(Access.of(*window, readable) for window in _input_windows(each, boxes, shape))
-                outputs = tuple(
-                    Access.of(*_output_window(each, view, boxes, shape, totals), own) for view in each.outputs
-                )
-                site = Site(number % each_replica, shape, _in_work(boxes, each.shape)) if rounds else None
-                launches.append(Launch(each.kernel, origin, inputs, outputs, endangered, site))
+                outputs = tuple(Access.of(*window, own) for window in _output_windows(each, boxes, shape, totals))
+                if each.kernel.counts_cycles:
+                    outputs += (self._counter_access(each, number, boxes, shape),)
+                site = _site(each, number % each_replica, boxes, shape) if rounds else None
+                launches.append(Launch(each.kernel.for_call(boxes), origin, inputs, outputs, endangered, site))
         senders = frozenset(sender for layout in inbox.values() for sender in layout.label.tolist())
         writes = Counter[Variable]()
         for variable, _, copies in (piece for each in launches for access in each.outputs for piece in access.pieces):
             assert isinstance(variable, Variable)
             writes[variable] += copies.count
         return GroupStep(self.sends(needs), senders, tuple(launches), writes)
+
+    def _counter_access(self, vertices: Vertices, number: int, boxes: Boxes, shape: Shape) -> Access:
+        layout = _packed(counter_layout(vertices, self.tiles).relabel(self.rank))
+        return Access.of(View.of(counter(vertices, number)), _packed(boxes), shape, lambda _: [layout])
 
 
 @memo
@@ -111,7 +119,7 @@ def _calls(work: Boxes, shape: Shape, pointwise: bool, bounds: Bounds, rank: int
         # With the cuts of the work's shape, a broadcast operand can stay a view.
         mine = mine.simplify().refine(strides_of(shape))
         if len(mine) > _MAX_SLABS:
-            return [(mine, (int(mine.volumes.sum()),), ())]
+            return [(mine, _in_a_row(mine), ())]
         shape = mine.dims or (1,)
     label, start, stop = mine.corners(shape)
     mine = Boxes.of(shape, label, start, stop)
@@ -127,26 +135,41 @@ def _whole(shape: Shape, label: int = 0) -> Boxes:
     return Boxes.whole(shape).relabel(label).packed()
 
 
-def _in_work(boxes: Boxes, shape: Shape) -> Copies:
-    return copies_between(_packed(boxes), _whole((math.prod(shape),)))[0]
+def _site(vertices: Vertices, number: int, boxes: Boxes, shape: Shape) -> Site:
+    def site(boxes: Boxes, shape: Shape) -> Site:
+        return Site(number, shape, copies_between(_packed(boxes), _whole((boxes.size,)))[0])
+
+    offsets = (vertices.kernel.offsets_of(len(vertices.inputs) + n) for n in range(len(vertices.outputs)))
+    uneven = {n: operand_boxes(boxes, each, ()) for n, each in enumerate(offsets) if each is not None}
+    of_outputs = tuple((n, site(own, _in_a_row(own))) for n, own in uneven.items() if len(own))
+    return replace(site(boxes, shape), of_outputs=of_outputs)
 
 
-def _window(vertices: Vertices, view: View, boxes: Boxes, shape: Shape) -> tuple[View, Boxes, Shape]:
+def _in_a_row(boxes: Boxes) -> Shape:
+    return (int(boxes.volumes.sum()),)
+
+
+def _window(vertices: Vertices, operand: int, view: View, boxes: Boxes, shape: Shape) -> tuple[View, Boxes, Shape]:
+    if (offsets := vertices.kernel.offsets_of(operand)) is not None:
+        boxes = operand_boxes(boxes, offsets, ())
+        shape = _in_a_row(boxes)
     lead = vertices.lead(view)
     return view, _packed(boxes, lead), lead + shape
 
 
-def _output_window(
-    vertices: Vertices, view: View, boxes: Boxes, shape: Shape, totals: Totals
-) -> tuple[View, Boxes, Shape]:
-    if view.whole in totals.made:
-        return view, _whole(view.shape), view.shape
-    return _window(vertices, view, boxes, shape)
+def _output_windows(
+    vertices: Vertices, boxes: Boxes, shape: Shape, totals: Totals
+) -> Iterator[tuple[View, Boxes, Shape]]:
+    for operand, view in enumerate(vertices.outputs, len(vertices.inputs)):
+        if view.whole in totals.made:
+            yield view, _whole(view.shape), view.shape
+        else:
+            yield _window(vertices, operand, view, boxes, shape)
 
 
 def _input_windows(vertices: Vertices, boxes: Boxes, shape: Shape) -> Iterator[tuple[View, Boxes, Shape]]:
     if vertices.kernel.pointwise:
-        yield from (_window(vertices, view, boxes, shape) for view in vertices.inputs)
+        yield from (_window(vertices, operand, view, boxes, shape) for operand, view in enumerate(vertices.inputs))
         return
     for view, need in vertices.reads(boxes):
         _, start, stop = need.corners(view.shape)

@@ -5,9 +5,10 @@ from functools import partial
 
 from ipusim.jit.threads import using_threads
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import Expendable, Kept, Trips
+from ipusim.runtime.backend import Course, Expendable, Kept
 from ipusim.runtime.blas import one_blas_thread
 from ipusim.runtime.group import TileGroup, successor
+from ipusim.runtime.meters import of_all_groups
 from ipusim.runtime.routes import Bounds, Message
 from ipusim.scheduler.loop import run_program
 from ipusim.scheduler.schedule import Schedule
@@ -33,13 +34,15 @@ class LocalBackend:
     def fetch(self, variables: Sequence[Variable]) -> list[Message]:
         return [group.fetch(variables) for group in self._groups]
 
-    def run(self, inputs: Sequence[Message], progress: Progress) -> tuple[list[Message], Trips]:
+    def run(self, inputs: Sequence[Message], progress: Progress) -> tuple[list[Message], Course]:
         snapshots = [group.snapshot() for group in self._groups]
         try:
-            self.store(inputs)
+            for group, message in zip(self._groups, inputs, strict=True):
+                group.start_run(message)
             with one_blas_thread(), using_threads(self._threads):
                 trips = run_program(self._schedule, self, progress)
-            return [group.outputs() for group in self._groups], trips
+            counts = of_all_groups(group.counts() for group in self._groups)
+            return [group.outputs() for group in self._groups], Course(trips, counts)
         except BaseException:
             for group, snapshot in zip(self._groups, snapshots, strict=True):
                 group.restore(snapshot)

@@ -15,7 +15,7 @@ from ipusim.errors import Error, RunError
 from ipusim.ir.operators import Loader
 from ipusim.layout.memo import compiling
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import BATCH_BYTES, Backend, Expendable, Kept, TilesLostError, Trips
+from ipusim.runtime.backend import BATCH_BYTES, Backend, Course, Expendable, Kept, TilesLostError
 from ipusim.runtime.engine import Engine, hidden_state
 from ipusim.runtime.home import Home
 from ipusim.runtime.stash import Stash
@@ -56,8 +56,8 @@ class DurableEngine:
         self._journal = _Journal(loaders, _written(schedule) if self._home.can_fail else [])
         self._attempt(lambda _: None)
 
-    def run(self, inputs: Mapping[str, Array]) -> tuple[dict[str, Array], Trips]:
-        return self._attempt(lambda engine: (self._journal.run(engine, inputs, self._progress), engine.trips))
+    def run(self, inputs: Mapping[str, Array]) -> tuple[dict[str, Array], Course]:
+        return self._attempt(lambda engine: (self._journal.run(engine, inputs, self._progress), engine.course))
 
     def read(self, variables: Sequence[Variable]) -> Iterator[Array]:
         """The values that resident variables have now. Only a few are in memory at a time."""

@@ -23,8 +23,10 @@ from ipusim.layout.views import Variable
 from ipusim.options import changed_options
 from ipusim.planning.search import check_products
 from ipusim.profiling.profile import Profile, Suggestion
+from ipusim.runtime.backend import Course
 from ipusim.scheduler.build import build_schedule
 from ipusim.scheduler.chips.unroll import Unrolled
+from ipusim.scheduler.costs.counts import is_counted, with_counts
 from ipusim.scheduler.costs.pricing import price
 from ipusim.scheduler.costs.timeline import timed
 from ipusim.scheduler.schedule import Schedule
@@ -133,11 +135,13 @@ class Compiled:
             for variable, first in self._unrolled.originals().items()
         }
 
-    def profile_of(self, trips: Mapping[int, int]) -> Profile:
-        """The profile of a run in which the schedule's steps ran so often."""
+    def profile_of(self, course: Course) -> Profile:
+        """The profile of a run of `schedule` that took this course."""
         if self.profile.exact:
             return self.profile
-        return timed(self.profile, self.priced, self._unrolled.source_trips(trips), exact=True)
+        profile = with_counts(self.profile, self._unrolled.by_source(course.counts))
+        trips = {step: sum(each) for step, each in self._unrolled.by_source(course.trips).items()}
+        return timed(profile, self.priced, trips, exact=True)
 
 
 def _own_share(variable: Variable, load: Loader) -> Array:
@@ -268,7 +272,7 @@ class Compiler:
             program=profile.program if graph.emitted else "tile graph",
             settings=tuple((name, getattr(value, "__name__", str(value))) for name, value in settings.items()),
             samples=operators.samples,
-            exact=profile.exact and not operators.sizes,
+            exact=profile.exact and not operators.sizes and not any(map(is_counted, schedule.steps)),
         )
         return Compiled(shapes, graph, schedule, profile)
 

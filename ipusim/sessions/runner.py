@@ -95,12 +95,12 @@ class Runner:
                 self.load(compiled)
                 # Random nodes count their draws, and must go on counting in the program for another size.
                 self._is_stale = (self._keeps_state or bool(compiled.sizes)) and not compiled.is_probe
-                outputs, trips = self._engine.run(compiled.schedule_inputs(feeds))
+                outputs, course = self._engine.run(compiled.schedule_inputs(feeds))
         except RunError:
             # So that the next run starts afresh.
             (self._engine.close if self._home.can_fail else self.close)()
             raise
-        self._profile = self.turns.own.profile = compiled.profile_of(trips)
+        self._profile = self.turns.own.profile = compiled.profile_of(course)
         return outputs
 
     def state(self, names: Collection[str] | None = None) -> Iterator[tuple[str, Array]]:

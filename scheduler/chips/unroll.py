@@ -6,9 +6,10 @@ The steps keep the order that the timeline prices. The result is an ordinary sch
 import functools
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from ipusim.dtypes import Array
 from ipusim.errors import Error
@@ -23,6 +24,8 @@ from ipusim.layout.views import Variable, View
 from ipusim.scheduler.chips.pipeline import Pipeline
 from ipusim.scheduler.exchange import needs_of
 from ipusim.scheduler.schedule import Member, Placement, Schedule, Superstep
+
+T = TypeVar("T")
 
 MAX_STEPS = 500_000
 
@@ -74,13 +77,12 @@ class Unrolled:
                     found[f"{member} {part} {name}"] = own.reshape(variable.shape)
         return found
 
-    def source_trips(self, trips: Mapping[int, int]) -> Mapping[int, int]:
-        if self.schedule is self._source:
-            return trips
-        totals = Counter[int]()
-        for step, count in trips.items():
-            totals[self._origins[step]] += count
-        return totals
+    def by_source(self, figures: Mapping[int, T]) -> dict[int, list[T]]:
+        """For each of the source's steps, the figures of the steps that it was written out as."""
+        found = defaultdict(list)
+        for step, figure in figures.items():
+            found[step if self.schedule is self._source else self._origins[step]].append(figure)
+        return found
 
     def _parts(self, is_split: bool) -> list[tuple[list[Member], int]]:
         """The members that work on each part of the batch, and its number among their micro-batches."""

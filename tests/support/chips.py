@@ -68,10 +68,10 @@ def check_rules(session, feeds, outputs=None):
     engine = Engine(schedule, compiled.loaders({}), backend)
     found = engine.run(compiled.schedule_inputs(feeds))
     assert_same_bits(found, outputs or found)
-    profile = compiled.profile_of(engine.trips)
+    profile = compiled.profile_of(engine.course)
 
     delivered_bytes, expected_bytes = Counter(), np.zeros((profile.chip.shown_ipus, profile.chip.tiles), np.int64)
-    for number, trips in engine.trips.items():
+    for number, trips in engine.course.trips.items():
         delivered_bytes.update({tile: trips * size for tile, size in enumerate(backend.delivered_bytes[number])})
     for step in profile.steps:
         expected_bytes[list(step.chips)] += step.trips * step.received_bytes.reshape(len(step.chips), -1)

@@ -8,7 +8,7 @@ from functools import partial
 from ipusim.errors import Error
 from ipusim.layout.memo import compiling
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import Expendable, Kept, Trips
+from ipusim.runtime.backend import Course, Expendable, Kept
 from ipusim.runtime.blas import one_blas_thread
 from ipusim.runtime.group import TileGroup, successor
 from ipusim.runtime.ray.internals import ChannelWriter
@@ -61,7 +61,7 @@ class GroupActor:
     def fetch(self, variables: Sequence[Variable]) -> Message:
         return self._group.fetch(variables)
 
-    def run(self, run: int, inputs: Message) -> tuple[Message, Trips] | Error:
+    def run(self, run: int, inputs: Message) -> tuple[Message, Course] | Error:
         """An expected failure is returned, since Ray would wrap it in a traceback."""
         with self._busy:
             if self._mailbox.is_cancelled(run):
@@ -71,11 +71,11 @@ class GroupActor:
             self._seconds, self._lap_start = dict.fromkeys(_TASKS, 0.0), time.perf_counter()
             try:
                 self._snapshot = self._group.snapshot()
-                self._group.store(inputs)
+                self._group.start_run(inputs)
                 with one_blas_thread():
                     trips = run_program(self._schedules[0], self, self._note_progress)
                 self._mailbox.check_calls(None)
-                return self._group.outputs(), trips
+                return self._group.outputs(), Course(trips, self._group.counts())
             except Error as error:
                 return error
             finally:

@@ -8,7 +8,8 @@ from typing import Any
 from ipusim.dtypes import Array
 from ipusim.errors import Error, RunError
 from ipusim.layout.views import Variable
-from ipusim.runtime.backend import BATCH_BYTES, Expendable, Kept, TilesLostError, Trips
+from ipusim.runtime.backend import BATCH_BYTES, Course, Expendable, Kept, TilesLostError
+from ipusim.runtime.meters import of_all_groups
 from ipusim.runtime.ray.actor import GroupActor
 from ipusim.runtime.ray.connection import connect
 from ipusim.runtime.ray.mailbox import Peer
@@ -74,7 +75,7 @@ class RayBackend:
         with self._failures():
             return self._results([actor.fetch.remote(variables) for actor in self.actors])
 
-    def run(self, inputs: Sequence[Message], progress: Progress) -> tuple[list[Message], Trips]:
+    def run(self, inputs: Sequence[Message], progress: Progress) -> tuple[list[Message], Course]:
         self._undo_unfinished()
         self._flush()
         self._unfinished = run = next(self._runs)
@@ -89,7 +90,8 @@ class RayBackend:
                 self._undo_unfinished()
             raise
         self._unfinished = None
-        return [outputs for outputs, _ in results], results[0][1]
+        counts = of_all_groups(course.counts for _, course in results)
+        return [outputs for outputs, _ in results], Course(results[0][1].trips, counts)
 
     def seconds(self) -> list[dict[str, float]]:
         """How each actor spent the last run."""
