@@ -10,7 +10,7 @@ from ipusim.dtypes import Array, Ints, bytes_of, device_bytes
 from ipusim.graph.mappings import tile_counts
 from ipusim.kernels.elementwise import Map, transposing_cycles
 from ipusim.kernels.host_read import HostRead
-from ipusim.kernels.vertices import Cycles, kernel_cycles
+from ipusim.kernels.vertices import Cycles, kernel_cycles, phase_cycles
 from ipusim.scheduler.costs.wires import traffic_of
 from ipusim.scheduler.schedule import Placement, Superstep
 from ipusim.targets.target import Target
@@ -85,7 +85,7 @@ def _compute_cycles(step: Superstep, target: Target) -> Ints:
         return np.zeros_like(step.exchange.received_bytes)
     is_copy = step.lands_in_place and not step.place.collective
     busy = _local_copy_cycles(step, target) if is_copy else kernel_cycles(step.vertices, target)
-    return np.ceil(np.where(busy, busy + target.tile.compute_set_cycles, 0)).astype(np.int64)
+    return phase_cycles(target, busy)
 
 
 def _local_copy_cycles(step: Superstep, target: Target) -> Cycles:
