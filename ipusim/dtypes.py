@@ -62,6 +62,11 @@ def device_bytes(dtype: DType) -> int:
     return min(dtype.itemsize, _WIDEST_BYTES)
 
 
+def is_foreign(dtype: DType) -> bool:
+    """Whether it comes from ml_dtypes, so that NumPy's files and PyTorch do not know it."""
+    return dtype.type.__module__ == "ml_dtypes"
+
+
 def packed_type(name: str) -> DType:
     """int8, int4 or uint4. The last two are only ever the storage of a constant."""
     return np.dtype(np.int8 if name == "int8" else getattr(_ml_dtypes(), name))

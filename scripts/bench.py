@@ -21,6 +21,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 from bench_ray import minilm_pipeline, on_actors, small_message
+from bench_sparse import sparse_product
 from bench_workloads import (
     Workload,
     elements,
@@ -312,6 +313,20 @@ def system_memory(estimate: Callable[[str, Path], Cost], name: str, folder: Path
     return Result(estimate(name, folder).peak_bytes / MB, 2000, "MB")
 
 
+def wafer_memory(_folder: Path) -> Result:
+    target = "load_target(overrides={'tiles': 512**2, 'exchange.topology': 'mesh'})"
+    cost = measured(
+        f"assert estimate('example:bert', target={target}).memory.fits", setup="from ipusim import load_target"
+    )
+    return Result(cost.peak_bytes / MB, 4000, "MB")
+
+
+def sparse_time(folder: Path) -> Result:
+    work = resnet50(folder)
+    reference = ReferenceEvaluator(onnx.load(work.path))
+    return race(sparse_product(), lambda: reference.run(None, work.inputs), rounds=3)
+
+
 def run_on_actors(make: Make, folder: Path) -> Result:
     work = make(folder)
     return Result(*on_actors(work.path, work.inputs), "ms")
@@ -353,6 +368,8 @@ ROWS = {
     **{f"space/{name}": Row(partial(system_memory, system_estimate, name), "2 GB", 1) for name in SYSTEMS},
     **{f"sizing/{n}": Row(partial(system_time, decoder_estimate, n), "onnx.reference run", 15) for n in DECODERS},
     **{f"space/{name}": Row(partial(system_memory, decoder_estimate, name), "2 GB", 1) for name in DECODERS},
+    "mesh/space": Row(wafer_memory, "4 GB", 1),
+    "sparse/product": Row(sparse_time, "onnx.reference run", 3),
     "ray/resnet50": Row(partial(run_on_actors, resnet50), "local run", 4),
     "ray/message": Row(lambda _: Result(*(1000 * each for each in small_message()), "us"), "a plain Ray call", 0.5),
     "ray/pipeline": Row(lambda _: Result(*minilm_pipeline(), "ms"), "local run", 0.7),

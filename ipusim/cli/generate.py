@@ -80,9 +80,8 @@ def generate(
                 session.tokenize(each, chat=text.chat)  # A bad prompt is refused before the compiler's long work.
             found = session.estimate(prompt_tokens)
             ops = session.operator_graph() if show_ops else []
-            fuller = max(found.prefill, found.decode, key=lambda profile: profile.memory.max_tile_bytes)
             findings = session.numerics(prompts, chat=text.chat) if numerics else None
-            is_refused = not fuller.memory.fits and (estimate or not backend.allow_oom)
+            is_refused = not found.fuller.memory.fits and (estimate or not backend.allow_oom)
             if not estimate and not is_refused:
                 counter = _counter(progress, len(prompts) * text.max_new_tokens)
                 try:
@@ -99,7 +98,7 @@ def generate(
     advise = if_wanted(lambda: session.advice(needed), advice, machine.options, fits=not is_refused)
     suggestions = show_estimate(found, prompt_tokens, showing, ops, results, findings, advise)
     if is_refused:
-        report_misfit(fuller, suggestions, is_estimate=estimate)
+        report_misfit(found.fuller, suggestions, is_estimate=estimate)
 
 
 def _lengths(model: str, prompts: Sequence[str], text: TextOptions, sizes: DecoderSizes) -> tuple[int, int]:

@@ -106,7 +106,7 @@ def _main_figures(estimate: GenerationEstimate, prompt_tokens: int) -> list[str]
     first, further = (metric(summary[f"time_{name}_token_seconds"], "s") for name in ("to_first", "per"))
     prefill_joules, token_joules = (metric(summary[f"joules_{name}_token"], "J") for name in ("to_first", "per"))
     context, chunks = int(dict(decode.settings)["context"]), counted(estimate.chunks, "chunk")
-    fullest_bytes = max(estimate.prefill.memory.max_tile_bytes, decode.memory.max_tile_bytes)
+    fullest_bytes = estimate.fuller.memory.max_tile_bytes
     verdict = f"{'fits' if summary['fits'] else 'DOES NOT FIT'} on {counted(summary['total_ipus'], 'chip')}"
     return [
         f"Model: {estimate.parameters:,} parameters in {size(estimate.weight_bytes)}",

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ipusim.dtypes import FLOAT32, INT64, Array, DType, Shape, is_float
+from ipusim.dtypes import FLOAT32, INT64, Array, DType, Shape, is_float, is_foreign
 from ipusim.errors import Error
 from ipusim.layout.views import check_size
 from ipusim.support.host_memory import require_host_memory
@@ -70,7 +70,7 @@ def _array(name: str, spec: Input, value: ArrayLike) -> Array:
     try:
         array = np.asarray(value := untensored(value))
         is_python = not hasattr(value, "dtype") and array.dtype.kind in ("biuf" if is_float(spec.dtype) else "biu")
-        stands_in = array.dtype == FLOAT32 and spec.dtype.type.__module__ == "ml_dtypes"
+        stands_in = array.dtype == FLOAT32 and is_foreign(spec.dtype)
         if is_python or stands_in or array.dtype.newbyteorder("=") == spec.dtype:
             return np.asarray(value, spec.dtype)
     except (ValueError, OverflowError) as error:

@@ -12,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from numpy.lib import format as npy
 
+from ipusim.dtypes import is_foreign
 from ipusim.errors import Error
 from ipusim.frontend.onnx.external import ExternalData, external_tensors, location_of
 from ipusim.frontend.onnx.tensors import read_tensor
@@ -113,6 +114,6 @@ def _read_npy(file: IO[bytes], subject: str) -> np.ndarray:
 def _storable(array: np.ndarray) -> np.ndarray:
     if array.dtype == object:  # ONNX's strings
         return array.astype(str)
-    if array.dtype.type.__module__ == "ml_dtypes":
+    if is_foreign(array.dtype):
         return array.astype(np.int8 if "int" in array.dtype.name else np.float32)
     return array

@@ -25,6 +25,11 @@ class GenerationEstimate:
     weight_bytes: int
     cache_bytes: int
 
+    @property
+    def fuller(self) -> Profile:
+        """The program whose fullest tile needs more."""
+        return max(self.prefill, self.decode, key=lambda profile: profile.memory.max_tile_bytes)
+
     def summary(self) -> dict[str, Any]:
         """The figures that `--json` prints."""
         prefill, decode = self.prefill.summary(), self.decode.summary()
@@ -37,7 +42,7 @@ class GenerationEstimate:
             "parameters": self.parameters,
             "weight_bytes": self.weight_bytes,
             "cache_bytes": self.cache_bytes,
-            "fits": self.prefill.memory.fits and self.decode.memory.fits,
+            "fits": self.fuller.memory.fits,
             "total_ipus": self.decode.chip.ipus,
             "prefill_chunks": self.chunks,
             "prefill": prefill,

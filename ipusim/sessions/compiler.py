@@ -14,7 +14,7 @@ from ipusim.dtypes import Array, Shape
 from ipusim.eager.emission import emitted
 from ipusim.eager.graph import Graph
 from ipusim.errors import Error, OffchipFullError
-from ipusim.frontend.inputs import bound_shapes, checked_dims, random_feeds
+from ipusim.frontend.inputs import bound_shapes, checked_dims, random_feeds, symbol_sizes
 from ipusim.ir.operators import Loader, OperatorGraph, Origin, Residence
 from ipusim.ir.sizes import Size, without_sizes
 from ipusim.layout.memo import compiling
@@ -139,7 +139,7 @@ class Compiled:
         """The profile of a run of `schedule` that took this course."""
         if self.profile.exact:
             return self.profile
-        profile = with_counts(self.profile, self._unrolled.by_source(course.counts))
+        profile = with_counts(self.profile, self.priced, self._unrolled.by_source(course.counts))
         trips = {step: sum(each) for step, each in self._unrolled.by_source(course.trips).items()}
         return timed(profile, self.priced, trips, exact=True)
 
@@ -261,9 +261,7 @@ class Compiler:
     def _scheduled(self, shapes: Mapping[str, Shape], graph: Graph) -> Compiled:
         source = self._source
         schedule = build_schedule(graph.tile_graph(), graph.options, self._progress)
-        symbols = (zip(source.inputs[name].shape or (), shape, strict=False) for name, shape in shapes.items())
-        dims = {symbol: size for pairs in symbols for symbol, size in pairs if isinstance(symbol, str)}
-        settings = dims | changed_options(graph.options, is_tile_graph=not graph.emitted)
+        settings = symbol_sizes(source.inputs, shapes) | changed_options(graph.options, is_tile_graph=not graph.emitted)
         operators, profile = graph.emitted or OperatorGraph(), price(schedule)
         profile = replace(
             profile,

@@ -153,8 +153,7 @@ class Study:
         sizes = {**(self.generate or {}), **_varied(point, "generate")}
         session = GenerationSession(self.model, **self._with_target(self.keywords(point)))
         estimate = session.estimate(lengths(sizes.get("context"), sizes.get("prompt_tokens"))[1])
-        fullest = max([estimate.decode, estimate.prefill], key=lambda each: each.memory.max_tile_bytes)
-        return Estimated(estimate.decode, fullest, estimate.summary, lambda: decoder_trial(session))
+        return Estimated(estimate.decode, estimate.fuller, estimate.summary, lambda: decoder_trial(session))
 
     def _run(self, point: Point) -> Estimated:
         options = self._with_target(self._options(point))

@@ -9,7 +9,8 @@ import numpy as np
 from ipusim.dtypes import Ints
 from ipusim.layout.mappings import ceil_div
 from ipusim.profiling.profile import Profile
-from ipusim.scheduler.schedule import Superstep
+from ipusim.scheduler.costs.energy import step_energy
+from ipusim.scheduler.schedule import Schedule, Superstep
 
 
 class Count(NamedTuple):
@@ -29,7 +30,7 @@ def is_counted(step: Superstep) -> bool:
     return any(each.kernel.counts_cycles for each in step.vertices)
 
 
-def with_counts(profile: Profile, counts: Mapping[int, Sequence[Count]]) -> Profile:
+def with_counts(profile: Profile, schedule: Schedule, counts: Mapping[int, Sequence[Count]]) -> Profile:
     """A step has a count for each micro-batch, over the tiles of all chips. One that never ran stays as assumed.
 
     The copies of a program keep in step, so the slowest tile is that of all of them. A tile's mean is over all too.
@@ -40,5 +41,7 @@ def with_counts(profile: Profile, counts: Mapping[int, Sequence[Count]]) -> Prof
             totals = np.concatenate([each.tile_cycles for each in own]).reshape(-1, chip.tiles).sum(axis=0)
             slowest = sum(int(each.slowest_cycles.sum()) for each in own)
             means = -(-totals // (trips * chip.copies))
-            steps[number] = replace(steps[number], compute_cycles=means, slowest_cycles=ceil_div(slowest, trips))
+            energy = step_energy(schedule.steps[number], means, schedule.target, schedule.placement)
+            step = replace(steps[number], compute_cycles=means, slowest_cycles=ceil_div(slowest, trips), energy=energy)
+            steps[number] = step
     return replace(profile, steps=tuple(steps))

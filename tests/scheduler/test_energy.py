@@ -85,6 +85,18 @@ def test_streamed_weights_cost_their_bytes():
     assert summary["energy_joules"] == pytest.approx(2 * 4 * 4096)
 
 
+def test_counted_cycles_decide_a_runs_energy():
+    graph = ipusim.Graph(only("cycle_picojoules", **{"tile.compute_set_cycles": 0}), tiles=3)
+    x, y, work = graph.input("x", 6), graph.variable(6), graph.compute_set("work")
+    work.add_vertices(ipusim.Vertex(lambda x: (x, x), 10, returns_cycles=True), x, out=y)
+    graph.add(ipusim.Execute(work))
+    graph.output("y", y)
+    with ipusim.Session(graph) as session:
+        session.run({"x": np.float32([1, 2, 3, 100, 200, 300])})
+        assert session.profile.summary()["energy_joules"] == pytest.approx(606)
+        assert session.estimate().summary()["energy_joules"] == pytest.approx(60)
+
+
 def test_a_lookup_does_not_pay_for_its_whole_table():
     def joules(rows):
         graph = ipusim.Graph(only("memory_byte_picojoules"), tiles=4)

@@ -65,17 +65,7 @@ def copy_between(target, sources, destinations, elements=1000):
     return ipusim.estimate(graph)
 
 
-@pytest.fixture(params=["small tables", "large tables"], scope="module")
-def _paths(request):
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param == "large tables":
-            patch.setattr(regions, "_FEW_PAIRS", 0)
-            patch.setattr(mesh, "_CHUNK", 3)
-        yield
-
-
-@pytest.mark.usefixtures("_paths")
-@settings(max_examples=examples(200))
+@settings(max_examples=examples(400))
 @given(randoms)
 def test_loads_and_cycles_are_those_of_a_brute_force_router(random):
     tiles, rate, hop = random.choice([2, 3, 5, 9, 12, 16, 23, 37]), random.choice([0.5, 4]), random.choice([0, 1, 7])
@@ -89,7 +79,11 @@ def test_loads_and_cycles_are_those_of_a_brute_force_router(random):
     transfers = [(element, int(world.owners[element]), tile) for element, tile in pairs if element != PADDING]
     loads, hops = routed(transfers, width)
 
-    profile = ipusim.estimate(graph)
+    with pytest.MonkeyPatch.context() as patch:
+        if random.random() < 0.5:  # The ways that large tables take.
+            patch.setattr(regions, "_FEW_PAIRS", 0)
+            patch.setattr(mesh, "_CHUNK", 3)
+        profile = ipusim.estimate(graph)
 
     for step in profile.steps:
         assert loads_of(step, profile.chip) == {wire: 4 * count for wire, count in loads.items()}

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from ipusim.dtypes import Array, is_float
+from ipusim.dtypes import Array, is_float, is_foreign
 from ipusim.errors import Error
 from ipusim.frontend.onnx.external import META_DEVICE
 from ipusim.frontend.pytorch.names import own_name
@@ -73,7 +73,7 @@ def load_weights(module: torch.nn.Module, weights: Mapping[str, Array]) -> None:
     with torch.no_grad():
         for name, array in arrays.items():
             # PyTorch does not read NumPy's bfloat16 and FP8, and float32 holds them exactly.
-            readable = array.astype(np.float32 if array.dtype.type.__module__ == "ml_dtypes" else array.dtype)
+            readable = array.astype(np.float32 if is_foreign(array.dtype) else array.dtype)
             _real(tensors[name]).copy_(torch.from_numpy(readable))
 
 

@@ -67,7 +67,7 @@ function showSummary(data) {
   fill(byId("model"), model || "Profile");
   fill(byId("program"), program).hidden = !program;
   fill(byId("changes"), changes && [element("span", { className: "tag" }, "Changed target"), " ", changes]);
-  const options = settings.filter(([name]) => !(program && name === "program")).map((pair) => pair.join(" = "));
+  const options = settings.map((pair) => pair.join(" = "));
   fill(byId("machine"), joined([`Simulated on ${machine}`, ...options], " · "));
 
   const card = (title, value, remark, className = "") =>
