@@ -1,4 +1,4 @@
-"""Scores the cost model against published figures, and draws the plot in docs/cost-model.md."""
+"""Scores the cost model against published figures, and draws the plot in docs/accuracy.md."""
 
 import argparse
 import csv

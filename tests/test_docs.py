@@ -36,7 +36,7 @@ def test_the_tutorials_commands_run(tmp_path, monkeypatch):
     commands = [
         shlex.split(line) for block in blocks(ROOT / "docs" / "tutorial.md", "sh") for line in block.splitlines()
     ]
-    assert [main(arguments) for _, *arguments in commands] == [0] * 9
+    assert [main(arguments) for _, *arguments in commands] == [0] * 10
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -47,6 +47,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
 def test_the_table_of_operators_is_current():

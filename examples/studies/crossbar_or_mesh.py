@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 import ipusim
 
-TILES = [32**2, 48**2, 64**2, 96**2, 128**2]
+TILES = [32**2, 48**2, 64**2, 128**2]
 CHIPS = {"crossbar": "gc200", "mesh": str(Path(__file__).with_name("mesh.toml"))}
 
 figure = go.Figure()
@@ -23,7 +23,7 @@ for (name, target), colour in zip(CHIPS.items(), ("steelblue", "darkorange"), st
 figure.update_layout(
     title="BERT-base at batch 8 in float16",
     xaxis={"title": "tiles", "type": "log", "tickvals": TILES, "tickformat": ","},
-    yaxis={"title": "cycles", "type": "log", "dtick": "D2"},
+    yaxis={"title": "cycles", "type": "log", "dtick": "D2", "tickformat": ",~r"},
     template="plotly_white",
 )
 figure.write_html("crossbar_or_mesh.html")

@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 
 import ipusim
 
-RATES = [1, 2, 4, 8, 16]
+RATES = [2, 4, 8]
 MEMORIES_KIB = [288, 336, 416, 624, 1024]
 
 figure = go.Figure()

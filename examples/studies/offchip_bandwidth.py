@@ -9,7 +9,7 @@ from plotly.subplots import make_subplots
 
 import ipusim
 
-RATES_GB = [6, 25, 100, 400, 1600]
+RATES_GB = [6, 40, 250, 1600]
 WEIGHTS = {"float16": "none", "int4": "int4"}
 PANELS = {"time_per_token_seconds": "milliseconds for a token", "joules_per_sample": "millijoules for a token"}
 

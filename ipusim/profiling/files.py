@@ -1,4 +1,4 @@
-"""The profile file: a `Profile`'s fields as msgpack. docs/reports.md describes the format."""
+"""The profile file: a `Profile`'s fields as msgpack. docs/exports.md describes the format."""
 
 import dataclasses
 import functools

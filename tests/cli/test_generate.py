@@ -105,6 +105,6 @@ def test_a_sweep_holds_what_estimates_give(cli):
         saved = list(csv.DictReader(file))
     assert saved == [{key: "" if value is None else str(value) for key, value in row.items()} for row in rows]
     text = " ".join(cli(words).out.split())
-    assert "Status Chips First token Per token Tokens/s Fullest tile" in text
+    assert "Status Chips First token Per token Tokens/s J/token Fullest tile" in text
     assert "Soonest first token that fits" in text
     assert "are for --generate" in cli("sweep example:mlp --vary tiles=1 --context 8").err

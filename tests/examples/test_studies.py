@@ -30,7 +30,7 @@ def test_a_mesh_falls_behind_as_tiles_grow(lines):
 def test_exchange_always_helps_and_memory_only_until_the_best_plans_fit(lines):
     speeds = lines("exchange_or_memory")
     assert (np.diff(speeds, axis=0) > 0).all()
-    assert (speeds[:, -2] > 1.2 * speeds[:, 0]).all()
+    assert (speeds[:, -2] > 1.25 * speeds[:, 0]).all()
     np.testing.assert_allclose(speeds[:, -1], speeds[:, -2], rtol=0.01)
 
 

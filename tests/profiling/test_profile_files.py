@@ -14,6 +14,7 @@ from ipusim.reports.page_data import page_data
 VERSION_1 = Path(__file__).parent.parent / "data" / "logsumexp_v1.profile"
 VERSION_2 = VERSION_1.with_name("mlp_v2.profile")
 VERSION_3 = VERSION_1.with_name("log_softmax_v3.profile")
+VERSION_4 = VERSION_1.with_name("mesh_v4.profile")
 
 
 def test_a_profile_comes_back_whole(tmp_path):
@@ -46,10 +47,18 @@ def test_a_file_of_version_2_opens_and_gives_the_summary_that_was_saved_with_it(
 def test_a_file_of_version_3_opens_with_what_was_joined():
     (operator,) = ipusim.load_profile(VERSION_3).operators
     assert (operator.name, operator.type, operator.joined) == ("y", "LogSoftmax", ("shares", "y"))
+    summary = ipusim.load_profile(VERSION_3).summary()
+    assert summary["energy_joules"] is summary["ops"][0]["energy_joules"] is summary["mesh"] is None
+
+
+def test_a_file_of_version_4_opens_with_its_mesh_and_energy():
+    summary = ipusim.load_profile(VERSION_4).summary()
+    assert (summary["mesh"]["width"], summary["mesh"]["max_hops"]) == (3, 3)
+    assert summary["energy_joules"] > summary["energy_by_cause"]["idle"] > 0
 
 
 def test_the_manual_names_every_field():
-    manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "exports.md").read_text(encoding="utf-8")
     kinds = [kind for kind in vars(ipusim.profiling.profile).values() if dataclasses.is_dataclass(kind)]
     assert len(kinds) >= 8
     assert [field.name for kind in kinds for field in dataclasses.fields(kind) if f"`{field.name}`" not in manual] == []
@@ -63,7 +72,7 @@ def test_a_newer_or_foreign_file_is_named(tmp_path):
         ipusim.load_profile(__file__)
 
 
-@pytest.mark.parametrize("file", [VERSION_1, VERSION_2], ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", [VERSION_1, VERSION_2, VERSION_4], ids=lambda file: file.stem)
 def test_a_damaged_file_is_an_error_or_a_profile_that_can_be_shown(tmp_path, file):
     data, random, refused = file.read_bytes(), np.random.default_rng(0), 0
     for position in random.integers(len(data), size=150):

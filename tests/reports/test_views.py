@@ -227,3 +227,24 @@ def test_a_profile_of_version_2_has_its_pipeline_and_memory_without_passes_or_ro
     assert page.is_hidden("#roles")
     assert "--advice searches" in page.inner_text("#search-outcome")
     assert problems == []
+
+
+@pytest.mark.parametrize(("tiles", "block"), [(23, 1), (70**2, 2)])
+def test_a_mesh_is_drawn_for_the_run_and_for_a_step(browser, tmp_path, tiles, block):
+    target = ipusim.load_target(overrides={"tiles": tiles, "exchange.topology": "mesh"})
+    profile = ipusim.estimate("example:mlp", target=target, dims={"batch": 64})
+    page, problems = opened(browser, profile, tmp_path)
+    assert {"energy_joules", "average_watts", "energy_by_cause.exchange"} <= check_figures(page, profile.summary())
+
+    def check(loads, cycles):
+        busy = 100 * loads.reshape(profile.chip.mesh_shape) / target.exchange.wire_bytes_per_cycle / cycles
+        for name, both in (("mesh-rows", busy[:2]), ("mesh-columns", busy[2:])):
+            expected = both.reshape(2, -1, block, busy.shape[2] // block, block).max(axis=(0, 2, 4))
+            np.testing.assert_allclose(chart(page, name, "data[0].z"), expected)
+
+    check(sum(step.mesh_bytes for step in profile.steps if step.hops), profile.cycles.total)
+    press(page, "#mesh-table tbody tr:nth-child(2) button")
+    step = profile.steps[int(page.inner_text("#mesh-title").split(":")[0].removeprefix("Step "))]
+    check(step.mesh_bytes, step.trip_cycles.total)
+    assert step.mesh_bytes.max() == max(each.mesh_bytes.max() for each in profile.steps if each.hops)
+    assert problems == []

@@ -7,6 +7,8 @@ import pytest
 
 import ipusim
 from ipusim import ops
+from ipusim.cli import main
+from ipusim.profiling.words import metric
 from ipusim.targets import target_values
 from support.chips import text_model
 
@@ -129,6 +131,12 @@ def test_operators_and_causes_add_up_to_the_total(options, tmp_path):
 def test_a_negative_energy_is_refused(key):
     with pytest.raises(ipusim.Error, match=f"{key} must be a number from 0 to"):
         ipusim.load_target(overrides={key: -0.1})
+
+
+def test_a_sweep_names_the_least_energy_where_that_is_not_the_quickest(capsys):
+    assert main(["sweep", "example:mlp", "--tiles", "32", "--dim", "batch=8", "--vary", "replicas=1,2"]) == 0
+    best = metric(ipusim.estimate("example:mlp", tiles=32, dims={"batch": 8}).summary()["joules_per_sample"], "J")
+    assert f"Least energy that fits: {best}, with replicas=1." in capsys.readouterr().out
 
 
 def test_tune_finds_the_least_energy_of_a_grid():

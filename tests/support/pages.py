@@ -7,6 +7,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9, "%": 0.01, "": 1}
+UNITS |= {prefix + unit: 1000.0**-power for power, prefix in enumerate(["", "m", "µ", "n"]) for unit in "JW"}
 
 
 def drawn(page):

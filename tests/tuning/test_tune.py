@@ -191,7 +191,7 @@ def test_ctrl_c_gives_the_best_so_far():
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"goal": "speed"}, "goal must be throughput or latency"),
+        ({"goal": "speed"}, "goal must be throughput, latency or energy"),
         ({"max_ipus": 0}, "max_ipus must be a whole number"),
         ({"max_latency_seconds": -1}, "max_latency_seconds must be a number above 0"),
         ({"allow": ["seed"]}, "allow takes precision"),
