@@ -9,8 +9,9 @@ from ipusim.cli.options import ModelOptions
 from ipusim.errors import Error
 from ipusim.frontend.onnx.load import load_model
 from ipusim.frontend.tensor_files import data_paths_of
-from ipusim.support.files import check_apart
+from ipusim.support.files import check_apart, check_writable
 from ipusim.support.kinds import pairs
+from ipusim.sweeps.ranges import parse_values
 
 Files = Mapping[str, str | None]
 
@@ -38,6 +39,19 @@ def files_read(options: ModelOptions, written: Files, *, is_decoder: bool = Fals
             read |= load_model(options.model).data_roles
         read |= {f"the data file of {role}": str(each) for role, path in inputs.items() for each in data_paths_of(path)}
     return read
+
+
+def checked_grid(
+    vary: list[str] | None, written: Files, options: ModelOptions, *, is_decoder: bool
+) -> dict[str, list[object]]:
+    """The values of `--vary`. Any of them may name a file that is read, such as a target."""
+    grid = {key: parse_values(values) for key, values in pairs("--vary", "KEY=VALUES", vary).items()}
+    varied = {f"{key}={value}": value for key in grid for value in grid[key] if isinstance(value, str)}
+    check_apart(written, files_read(options, written, is_decoder=is_decoder) | varied)
+    for path in written.values():
+        if path is not None:
+            check_writable(path)
+    return grid
 
 
 def check_spared(written: Files, options: ModelOptions, *, is_decoder: bool = False) -> None:

@@ -11,8 +11,6 @@ import typer
 
 from ipusim.cli.options import DecoderSizes, Gradients, ModelOptions, PoolOptions, result_option
 from ipusim.errors import Error
-from ipusim.support.files import check_apart, check_writable
-from ipusim.support.kinds import pairs
 
 JSON_FORMAT = 1
 _CAUSES_SHOWN = 5
@@ -56,23 +54,17 @@ def sweep(
 
     For example: ipusim sweep example:mlp --vary batch=1:256:x4 --vary precision=float32,float16
     """
-    from ipusim.cli.sparing import files_read
+    from ipusim.cli.sparing import checked_grid
     from ipusim.reports.tables import save_table
     from ipusim.sweeps.page import save_page
-    from ipusim.sweeps.ranges import parse_values
     from ipusim.sweeps.study import FAILED
 
     if not options.generate and sizes != DecoderSizes():
         raise Error(
             "--context, --batch-size and the counts of tokens are for --generate; --dim sets an ONNX model's sizes"
         )
-    grid = {key: parse_values(values) for key, values in pairs("--vary", "KEY=VALUES", options.vary).items()}
-    varied = {f"{key}={value}": value for key in grid for value in grid[key] if isinstance(value, str)}
     written = {"--csv": options.csv, "--report": options.report}
-    check_apart(written, files_read(model, written, is_decoder=options.generate) | varied)
-    for path in written.values():
-        if path is not None:
-            check_writable(path)
+    grid = checked_grid(options.vary, written, model, is_decoder=options.generate)
     rows = _rows(model, grid, options, sizes, pool, grad or [])
     if options.csv is not None:
         save_table(list(rows[0]), [list(row.values()) for row in rows], options.csv)

@@ -11,8 +11,7 @@ from ipusim.cli.options import DecoderSizes, Gradients, ModelOptions, PoolOption
 from ipusim.cli.streams import say
 from ipusim.errors import Error
 from ipusim.options import OPTIONS
-from ipusim.support.files import check_apart, check_writable
-from ipusim.support.kinds import SWITCH, pairs
+from ipusim.support.kinds import SWITCH
 
 if TYPE_CHECKING:
     from ipusim.tuning.tuner import Tuned, Tuner
@@ -68,9 +67,8 @@ def tune(
     """
     from ipusim.cli.opening import given_inputs, load_plugins, model_keywords
     from ipusim.cli.progress_bar import working
-    from ipusim.cli.sparing import files_read
+    from ipusim.cli.sparing import checked_grid
     from ipusim.sweeps.opening import open_study
-    from ipusim.sweeps.ranges import parse_values
     from ipusim.training.optimizers import optimizer_named
     from ipusim.tuning.api import open_tuner
     from ipusim.tuning.page import save_page
@@ -82,12 +80,7 @@ def tune(
         raise Error("`generate` has no --plugin, so that does not go with --generate")
     if options.loss and not trains:
         raise Error("--loss is for --train")
-    space = {key: parse_values(values) for key, values in pairs("--vary", "KEY=VALUES", options.vary).items()}
-    varied = {f"{key}={value}": value for key in space for value in space[key] if isinstance(value, str)}
-    written = {"--report": options.report}
-    check_apart(written, files_read(model, written, is_decoder=options.generate) | varied)
-    if options.report is not None:
-        check_writable(options.report)
+    space = checked_grid(options.vary, {"--report": options.report}, model, is_decoder=options.generate)
     keywords = model_keywords(model)
     dims, overrides = keywords.pop("dims"), keywords.pop("overrides")
     given = {name: value for name, value in keywords.items() if _is_given(name, value)}

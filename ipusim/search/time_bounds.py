@@ -49,7 +49,7 @@ def time_bounds(space: Space, trial: Trial, earlier: Iterable[Trial]) -> Bounds:
         own = _part_seconds(space, trial, earlier)
         # A larger batch keeps the tiles busier, so its energy grows at least as its time does.
         part_joules = trial.figures.part_joules * np.minimum(growth, np.maximum(own / (times.part or 1), 1))
-        part_joules *= (space.ranks >= ranks) / (_CROWDED_GAIN if trial.fill > _CROWDED_FILL else _PLAN_GAIN)
+        part_joules *= space.ranks >= ranks
         own = np.where(
             space.ranks < ranks,
             own * (1 - times.collectives / (times.part or 1)),
@@ -58,6 +58,7 @@ def time_bounds(space: Space, trial: Trial, earlier: Iterable[Trial]) -> Bounds:
         if trial.fill > _CROWDED_FILL:
             is_roomier = (growth < 1) | (space.ipus * space.ranks > ipus * ranks)
             own /= np.where(is_roomier, _CROWDED_GAIN, 1)
+            part_joules /= np.where(is_roomier, _CROWDED_GAIN, 1)
         if trial.figures.is_training and parts_of(point) > 1:  # A batch in one part has no gradients to add up.
             own *= space.micro_batches * space.replicas > 1
         part = np.maximum(part, own)

@@ -28,7 +28,7 @@ from ipusim.sessions.sizing import Sizer
 from ipusim.sessions.sources import ModelLike, OnnxSource, Source, open_source
 from ipusim.sessions.subject import ModelSubject
 from ipusim.sessions.turns import in_turn
-from ipusim.support.arguments import check_types
+from ipusim.support.arguments import check_types, distinct_names
 from ipusim.support.progress import Progress, silent
 
 
@@ -118,11 +118,11 @@ class Session(BaseSession):
         check_types(dims=dims, gradients=gradients, tensors=tensors, allow_oom=allow_oom, progress=progress)
         home = Home(backend, actors, address, threads)
         check_not_for_training(given := given_options(options))
-        source = open_source(model, given, _names(gradients))
+        source = open_source(model, given, distinct_names(gradients))
         self._progress = progress
         #: Compiles the model without `tensors`. A run with them is refused only if that does not fit either.
         self._plain: Compiler | None = None
-        if shown := _names(tensors):
+        if shown := distinct_names(tensors):
             if not isinstance(source, OnnxSource):
                 raise Error("only an ONNX model's values have names; a tile graph shows a tensor with graph.output")
             self._plain = None if allow_oom else Compiler(source, dims, progress)
@@ -215,10 +215,6 @@ def session_trial(session: BaseSession, inputs: Mapping[str, ArrayLike]) -> Tria
 def output_cuts(session: BaseSession, inputs: Mapping[str, ArrayLike]) -> Mapping[str, Cut]:
     """How the outputs are joined from those of the micro-batches and replicas."""
     return session._compiled(inputs).graph.cuts
-
-
-def _names(names: Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names or ()))
 
 
 def estimate(

@@ -32,6 +32,11 @@ def check_types(**arguments: object) -> None:
             raise Error(f"{name} must be {_KEYWORDS[name][1]}, not {value!r:.80}")
 
 
+def distinct_names(names: Iterable[str] | None) -> list[str]:
+    """For an argument that is a name or a list of names."""
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names or ()))
+
+
 def check_path(path: object, what: str = "a file") -> None:
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or "\0" in text:

@@ -13,7 +13,7 @@ from ipusim.generation.opening import open_language_model
 from ipusim.generation.session import MAX_CONTEXT
 from ipusim.options import given_options
 from ipusim.sessions.sources import ModelLike, OnnxSource, open_source
-from ipusim.support.arguments import check_types
+from ipusim.support.arguments import check_types, distinct_names
 from ipusim.support.kinds import whole
 from ipusim.support.torch_values import check_not_a_module
 from ipusim.sweeps.study import GENERATION_SIZES, Study
@@ -44,7 +44,7 @@ def open_study(
     if "target" in base:
         base["target"] = load_target(base["target"])
     load_target(overrides=overrides)
-    names = [gradients] if isinstance(gradients, str) else list(dict.fromkeys(gradients or ()))
+    names = distinct_names(gradients)
     is_built = ".py:" in os.fspath(model) if isinstance(model, str | os.PathLike) else callable(model)
     if optimizer is not None and (is_built or names):
         raise Error("an optimizer trains an ONNX model, and takes no gradients besides")

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from ipusim.options import MAX_CHIPS, Options
 from ipusim.sessions.sources import ModelLike
-from ipusim.support.arguments import check_types
+from ipusim.support.arguments import check_types, distinct_names
 from ipusim.support.kinds import POSITIVE, choice, whole
 from ipusim.support.progress import Progress, silent
 from ipusim.sweeps.opening import open_study
@@ -76,5 +76,5 @@ def open_tuner(
         study, options={key: value for key, value in study.options.items() if (key, value) != ("ipus", "auto")}
     )
     variables = Variables(study)
-    names = [name.replace("-", "_") for name in ([allow] if isinstance(allow, str) else allow or ())]
+    names = [name.replace("-", "_") for name in distinct_names(allow)]
     return Tuner(study, variables, variables.space(space, dict.fromkeys(names), max_ipus), goal, max_latency_seconds)
