@@ -121,6 +121,11 @@ class Node:
         """Tells the profile of something that the specification does not allow, but that has only one meaning."""
         self.notes.add("Nodes outside the specification run by their plain meaning", f"{self.type} with {what}")
 
+    def note_training_mode(self) -> None:
+        if not self.is_differentiated:
+            kind = "Nodes in training mode give results that are random or depend on the batch, unlike inference"
+            self.notes.add(kind, self.type)
+
     def choice(self, name: str, *allowed: str, synonyms: Mapping[str, str] | None = None) -> str:
         """A string attribute that must be one of these, or another opset's word for one. The first is the default."""
         value: str = self.get(name, allowed[0])

@@ -10,8 +10,10 @@ fingerprint() {
     cksum <"$root/pyproject.toml"
 }
 
+# A plain `pip install .` into the venv leaves a copy, which the scripts would run in place of the checkout.
 is_installed() {
-    [[ -x $venv/bin/python && -f $venv/installed-$1 && $(<"$venv/installed-$1") == "$(fingerprint)" ]]
+    ! compgen -G "$venv/lib/python*/site-packages/ipusim/__init__.py" >/dev/null &&
+        [[ -x $venv/bin/python && -f $venv/installed-$1 && $(<"$venv/installed-$1") == "$(fingerprint)" ]]
 }
 
 install_extra() {

@@ -3,13 +3,14 @@
 The files are committed, so the tests need no PyTorch. To write them again, in an environment of its own:
 
     pip install torch==2.13.0 transformers==4.57.6
-    python scripts/export_test_decoders.py      # config4.json, which is all that version 4 writes
+    python scripts/export_test_decoders.py [FAMILY ...]      # config4.json, which is all that version 4 writes
     pip install transformers==5.27.1
-    python scripts/export_test_decoders.py
+    python scripts/export_test_decoders.py [FAMILY ...]
 """
 
 import copy
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -62,8 +63,8 @@ def export(family: str, config: transformers.PretrainedConfig) -> None:
     np.save(FOLDER / family / "logits.npy", logits)
 
 
-for name, settings in FAMILIES.items():
-    own = transformers.AutoConfig.for_model(name, **copy.deepcopy(_TOKENS | settings))
+for name in sys.argv[1:] or FAMILIES:
+    own = transformers.AutoConfig.for_model(name, **copy.deepcopy(_TOKENS | FAMILIES[name]))
     (FOLDER / name).mkdir(parents=True, exist_ok=True)
     if transformers.__version__.startswith("4."):
         own.to_json_file(FOLDER / name / "config4.json")

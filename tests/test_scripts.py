@@ -71,6 +71,14 @@ def test_a_changed_pyproject_is_installed_again(checkout):
     assert checkout.steps() == ["venv", "pip", "pip"]
 
 
+def test_a_copy_that_was_installed_over_the_checkout_is_replaced(checkout):
+    checkout.run("ipusim")
+    (package := checkout.root / ".venv/lib/python3.11/site-packages/ipusim").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    checkout.run("ipusim")
+    assert checkout.steps() == ["venv", "pip", "pip"]
+
+
 def test_an_unfinished_set_up_starts_again(checkout):
     failed = checkout.run("ipusim", PIP_STATUS="130")
     assert (failed.returncode, failed.stdout) == (130, "")

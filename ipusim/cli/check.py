@@ -35,6 +35,7 @@ _FLOAT8, _EXACT = _Shares(0.25, 0.25), _Shares(0, 0)
 _HALF_TYPES: dict[int, str] = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _FAULTS_SHOWN = 5
+_DRAWS = "\nThe model may draw random numbers, as Dropout does in training mode, and onnxruntime draws other ones."
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,8 @@ def check_outputs(
         opinions = (
             _second_opinions(model, inputs, differing, expected, shares, cuts or {}) if tolerance.is_default else {}
         )
-        return _verdict({name: compared[name].fault for name in differing}, opinions, len(outputs))
+        failed, message = _verdict({name: compared[name].fault for name in differing}, opinions, len(outputs))
+        return Verdict(failed, message + _DRAWS * _draws_random_numbers(model))
     largest = max(each.largest_error for each in compared.values())
     closeness = f"to within {largest:.2g} of the largest value" if largest else "exactly"
     return Verdict(False, f"Check passed: onnxruntime agrees {closeness}.")

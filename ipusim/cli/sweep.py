@@ -11,6 +11,7 @@ import typer
 
 from ipusim.cli.options import DecoderSizes, Gradients, ModelOptions, PoolOptions, result_option
 from ipusim.errors import Error
+from ipusim.options import OPTIONS
 
 JSON_FORMAT = 1
 _CAUSES_SHOWN = 5
@@ -69,13 +70,23 @@ def sweep(
     if options.csv is not None:
         save_table(list(rows[0]), [list(row.values()) for row in rows], options.csv)
     if options.report is not None:
-        save_page(model.model, rows, options.report)
+        save_page(model.model, rows, options.report, _fixed(model, options, sizes, grad))
     if options.json:
         _print_json(model.model, rows)
     else:
         _print_table(rows)
     if all(row["status"] == FAILED for row in rows):
         raise Error(f"every point failed; the first: {rows[0]['message']}")
+
+
+def _fixed(model: ModelOptions, options: SweepOptions, sizes: DecoderSizes, gradients: list[str] | None) -> str:
+    """The flags that were given for all points."""
+    from ipusim.search.flags import flags_of
+
+    changed = {name: value for name, value in model.options.items() if value != OPTIONS[name].default}
+    loss = options.optimizer and options.loss
+    given = {"dims": model.dim, "set": model.set, "grad": gradients, "optimizer": options.optimizer, "loss": loss}
+    return flags_of({name: value for name, value in (changed | given | asdict(sizes)).items() if value is not None})
 
 
 def _rows(

@@ -140,8 +140,14 @@ def _print_table(tuner: "Tuner", found: "list[Tuned]", start: str) -> None:
 
     from ipusim.profiling.terminal import table
     from ipusim.profiling.words import printable
-    from ipusim.tuning.page import cells, conclusion, headings
+    from ipusim.tuning.page import cautions, cells, conclusion, headings
 
-    Console().print(table(headings(tuner), [cells(each) for each in found[:_SHOWN]]))
+    # Options that change no figure would fill the table with ties.
+    distinct: dict[tuple[str, ...], list[str]] = {}
+    for row in map(cells, found):
+        distinct.setdefault(tuple(row[1:]), row)
+    Console().print(table(headings(tuner), list(distinct.values())[:_SHOWN]))
+    for caution in cautions(found[0]):
+        typer.echo(f"\n{caution}")
     # Not through rich, which would break the command's line.
     typer.echo(f"\n{conclusion(tuner)} The best:\n\n  {printable(_finished(start, found[0]))}")

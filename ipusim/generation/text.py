@@ -29,7 +29,10 @@ class Text:
 
     def encode(self, prompt: str, *, is_chat: bool) -> list[int]:
         if self._tokenizer is None:
-            raise Error(f"{self._checkpoint.name} has no tokenizer.json, so give the prompt as a list of token ids")
+            raise Error(
+                f"{self._checkpoint.name} has no tokenizer.json, so give the prompt as a list of token ids "
+                "(in Python). To size the model, use --estimate with --prompt-tokens in place of a prompt"
+            )
         try:
             prompt.encode()
         except UnicodeEncodeError:

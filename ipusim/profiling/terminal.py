@@ -273,7 +273,7 @@ def advice(profile: Profile) -> Iterator[RenderableType]:
         ]
         heading = _headed("What to change", "each was estimated, and fits; `ipusim tune` searches further")
         yield Group(heading, table(["Change", "Throughput", "Cycles", "Chips", "Fullest tile"], rows))
-        yield from caveats(profile.suggestions)
+        yield from map(Group, caveats(profile.suggestions))
     elif profile.suggestions is not None:
         outcome = "is faster" if profile.memory.fits else "fits"
         yield _headed("What to change", f"no change that was tried {outcome}; `ipusim tune` searches further")

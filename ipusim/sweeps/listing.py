@@ -16,7 +16,7 @@ _COLUMNS = {
     "First token": "time_to_first_token_seconds",
     "Per token": "time_per_token_seconds",
     "Tokens/s": "samples_per_second",
-    "Energy": "energy_joules",
+    "J/run": "energy_joules",
     "J/sample": "joules_per_sample",
     "J/token": "joules_per_sample",
     "Fullest tile": "max_tile_bytes",
@@ -56,19 +56,19 @@ def figures(row: Row) -> dict[str, str]:
     return {
         "Chips": str(row["total_ipus"]),
         **speed,
-        energy_heading(row): metric(joules(row), "J"),
+        f"J/{energy_unit(row)}": metric(joules(row), "J"),
         "Fullest tile": size(row["max_tile_bytes"]),
         "Of limit": f"{row['max_tile_bytes'] / row['tile_capacity']:,.0%}",
     }
 
 
 def joules(row: Row) -> float:
-    """For a sample or a token or, if the model has no batch, for a run."""
-    return float(row[_COLUMNS[energy_heading(row)]])
+    """For one `energy_unit`."""
+    return float(row[_COLUMNS[f"J/{energy_unit(row)}"]])
 
 
-def energy_heading(row: Row) -> str:
-    return "J/token" if is_generation(row) else "Energy" if row["joules_per_sample"] is None else "J/sample"
+def energy_unit(row: Row) -> str:
+    return "token" if is_generation(row) else "run" if row["joules_per_sample"] is None else "sample"
 
 
 def listed(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
@@ -127,5 +127,6 @@ def conclusions(rows: Sequence[Row]) -> list[str]:
         if (busiest["samples_per_second"] or 0) > (quickest["samples_per_second"] or 0):
             lines.append(f"Most {unit} a second that fit: {best(busiest, f'{unit.title()}/s')}.")
         if joules(thriftiest := min(fitting, key=joules)) < joules(busiest):
-            lines.append(f"Least energy that fits: {best(thriftiest, energy_heading(thriftiest))}.")
+            each = energy_unit(thriftiest)
+            lines.append(f"Least energy for a {each} that fits: {best(thriftiest, f'J/{each}')}.")
     return lines

@@ -13,6 +13,7 @@ from plotly.colors import qualitative
 from ipusim.sweeps.listing import (
     best_point,
     conclusions,
+    energy_unit,
     figures,
     is_generation,
     joules,
@@ -41,7 +42,8 @@ class _Measure(NamedTuple):
     limit: float | None = None
 
 
-def save_page(model: str, rows: Sequence[Row], path: str | os.PathLike[str]) -> None:
+def save_page(model: str, rows: Sequence[Row], path: str | os.PathLike[str], fixed: str = "") -> None:
+    """`fixed` has the flags that hold for all points."""
     headings, cells = listed(rows)
     best = best_point(rows)
 
@@ -51,7 +53,8 @@ def save_page(model: str, rows: Sequence[Row], path: str | os.PathLike[str]) -> 
 
     charts = [chart for measure in _measures(rows) if (chart := _chart(rows, measure))]
     lines = list(map(line, rows, cells))
-    save_sheet(Sheet(f"Sweep of {model}", conclusions(rows), charts, [*headings, "Remark"], lines), path)
+    remarks = [f"With {fixed}."] * bool(fixed) + conclusions(rows)
+    save_sheet(Sheet(f"Sweep of {model}", remarks, charts, [*headings, "Remark"], lines), path)
 
 
 def _measures(rows: Sequence[Row]) -> Iterator[_Measure]:
@@ -69,7 +72,7 @@ def _measures(rows: Sequence[Row]) -> Iterator[_Measure]:
         yield memory("% of what it has", lambda row: 100 * row["max_tile_bytes"] / row["tile_capacity"], 100)
     unit = f"{'tokens' if generates else 'samples'} a second"
     yield _Measure("throughput", "Throughput (higher is better)", unit, itemgetter("samples_per_second"))
-    each = "token" if generates else "sample" if any(row["joules_per_sample"] for row in rows) else "run"
+    each = energy_unit(next((row for row in rows if row["cycles"] is not None), rows[0]))
     yield _Measure("energy", f"Energy of a {each} (lower is better)", "millijoules", lambda row: joules(row) * 1e3)
     if generates and len({row["total_ipus"] for row in rows} - {None}) > 1:
         yield _Measure("chips", "Chips", "chips in all", itemgetter("total_ipus"))

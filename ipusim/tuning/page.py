@@ -24,6 +24,16 @@ def conclusion(tuner: Tuner) -> str:
     return f"{len(tuner.trials):,} of {len(tuner.search.space):,} configurations were estimated."
 
 
+def cautions(best: Tuned) -> list[str]:
+    """The search goes by the chips' own time."""
+    summary = best.summary.get("decode", best.summary)
+    if not best.throughput or summary["cycles"]["host"] <= summary["cycles"]["total"]:
+        return []
+    seconds = metric(summary["cycles"]["host"] / summary["target"]["clock_hz"], "s")
+    run = metric(summary["seconds"], "s")
+    return [f"The figures leave out the host's transfers. For the best they take {seconds}, and its run {run}."]
+
+
 def save_page(model: str, tuner: Tuner, found: Sequence[Tuned], command: str, path: str) -> None:
     """The page also has the estimates that do not fit or are too slow."""
     others = [
@@ -37,7 +47,7 @@ def save_page(model: str, tuner: Tuner, found: Sequence[Tuned], command: str, pa
         *(_line(each, "does-not-fit", each.overflow) for each in over),
     ]
     chart = _chart(tuner, found, slow, over)
-    conclusions = [f"{conclusion(tuner)} The best{'' if tuner.is_complete else ' so far'}:"]
+    conclusions = [*cautions(found[0]), f"{conclusion(tuner)} The best{'' if tuner.is_complete else ' so far'}:"]
     save_sheet(Sheet(f"Tuning of {model}", conclusions, [chart], [*headings(tuner), "Remark"], lines, command), path)
 
 

@@ -104,7 +104,7 @@ class Variables:
         kind, name = settings[0].kind, settings[0].name
         is_batch = (kind == "dim" and name in self._symbols) or (kind, name) == ("generate", "batch_size")
         if (is_batch and self._batch is not None) or self._given_of(kind).get(name) is not None:
-            raise Error(f"{name} is given, and so stays fixed; it cannot be in the space too")
+            raise Error(f"{name} is given, and so stays fixed; it cannot be varied too")
         values = [setting.value for setting in settings]
         if is_batch or (kind == "option" and name in _CHIPS):
             for value in values:

@@ -98,6 +98,7 @@ def batch_normalization(node: Node, x: Tensor, *parameters: Tensor, variance_gai
         kept, added = node["momentum"], (1 - node["momentum"]) * gain
         return map(lambda old, new: expr.cast(old * kept + new * added, old.dtype), old, new)
 
+    node.note_training_mode()
     y, *found, _ = _normalized(node, x, scale, bias, (0, *range(1 + len(shape), x.ndim)))
     found = [each.reshape(shape) for each in found]
     updated = [running(*each) for each in zip(parameters[2:], found, (1, variance_gain), strict=True)]

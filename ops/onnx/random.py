@@ -62,6 +62,7 @@ def _dropout(node: Node, x: Tensor, ratio: Tensor | None = None, training: Tenso
         return [x, graph.full(x.shape, 1, mask_type)]
     if known is not None and not 0 <= known.item() < 1:
         raise Error(f"ratio is {known.item()}, but must be at least 0 and less than 1")
+    node.note_training_mode()
     mask = map(lambda noise, ratio: noise >= ratio, _draw(node, x), ratio)
     factor = map(lambda ratio: 1 / (1 - expr.cast(ratio, compute_type(x.dtype))), ratio, wide=True)
     y = map(lambda x, kept, factor: expr.cast(expr.where(kept, x * factor, 0), x.dtype), x, mask, factor)

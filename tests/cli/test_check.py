@@ -9,6 +9,7 @@ import pytest
 import ipusim
 from ipusim.cli.check import Tolerance, check_outputs
 from ipusim.frontend.onnx.load import load_model
+from support.chips import text_model
 from support.models import minilm
 
 NAN, INF = np.nan, np.inf
@@ -171,3 +172,14 @@ def test_a_fixed_batch_is_checked_part_by_part(cli, save_model):
     assert status == 0
     assert "float32[3, 6]" in out
     assert "Check passed" in err
+
+
+def test_a_model_in_training_mode_says_so_and_why_its_check_fails(cli):
+    text = """g (float[8, 4] x) => (float[8, 4] y) <float half = {0.5}, bool on = {1}> {
+        n, m, v = BatchNormalization <training_mode = 1> (x, w, w, w, w)
+        y = Dropout(n, half, on) }"""
+    onnx.save(text_model(text, w=np.ones(4, np.float32)), "training.onnx")
+    result = cli("run", "training.onnx", "--check", "--json", "--tiles", "2")
+    assert "as Dropout does in training mode" in result.err
+    assert "unlike inference: BatchNormalization; Dropout." in result.out
+    assert "training mode" not in cli("estimate", "training.onnx", "--grad", "x", "--json", "--tiles", "2").out

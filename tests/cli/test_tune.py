@@ -124,3 +124,12 @@ def test_ctrl_c_in_the_search_leaves_the_summary_and_the_files(cli, monkeypatch,
     monkeypatch.setattr("ipusim.sessions.compiler.suggestions", interrupt)
     status, out, _ = cli(f"estimate {SMALL} --dim batch=2048 --profile p", "a net.onnx")
     assert (status, "DOES NOT FIT" in out, (tmp_path / "p").exists()) == (130, True, True)
+
+
+def test_the_table_has_no_ties_and_warns_if_the_host_is_the_limit(cli):
+    words = "tune example:mlp --goal energy --dim batch=4096 --vary exchange.hop_cycles=1,2,3"
+    printed = cli(*words.split()).out
+    assert "3 of 3 configurations" in printed
+    assert printed.count("KiB") == 1
+    assert "leave out the host's transfers" in printed
+    assert "host" not in cli(*words.split(), "--tiles", "32", "--precision", "float16").out

@@ -136,7 +136,7 @@ def test_a_negative_energy_is_refused(key):
 def test_a_sweep_names_the_least_energy_where_that_is_not_the_quickest(capsys):
     assert main(["sweep", "example:mlp", "--tiles", "32", "--dim", "batch=8", "--vary", "replicas=1,2"]) == 0
     best = metric(ipusim.estimate("example:mlp", tiles=32, dims={"batch": 8}).summary()["joules_per_sample"], "J")
-    assert f"Least energy that fits: {best}, with replicas=1." in capsys.readouterr().out
+    assert f"Least energy for a sample that fits: {best}, with replicas=1." in capsys.readouterr().out
 
 
 def test_tune_finds_the_least_energy_of_a_grid():
