@@ -15,6 +15,8 @@ from ipusim.layout.regions import elements, meet
 # Past this many blocks, one pass with an index array is quicker than a call for each, unless the blocks are large.
 _MAX_BLOCKS = 100
 _LARGE_BLOCK_ELEMENTS = 1024
+# Index arrays take 16 bytes for each element. Past so many elements, a block is large if it takes less than they would.
+_MANY_ELEMENTS, _COMPACT_BLOCK_ELEMENTS = 1 << 22, 64
 
 
 class Strided(NamedTuple):
@@ -88,7 +90,8 @@ def _copies(lengths: Ints, offsets: Ints, strides: Ints) -> Copies:
         if 2 * lengths.shape[1] > before:
             break
     blocks, count = lengths.shape[1], int(lengths.prod(axis=0).sum())
-    if blocks > _MAX_BLOCKS and count < blocks * _LARGE_BLOCK_ELEMENTS:
+    large = _COMPACT_BLOCK_ELEMENTS if count > _MANY_ELEMENTS else _LARGE_BLOCK_ELEMENTS
+    if blocks > _MAX_BLOCKS and count < blocks * large:
         in_window, in_store = (elements(lengths, offsets[side], strides[side])[1] for side in (0, 1))
         return Copies(count, indices=(in_window, in_store))
     rows = zip(lengths.T.tolist(), offsets.T.tolist(), strides.T.tolist(), strict=True)

@@ -1,6 +1,5 @@
 """Users' own vertices."""
 
-import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +18,8 @@ from ipusim.targets import Target
 
 # Sums of so many cycles over all the trips of a run stay inside int64, for any likely number of vertices on a tile.
 _MAX_COUNTED_CYCLES = 1 << 32
+# Assumed cycles are summed only over one trip's vertices.
+_MAX_ASSUMED_CYCLES = 1e12
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,9 +169,13 @@ class Custom(NumpyKernel):
 
     def _cycles_for(self, shapes: Sequence[Shape]) -> float:
         estimate = self.vertex.cycles
-        each = estimate(*shapes) if callable(estimate) else estimate
-        if not isinstance(each, numbers.Real) or not 0 <= float(each) < math.inf:
-            raise Error(f"the cycles of the vertex {self.vertex.name} must be a number, 0 or more, not {each!r}")
+        what = f"the cycles of the vertex {self.vertex.name}"
+        try:
+            each = estimate(*shapes) if callable(estimate) else estimate
+        except Exception as error:
+            raise Error(f"{what} raised {type(error).__name__} for the shapes {list(shapes)}: {error}") from error
+        if not isinstance(each, numbers.Real) or not 0 <= float(each) <= _MAX_ASSUMED_CYCLES:
+            raise Error(f"{what} must be a number, 0 or more and up to {_MAX_ASSUMED_CYCLES:g}, not {each!r}")
         return float(each)
 
 
@@ -190,7 +195,7 @@ def _as_array(value: object) -> Array | None:
 
 
 def _suits(found: DType, wanted: DType) -> bool:
-    return found.kind not in "SU" if is_float(wanted) else np.can_cast(found, wanted, "same_kind")
+    return found.kind not in "SUOcMm" if is_float(wanted) else np.can_cast(found, wanted, "same_kind")
 
 
 def _described(array: Array) -> str:

@@ -101,7 +101,7 @@ def _check(profile: Profile) -> None:
         raise ValueError("not positive")
     chips, rows = range(chip.shown_ipus), range(len(profile.operators))
     rates = [chip.peak_flops_per_second, chip.exchange_bytes_per_second, chip.link_bytes_per_second]
-    rates += chip.wire_bytes_per_cycle, chip.idle_watts or 0
+    rates += chip.sending_bytes_per_second, chip.wire_bytes_per_cycle, chip.idle_watts or 0
     sizes = chip.io_tiles, chip.offchip_bytes, chip.offchip_bytes_per_second, *memory.offchip_bytes
 
     def has_arrays(owner: object, count: int) -> bool:

@@ -46,8 +46,10 @@ def _total(steps: Iterable[Step]) -> Ints:
 
 def tile_cycles(step: Step, chip: Chip) -> float:
     """For which a trip's busiest tile sends or receives. It is 0 if the profile lacks the rate."""
-    rate = chip.exchange_bytes_per_second / chip.clock_hz / (chip.tiles - chip.io_tiles) or np.inf
-    return max(int(step.sent_bytes.max()), int(step.received_bytes.max())) / rate
+    receiving = chip.exchange_bytes_per_second or np.inf
+    sending = chip.sending_bytes_per_second or receiving
+    seconds = max(int(step.sent_bytes.max()) / sending, int(step.received_bytes.max()) / receiving)
+    return seconds * chip.clock_hz * (chip.tiles - chip.io_tiles)
 
 
 def moving_cycles(step: Step, chip: Chip) -> float:

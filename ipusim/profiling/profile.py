@@ -55,6 +55,8 @@ class Chip:
     #: The tiles in a row of its mesh, and the rate of a wire. Both are 0 for a crossbar.
     mesh_width: int = 0
     wire_bytes_per_cycle: float = 0.0
+    #: What all tiles together can send.
+    sending_bytes_per_second: float = 0.0
     #: What it draws whatever it does. None if the profile is too old to say anything of energy.
     idle_watts: float | None = None
 

@@ -10,7 +10,7 @@ import numpy as np
 from ipusim.dtypes import Array
 from ipusim.errors import DoesNotFitError, OffchipFullError
 from ipusim.search.memory_bounds import memory_outlook
-from ipusim.search.space import Point, Space
+from ipusim.search.space import BATCH, Point, Space
 from ipusim.search.time_bounds import Bounds, time_bounds
 from ipusim.search.trial import Trial
 
@@ -113,10 +113,19 @@ class Search:
         is_worthy: Array = (hopes > 0) & may_fit
         if not self._scores:
             return is_worthy
+        if self._goal.is_hopeful:
+            is_worthy |= (hopes > 0) & self._next_batch()
         top, tolerance, ranks = max(self._scores.values()), self._goal.tolerance, self.space.preference
         best = min(ranks[number] for number, score in self._scores.items() if score >= top / tolerance)
         is_worthy &= (hopes > top * tolerance) | ((hopes >= top / tolerance) & (ranks < best))
         return is_worthy
+
+    def _next_batch(self) -> Array:
+        """The best configuration at its next larger batch. A planner that is short of room may well make that fit."""
+        point, found = self.ranked()[0].point, np.zeros(len(self.space), bool)
+        is_larger = self.space.is_like(point) & (self.space.batch > point[BATCH])
+        found[is_larger] = self.space.batch[is_larger] == self.space.batch.min(where=is_larger, initial=np.inf)
+        return found
 
     def _chosen(self, hopes: Array, is_worthy: Array) -> int:
         """The most promising of those that are likely to fit, or else the likeliest."""

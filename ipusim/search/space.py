@@ -92,10 +92,14 @@ class Space:
         return np.argsort(np.lexsort((self.remoteness, self.chips, self.batch)))
 
     def numbers_of(self, point: Point) -> list[int]:
-        is_same = self.batch == point[BATCH]
+        return list(map(int, np.flatnonzero(self.is_like(point) & (self.batch == point[BATCH]))))
+
+    def is_like(self, point: Point) -> Array:
+        """Which configurations are this one, at any batch."""
+        is_same = np.ones(len(self), bool)
         for key in {*self.base, *self.varied} - {BATCH, PART_BATCH}:
             is_same &= self.holds(key, partial(operator.eq, point.get(key)))
-        return list(map(int, np.flatnonzero(is_same)))
+        return is_same
 
     def point(self, number: int) -> dict[str, Any]:
         changes = (each[position] for each, position in zip(self._axes, self._positions[:, number], strict=True))

@@ -50,17 +50,20 @@ def _untake(gradient: Tensor, step: Take, *, wide: bool) -> Tensor:
 
     Positions with about as many terms are one reduction, with zeros up to a power of two. One term needs none.
     """
-    order, counts = np.argsort(step.indices.array, kind="stable"), np.bincount(step.indices.array, minlength=step.size)
-    firsts, zero = np.cumsum(counts) - counts, step.count
-    widths = 1 << np.ceil(np.log2(counts.clip(1))).astype(np.int64)
+    order, zero = np.argsort(step.indices.array, kind="stable"), step.count
+    indexed, firsts, counts = np.unique(step.indices.array[order], return_index=True, return_counts=True)
+    widths = 1 << np.ceil(np.log2(counts)).astype(np.int64)
     terms = gradient.pad([(0, 0), (0, 1), (0, 0)])
-    found, places = [terms], np.where(counts, order.take(firsts, mode="clip"), zero)
+    found, sums = [terms], order[firsts]
     for width in np.unique(widths[widths > 1]):
-        positions, slots = np.flatnonzero(widths == width)[:, None], np.arange(width)
-        chosen = np.where(slots < counts[positions], order.take(firsts[positions] + slots, mode="clip"), zero)
-        places[positions[:, 0]] = sum(each.shape[1] for each in found) + np.arange(len(positions))
+        own, slots = np.flatnonzero(widths == width)[:, None], np.arange(width)
+        chosen = np.where(slots < counts[own], order.take(firsts[own] + slots, mode="clip"), zero)
+        sums[own[:, 0]] = sum(each.shape[1] for each in found) + np.arange(len(own))
         found.append(reduce(terms[:, chosen], "sum", 2, wide=wide))
-    return concatenate(found, 1)[:, places]
+    # Each position without an index gets a zero of its own, so that a gap is one run.
+    places = np.arange(step.size)
+    places[indexed] = step.size + sums
+    return concatenate(found, 1).pad([(0, 0), (step.size, 0), (0, 0)])[:, places]
 
 
 def _unbroadcast(gradient: Tensor, steps: list[Step], *, wide: bool) -> Tensor:

@@ -125,6 +125,7 @@ def _chip(schedule: Schedule, step_flops: Sequence[int]) -> Chip:
         clock_hz=target.clock_hz,
         peak_flops_per_second=2 * mode.inputs * mode.outputs / mode.cycles_per_row * tile_cycles_per_second,
         exchange_bytes_per_second=target.exchange.receive_bytes_per_cycle * tile_cycles_per_second,
+        sending_bytes_per_second=target.exchange.send_bytes_per_cycle * tile_cycles_per_second,
         mesh_width=target.mesh_width,
         wire_bytes_per_cycle=target.exchange.wire_bytes_per_cycle if target.mesh_width else 0.0,
         idle_watts=target.energy.idle_tile_watts * target.tiles,

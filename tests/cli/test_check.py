@@ -132,7 +132,8 @@ def test_an_output_may_be_as_far_out_as_onnxruntimes_and_no_further(variance, er
 
 
 @pytest.mark.parametrize(
-    ("node", "remark"), [("RandomUniformLike(x)", "instead of"), ("com.microsoft.Gelu(x)", "does not run in float64")]
+    ("node", "remark"),
+    [("RandomUniformLike(x)", "may draw random numbers"), ("com.microsoft.Gelu(x)", "does not run in float64")],
 )
 def test_a_difference_stands_where_there_is_no_true_value(node, remark):
     header = '<ir_version: 9, opset_import: ["": 18, "com.microsoft": 1]>'

@@ -69,19 +69,6 @@ def test_bad_usage_says_why(cli, words, cause):
 
 
 def test_the_page_says_what_holds_for_all_points(cli):
-    cli(
-        *[
-            "sweep",
-            "example:mlp",
-            "--target",
-            "bow",
-            "--dim",
-            "batch=2",
-            "--no-fuse",
-            "--vary",
-            "tiles=8,16",
-            "--report",
-            "s.html",
-        ]
-    )
+    words = "sweep example:mlp --target bow --dim batch=2 --no-fuse --vary tiles=8,16 --report s.html"
+    cli(*words.split())
     assert "<li>With --no-fuse --target bow --dim batch=2.</li>" in Path("s.html").read_text(encoding="utf-8")

@@ -276,3 +276,22 @@ def test_a_mistake_is_named(message):
 
     with pytest.raises(ipusim.Error, match=message):
         attempt()
+
+
+@pytest.mark.parametrize(
+    ("function", "cycles", "message"),
+    [
+        (lambda x: {}, 1, "returned object"),
+        (lambda x: x * 1j, 1, "returned complex"),
+        (lambda x: x, lambda shape: shape[0], r"raised IndexError for the shapes \[\(\)\]"),
+        (lambda x: x, 1e19, "up to 1e"),
+    ],
+)
+def test_a_result_or_a_cost_that_is_no_plain_number_is_refused(function, cycles, message):
+    graph = ipusim.Graph(tiles=2)
+    work, y = graph.compute_set("work"), graph.variable(4)
+    work.add_vertices(Vertex(function, cycles), graph.input("x", 4), out=y)
+    graph.add(Execute(work))
+    graph.output("y", y)
+    with pytest.raises(ipusim.Error, match=message):
+        ipusim.Session(graph).run({"x": np.ones(4, np.float32)})

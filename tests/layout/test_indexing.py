@@ -190,3 +190,22 @@ def test_a_mistake_is_named(message):
 
     with pytest.raises(ipusim.Error, match=message):
         attempt()
+
+
+def test_the_gradient_of_a_few_indices_has_a_few_pieces(monkeypatch):
+    monkeypatch.setattr("ipusim.layout.boxes.MAX_BOXES", 1000)
+    graph = ipusim.Graph(tiles=4)
+    x = graph.input("x", (200, 200))
+    graph.output("dx", ops.gradients(ops.scale(x[[1, 5, 5], [2, 7, 7]], 2.0), [x])[0])
+    expected = np.zeros((200, 200), np.float32)
+    np.add.at(expected, ([1, 5, 5], [2, 7, 7]), 2)
+    np.testing.assert_array_equal(ipusim.Session(graph).run({"x": expected})["dx"], expected)
+
+
+def test_rows_of_a_large_table_are_copied_whole(monkeypatch):
+    monkeypatch.setattr("ipusim.layout.boxes.MAX_BOXES", 1 << 20)
+    order, table = np.random.default_rng(0).permutation(6000), np.arange(6000 * 768, dtype=np.int32).reshape(-1, 768)
+    graph = ipusim.Graph(tiles=64)
+    graph.map_linearly(x := graph.input("x", table.shape, "int32"))
+    graph.output("y", ops.map(lambda each: each + 1, x[order]))
+    np.testing.assert_array_equal(ipusim.Session(graph, allow_oom=True).run({"x": table})["y"], table[order] + 1)

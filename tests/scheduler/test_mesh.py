@@ -201,3 +201,8 @@ def test_a_chip_may_have_a_million_tiles():
 def test_an_unknown_topology_is_refused():
     with pytest.raises(ipusim.Error, match=r"exchange\.topology must be crossbar or mesh, not 'torus'"):
         mesh_of(16, topology="torus")
+
+
+def test_slow_sending_is_not_blamed_on_the_wires():
+    profile = copy_between(mesh_of(16, send_bytes_per_cycle=0.5, wire_bytes_per_cycle=1), [0], [[5]])
+    assert "wire-bound" not in [finding.kind for finding in findings(profile)]

@@ -211,3 +211,13 @@ def test_ctrl_c_gives_the_best_so_far():
 def test_a_bad_argument_is_named(keywords, message):
     with pytest.raises(ipusim.Error, match=message):
         ipusim.tune(network(), **keywords)
+
+
+@pytest.mark.parametrize("goal", ["throughput", "energy"])
+def test_a_far_larger_batch_is_tried_although_it_seems_not_to_fit(goal, tmp_path):
+    config = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+    config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1000}
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    sizes = {"context": 64, "prompt_tokens": 8}
+    best, *_ = ipusim.tune(str(path), goal=goal, space={"batch_size": [1, 4, 16, 64]}, tiles=64, generate=sizes)
+    assert best.options["batch_size"] == 64
