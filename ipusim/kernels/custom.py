@@ -175,7 +175,7 @@ class Custom(NumpyKernel):
         except Exception as error:
             raise Error(f"{what} raised {type(error).__name__} for the shapes {list(shapes)}: {error}") from error
         if not isinstance(each, numbers.Real) or not 0 <= float(each) <= _MAX_ASSUMED_CYCLES:
-            raise Error(f"{what} must be a number, 0 or more and up to {_MAX_ASSUMED_CYCLES:g}, not {each!r}")
+            raise Error(f"{what} must be a number from 0 to {_MAX_ASSUMED_CYCLES:g}, not {each!r}")
         return float(each)
 
 

@@ -263,7 +263,7 @@ MISTAKES = {
     "must be from 0 to .*, but number 1 returned -1": _summing(lambda x: (0, 2 - len(x)), returns_cycles=True),
     "but number 0 returned nan": _summing(lambda x: (x[:, 0], x[:, 0] * np.nan), vectorized=True, returns_cycles=True),
     "but number 0 returned inf": _summing(lambda x: (0, np.inf), returns_cycles=True),
-    "0 or more, not -1": lambda g, x, y: add(g, Vertex(np.sum, lambda x: 2 - x[0]), Ragged(x, ROWS), out=y),
+    "from 0 to 1e.12, not -1": lambda g, x, y: add(g, Vertex(np.sum, lambda x: 2 - x[0]), Ragged(x, ROWS), out=y),
 }
 
 
@@ -284,7 +284,7 @@ def test_a_mistake_is_named(message):
         (lambda x: {}, 1, "returned object"),
         (lambda x: x * 1j, 1, "returned complex"),
         (lambda x: x, lambda shape: shape[0], r"raised IndexError for the shapes \[\(\)\]"),
-        (lambda x: x, 1e19, "up to 1e"),
+        (lambda x: x, 1e19, "from 0 to 1e"),
     ],
 )
 def test_a_result_or_a_cost_that_is_no_plain_number_is_refused(function, cycles, message):
