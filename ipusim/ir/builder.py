@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -20,7 +19,7 @@ from ipusim.kernels.access import read_view
 from ipusim.kernels.expr import literal
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.cuts import Cut
-from ipusim.layout.views import Fill, Role, Variable, View, check_size
+from ipusim.layout.views import Fill, Role, Variable, View, check_size, numbers_from
 from ipusim.options import Options
 
 R = TypeVar("R")
@@ -60,7 +59,7 @@ class Builder:
         self._pass: Pass = "forward"
         #: By the name of a weight or an input, the node that reads it first.
         self.owners: dict[str, str] = {}
-        self._numbers = itertools.count(start.next_number)
+        self._numbers = numbers_from(start.next_number)
         for op in all_ops(start.ops):
             self._note(op)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,6 +27,11 @@ MAX_RANK = 24
 MAX_PARTS = 1 << 16
 
 Role = Literal["weights", "optimizer", "cache", "activations", "gradients"]
+
+
+def numbers_from(start: int) -> Iterator[int]:
+    """Numbers for new variables. Unlike `itertools.count`, Python 3.14 can deep-copy this, and so a session."""
+    return iter(range(start, sys.maxsize))
 
 
 def check_size(shape: Shape, max_rank: int = MAX_RANK) -> None:

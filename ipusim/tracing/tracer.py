@@ -16,7 +16,7 @@ from ipusim.ir.builder import SMALL_ELEMENTS, Builder, is_small
 from ipusim.ir.operators import Op, OperatorGraph
 from ipusim.ir.sizes import CLAMPING
 from ipusim.ir.tensor import Tensor
-from ipusim.layout.views import Variable, View
+from ipusim.layout.views import Variable, View, numbers_from
 from ipusim.options import Options
 from ipusim.tracing.evaluation import NO_CUT, evaluate
 from ipusim.tracing.opaque import call_opaquely
@@ -107,7 +107,7 @@ class Tracer(Builder):
                 return not (self.reader and CLAMPING in self.deciding)
         # The builder goes on to the passes, and numbers taken from it would change the draws of random nodes.
         snapshot = copy.copy(self)
-        snapshot._numbers = itertools.count(self.next_number())
+        snapshot._numbers = numbers_from(self.next_number())
         passes = partial(snapshot._passes, check.view)
         if not passes(self.feeds):
             return False

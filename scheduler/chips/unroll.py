@@ -20,7 +20,7 @@ from ipusim.kernels.vertices import Vertices
 from ipusim.layout import shares
 from ipusim.layout.boxes import Boxes
 from ipusim.layout.mappings import blocked
-from ipusim.layout.views import Variable, View
+from ipusim.layout.views import Variable, View, numbers_from
 from ipusim.scheduler.chips.pipeline import Pipeline
 from ipusim.scheduler.exchange import needs_of
 from ipusim.scheduler.schedule import Member, Placement, Schedule, Superstep
@@ -37,7 +37,7 @@ class Unrolled:
         self._source, self._placement = source, source.placement
         self._machine, self._count = source.placement.machine, source.placement.micro_batches
         self._members, self._replicas = self._machine.members, self._machine.groups("tensor_parallel")
-        self._numbers = itertools.count(max((variable.index for variable in source.mappings), default=0) + 1)
+        self._numbers = numbers_from(max((variable.index for variable in source.mappings), default=0) + 1)
         self._twins: dict[tuple[Variable, Member, int], Variable] = {}
         self._own = source.placement.in_flight | source.placement.per_part
         self._mappings: dict[Variable, Boxes] = {}

@@ -1,6 +1,7 @@
 """onnxruntime's optimisers and quantiser. Each tool takes a model's file, one to write, and inputs for calibration."""
 
 from support.no_telemetry import onnxruntime
+from support.pytorch import imported
 
 
 def graph_optimiser(level="EXTENDED"):
@@ -17,6 +18,8 @@ def transformer_optimiser(*, level=0, half=False):
     def tool(source, result, feeds):
         from onnxruntime.transformers.optimizer import optimize_model
 
+        if level:
+            imported("torch")  # onnxruntime asks it for the kind of GPU.
         model = optimize_model(str(source), "bert", opt_level=level)
         if half:
             model.convert_float_to_float16(keep_io_types=True)

@@ -12,7 +12,7 @@ import ipusim
 
 
 @functools.cache
-def _imported(name):
+def imported(name):
     """Without PyTorch the test is skipped. In CI that is a failure."""
     load = importlib.import_module if os.environ.get("CI") else pytest.importorskip
     load("torch").set_num_threads(1)
@@ -29,7 +29,7 @@ class _Lazy:
     def __getattr__(self, attribute):
         if attribute.startswith("_"):  # pytest looks for marks.
             raise AttributeError(attribute)
-        return getattr(_imported(self._name), attribute)
+        return getattr(imported(self._name), attribute)
 
 
 torch, nn, functional = map(_Lazy, ("torch", "torch.nn", "torch.nn.functional"))
