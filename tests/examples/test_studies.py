@@ -19,6 +19,7 @@ def lines(tmp_path, monkeypatch):
     return of
 
 
+@pytest.mark.thorough
 def test_a_mesh_falls_behind_as_tiles_grow(lines):
     crossbar, crossbar_exchange, mesh, mesh_exchange = lines("crossbar_or_mesh")
     assert (np.diff([crossbar, mesh]) < 0).all()

@@ -78,6 +78,7 @@ def trips(count):
     return {"trips": np.int32(count)}
 
 
+@pytest.mark.thorough
 def test_minilm_gives_the_local_bits_on_four_actors_that_share_its_data(cluster, tmp_path, monkeypatch, capsys):
     feeds, held_bytes, seen = minilm_inputs(2, 16), [], {}
     np.savez(tmp_path / "in.npz", **feeds)
@@ -258,6 +259,7 @@ with connect(sys.argv[2]), ipusim.Session(sys.argv[1], **options) as session:
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_process_holds_all_of_a_models_external_data(cluster, tmp_path):
     layers, size = 96, 1024

@@ -61,7 +61,11 @@ def assert_near_the_grids_best(model, space, **keywords):
         assert count <= len(rows) / 5
 
 
-@pytest.mark.parametrize("keywords", [{}, {"optimizer": ipusim.Adam(), "loss": "mse"}], ids=["inference", "training"])
+@pytest.mark.parametrize(
+    "keywords",
+    [{}, pytest.param({"optimizer": ipusim.Adam(), "loss": "mse"}, marks=pytest.mark.thorough)],
+    ids=["inference", "training"],
+)
 def test_a_small_network_is_near_the_grids_best_with_a_fifth_of_its_estimates(keywords):
     space = {"batch": [4, 16, 64, 256, 1024, 4096], "micro_batches": [1, 4], **CHIPS}
     assert_near_the_grids_best(network(), space, target=SMALL, **keywords)
