@@ -62,6 +62,7 @@ def test_heads_must_divide():
         run_model(*one_node("Attention", *normal(*[(1, 2, 4)] * 3), q_num_heads=3, kv_num_heads=1, opset=23))
 
 
+@pytest.mark.thorough
 def test_gradients_of_minilm_match_differences():
     model, feeds = onnx.load(minilm()), minilm_inputs(2, 8)
     stored = {tensor.name: tensor for tensor in model.graph.initializer}

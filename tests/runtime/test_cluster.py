@@ -211,6 +211,7 @@ def test_a_node_that_dies_in_a_run_changes_no_bit(cluster, remote, caplog):
     assert "Tiles were lost because a Ray actor or its node died" in caplog.text
 
 
+@pytest.mark.thorough
 def test_training_outlives_an_actor_that_dies_between_steps(cluster, remote, monkeypatch):
     saboteur, (inputs, labels) = Saboteur(), batch(0)
     monkeypatch.setattr(recovery, "_JOURNAL_BYTES", 3 * (inputs["x"].nbytes + labels.nbytes))

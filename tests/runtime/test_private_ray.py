@@ -302,6 +302,7 @@ def test_a_signal_leaves_nothing_behind(launch: Launch, number: signal.Signals, 
     wait_until(lambda: not program.leftovers(), seconds=0 if number == signal.SIGINT else 10)
 
 
+@pytest.mark.thorough
 def test_a_killed_head_process_leaves_nothing_behind(launch: Launch) -> None:
     program = launch("with connect(): pause()")
     program.paused()

@@ -63,6 +63,7 @@ def test_any_system_gives_onnxruntimes_outputs_by_the_rules(name, system):
     method=st.fixed_dictionaries({"accumulate": st.integers(1, 2), "clip_norm": st.sampled_from([None, 0.5])}),
     saving=st.fixed_dictionaries(dict.fromkeys(("recompute", "shard_optimizer"), st.booleans())),
 )
+@pytest.mark.thorough
 def test_any_system_trains_to_the_plain_weights_through_a_checkpoint(tmp_path, name, system, optimizer, method, saving):
     make, data = MODELS[name]
     model, batches = make(), [data(system["replicas"] * system["micro_batches"], seed) for seed in range(4)]

@@ -28,6 +28,7 @@ def test_a_point_fits_if_both_programs_do(rows, estimate):
     assert rows[2]["time_to_first_token_seconds"] == estimate.summary()["time_to_first_token_seconds"]
 
 
+@pytest.mark.thorough
 def test_the_pages_of_a_sweep_and_of_a_program(rows, estimate, tmp_path):
     save_page("gpt2", rows, tmp_path / "sweep.html")
     ipusim.save_report(estimate.prefill, tmp_path / "prefill.html")

@@ -117,6 +117,7 @@ def test_estimating_with_a_results_options_gives_its_summary():
         assert (each.throughput, each.total_ipus <= 2) == (pytest.approx(each.summary["samples_per_second"]), True)
 
 
+@pytest.mark.thorough
 def test_the_options_of_training_and_of_generation_are_their_sessions_keywords(tmp_path):
     best, *_ = ipusim.tune(network(), optimizer=ipusim.SGD(), loss="mse", target=SMALL, dims={"batch": 512}, max_ipus=2)
     assert ipusim.TrainingSession(network(), ipusim.SGD(), **best.options).estimate().summary() == best.summary
